@@ -1,0 +1,54 @@
+"""Where each file of a run is. docs/format.md describes the same for users."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+MANIFEST = "manifest.json"
+ATTEMPTS = "attempts"
+JOURNAL = "journal"
+
+_PART = re.compile(r"a(\d{1,9})-p(\d{1,9})")
+_RANK = re.compile(r"rank=(\d{1,9})")
+
+
+@dataclass(frozen=True, order=True)
+class PartId:
+    """A stretch of one rank's steps. It is a journal at first, and then one file for each table and format."""
+
+    attempt: int
+    rank: int
+    number: int
+
+    def path(self, root: Path, kind: str, table: str = "") -> Path:
+        return folder(root, kind, table) / f"rank={self.rank}" / f"a{self.attempt:04d}-p{self.number:05d}.{kind}"
+
+    @staticmethod
+    def of(path: Path, kind: str) -> "PartId | None":
+        name, rank = _PART.fullmatch(path.stem), rank_of(path.parent.name)
+        if name is None or rank is None or path.suffix.lower() != f".{kind}":
+            return None
+        return PartId(int(name[1]), rank, int(name[2]))
+
+
+def folder(root: Path, kind: str, table: str = "") -> Path:
+    """CSV files have a tree of their own, since Parquet readers take every file in a table's folder."""
+    return root / table if kind == "parquet" else root / kind / table
+
+
+def attempt_folder(root: Path, attempt: int) -> Path:
+    return root / ATTEMPTS / f"{attempt:04d}"
+
+
+def rank_manifest(root: Path, attempt: int, rank: int) -> Path:
+    return attempt_folder(root, attempt) / f"rank={rank}.json"
+
+
+def rank_of(name: str) -> int | None:
+    found = _RANK.fullmatch(name)
+    return None if found is None else int(found[1])
+
+
+def unfinished(path: Path) -> Path:
+    """The name of a file until it is whole. Globs and Parquet readers pass over it."""
+    return path.with_name(f".{path.name}.tmp")

@@ -1,0 +1,97 @@
+"""Parquet files: written in row groups as rows come, and read with filters pushed down."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from trainprobe.core.schema import FORMAT_VERSION
+from trainprobe.exporters.files import RawFile
+from trainprobe.exporters.journal import NewerFormat
+
+_GROUP_BYTES = 4 << 20
+_MOST_CHUNKS = 64
+_VERSION_KEY = b"trainprobe.format_version"
+
+
+class ParquetExporter:
+    def __init__(self, file: RawFile, rank: int) -> None:
+        self._file = file
+        self._writer: pq.ParquetWriter | None = None
+        self._waiting: list[pa.Table] = []
+        self._bytes = 0
+
+    def write(self, table: pa.Table) -> None:
+        self._waiting.append(table)
+        self._bytes += table.get_total_buffer_size()
+        if self._bytes >= _GROUP_BYTES:
+            self._write_group()
+        elif len(self._waiting) >= _MOST_CHUNKS:  # many small tables cost more in objects than in data
+            self._waiting = [pa.concat_tables(self._waiting).combine_chunks()]
+            self._bytes = self._waiting[0].get_total_buffer_size()
+
+    def finish(self) -> None:
+        if self._waiting:
+            self._write_group()
+        if self._writer is not None:
+            self._writer.close()
+
+    def _write_group(self) -> None:
+        table, self._waiting, self._bytes = pa.concat_tables(self._waiting), [], 0
+        if self._writer is None:
+            self._writer = self._open(table.schema)
+        self._writer.write_table(table)
+
+    def _open(self, schema: pa.Schema) -> pq.ParquetWriter:
+        # Floats hold 24 significant bits or fewer, so split into byte streams they compress to half.
+        floats = [field.name for field in schema if pa.types.is_floating(field.type)]
+        noise = [name for name in schema.names if name.startswith("checksum")]
+        plain = [field.name for field in schema if not pa.types.is_nested(field.type)]
+        writer = pq.ParquetWriter(
+            pa.PythonFile(self._file, "w"),
+            schema,
+            use_dictionary=[name for name in plain if name not in floats + noise],
+            use_byte_stream_split=floats,
+            compression="zstd",
+            compression_level=1,
+            write_statistics=["attempt", "step"],
+            write_page_checksum=True,
+            write_batch_size=8192,
+            store_schema=False,  # other readers get plain strings, not this process's dictionaries
+        )
+        writer.add_key_value_metadata({_VERSION_KEY: str(FORMAT_VERSION)})
+        return writer
+
+
+def count_rows(path: Path) -> int:
+    """Raises if the file has no sound footer, is not ours, or is of a newer format."""
+    with pq.ParquetFile(path) as file:
+        _check(file)
+        return int(file.metadata.num_rows)
+
+
+def _check(file: pq.ParquetFile) -> None:
+    version = (file.metadata.metadata or {}).get(_VERSION_KEY)
+    if version is not None and int(version) > FORMAT_VERSION:
+        raise NewerFormat(int(version))
+    if not {"attempt", "optimizer", "step"} <= set(file.schema_arrow.names):
+        raise ValueError("it lacks the columns of a trainprobe table")
+
+
+def read_groups(path: Path, steps: tuple[int, int] | None, faults: list[str]) -> Iterator[pa.Table]:
+    """The row groups that may hold the first to last of `steps`. A damaged one is added to `faults`."""
+    with pq.ParquetFile(path, page_checksum_verification=True) as file:
+        _check(file)
+        column = file.schema.names.index("step")
+        for index in range(file.num_row_groups):
+            group = file.metadata.row_group(index)
+            known = group.column(column).statistics
+            has_range = known is not None and known.has_min_max
+            if steps is not None and has_range and (known.max < steps[0] or known.min > steps[1]):
+                continue
+            try:
+                yield file.read_row_group(index)
+            except (OSError, pa.ArrowException):
+                where = f" of steps {known.min} to {known.max}" if has_range else ""
+                faults.append(f"{group.num_rows} rows{where} are damaged")

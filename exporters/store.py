@@ -1,0 +1,158 @@
+"""One rank's files in a run folder. Everything here may block or fail, and runs in the writer's thread."""
+
+import contextlib
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+
+from trainprobe.core.arrow import Encoder
+from trainprobe.core.batch import Gap, StepBatch, StepRow, TensorRow, Vocabulary
+from trainprobe.core.launch import Launch
+from trainprobe.core.settings import Settings
+from trainprobe.exporters.journal import OPEN_STEPS
+from trainprobe.exporters.layout import PartId, unfinished
+from trainprobe.exporters.manifest import Manifest
+from trainprobe.exporters.part import Part
+
+# Parts start short, so that other tools soon find files, and grow, so that a day leaves about fifty.
+FIRST_PART_S = 2.0
+LONGEST_PART_S = 1800.0
+# A Parquet writer keeps a little for each row group until its file ends.
+_LARGEST_JOURNAL_BYTES = 8 << 30
+_RESERVE_BYTES = 64 << 10
+REMOVED = "the run's files were removed while it was recorded"
+
+
+class Store:
+    def __init__(self, root: Path, settings: Settings, launch: Launch, vocabulary: Vocabulary) -> None:
+        self._root, self._formats, self._rank, self._vocabulary = root, settings.format, launch.rank, vocabulary
+        self.manifest = Manifest(root, settings, launch)
+        self._encoder = Encoder(vocabulary, self.manifest.attempt)
+        self._manifest_is_stale, self._gap_changes_saved = False, 0
+        self._part: Part | None = None
+        self._unsealed: list[Part] = []
+        self._parts_begun = 0
+        self._part_length_s, self._part_ends, self._next_seal = FIRST_PART_S, 0.0, 0.0
+        self._open: list[tuple[StepRow, object]] = []  # each with its state in the present journal
+        self._tensors: dict[tuple[str, int, str], TensorRow] = {}
+        self._tensors_due: list[TensorRow] = []
+        self._spans: dict[int, dict[str, tuple[int, int]]] = {}  # each part's first and last steps
+        # Given up when the disk is full, so that the manifest has room to say so.
+        self._reserve: Path | None = unfinished(self.manifest.path.with_suffix(".reserve"))
+        self._reserve.write_bytes(bytes(_RESERVE_BYTES))
+
+    def describe(self, rows: Sequence[TensorRow]) -> None:
+        self._tensors.update({(row.optimizer, row.vpp_stage, row.name): row for row in rows})
+        self._tensors_due += rows
+
+    def notice_removal(self) -> bool:
+        """Writes to a removed file succeed, so look. What is gone goes on record, and writing starts afresh."""
+        journal_is_gone = self._part is not None and not self._part.journal.is_in_place()
+        if not journal_is_gone and (self._part is not None or (self.manifest.path.exists() and self.manifest.is_ours())):
+            return False
+        everything = not self.manifest.path.exists() or not self.manifest.is_ours()
+        lost = [*self._unsealed, *filter(None, [self._part])]
+        lost = [part for part in lost if everything or not part.journal.path.exists()]
+        numbers = list(self._spans) if everything else [part.identity.number for part in lost]
+        for part in lost:
+            part.abandon()
+        self._part, self._unsealed = None, [part for part in self._unsealed if part not in lost]
+        spans = [self._spans.pop(number, {}) for number in numbers]
+        for optimizer, (first, last) in (item for span in spans for item in span.items()):
+            self.manifest.gaps.add(Gap(optimizer, first, last, REMOVED))
+        if everything:
+            self.manifest.parts.clear()
+            self._manifest_is_stale = True
+        if not self.manifest.is_ours():
+            self._reserve = None
+            self.manifest.claim_anew()
+            self._encoder = Encoder(self._vocabulary, self.manifest.attempt)
+        self._tensors_due = list(self._tensors.values())
+        return any(spans)
+
+    def append(self, batches: Sequence[StepBatch], last: bool = False) -> None:
+        """Put the batches in the journal, all or none. `last` closes every row of `steps`."""
+        if self._part is not None and (
+            time.monotonic() >= self._part_ends or self._part.journal.size >= _LARGEST_JOURNAL_BYTES
+        ):
+            self._retire_part()
+        known = [(row, state if self._part else None) for row, state in self._open]
+        rows = [*known, *((batch.row, None) for batch in batches)]
+        states = [(last or row.closed, (row.values, row.trainer_step)) for row, _ in rows]
+        closed = [row for (row, _), (is_closed, _) in zip(rows, states, strict=True) if is_closed]
+        still_open = [(row, old, new) for (row, old), (is_closed, new) in zip(rows, states, strict=True) if not is_closed]
+        tables = {"tensors": self._encoder.rows("tensors", self._tensors_due)} if self._tensors_due else {}
+        if batches:
+            tables |= {"stats": self._encoder.stats(batches), "signals": self._encoder.signals(batches)}
+        if closed:
+            tables["steps"] = self._encoder.rows("steps", closed)
+        if changed := [row for row, old, new in still_open if old != new]:
+            tables[OPEN_STEPS] = self._encoder.rows("steps", changed)
+        if tables:
+            span = self._spans.setdefault(self._write(tables), {})
+            for row in (batch.row for batch in batches):
+                span[row.optimizer] = span.get(row.optimizer, (row.step,))[0], row.step
+        self._open, self._tensors_due = [(row, new) for row, _, new in still_open], []
+
+    def _write(self, tables: Mapping[str, pa.Table]) -> int:
+        if self._part is None:
+            self._part = Part(self._root, PartId(self.manifest.attempt, self._rank, self._parts_begun), self._formats)
+            self._parts_begun += 1
+            self._part_ends = time.monotonic() + self._part_length_s
+            self._part_length_s = min(4 * self._part_length_s, LONGEST_PART_S)
+        try:
+            self._part.append(tables)
+        except OSError:
+            self._retire_part()
+            raise
+        return self._part.identity.number
+
+    def _retire_part(self) -> None:
+        part, self._part = self._part, None
+        if part is not None and part.journal.size:
+            self._unsealed.append(part)
+        elif part is not None:
+            part.abandon()
+            part.journal.discard()
+            self._parts_begun -= not part.journal.path.exists()
+
+    def tidy(self) -> None:
+        """Seal the parts that have ended, once a newer journal holds their open rows, and save the manifest."""
+        try:
+            while self._unsealed and (self._part or not self._open) and time.monotonic() >= self._next_seal:
+                self._next_seal = time.monotonic() + 60  # stays if sealing fails, since a retry reads the journal
+                self._unsealed[0].seal()
+                part = self._unsealed.pop(0)
+                self.manifest.parts[part.identity.number] = dict(part.rows)
+                self._manifest_is_stale, self._next_seal = True, 0.0
+        finally:
+            self._save_manifest()
+
+    def finish(self) -> None:
+        self._retire_part()
+        self._free_reserve()
+        self._next_seal = 0.0
+        self.manifest.finished = self._manifest_is_stale = True
+        try:
+            self.tidy()
+        finally:
+            for part in self._unsealed:
+                part.abandon()
+
+    def _save_manifest(self) -> None:
+        gap_changes = self.manifest.gaps.changes
+        if self._manifest_is_stale or gap_changes != self._gap_changes_saved:
+            try:
+                self.manifest.save()
+            except OSError:
+                self._free_reserve()
+                self.manifest.save()
+            self._manifest_is_stale, self._gap_changes_saved = False, gap_changes
+
+    def _free_reserve(self) -> None:
+        if self._reserve is not None:
+            with contextlib.suppress(OSError):
+                self._reserve.unlink()
+            self._reserve = None

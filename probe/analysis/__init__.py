@@ -1,0 +1,1 @@
+"""Reading and summarising stored runs. Nothing here needs a framework."""

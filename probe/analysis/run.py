@@ -1,0 +1,182 @@
+"""A stored run, as DataFrames."""
+
+import numbers
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainprobe.core.errors import RunError, warn
+from trainprobe.core.frames import to_frame
+from trainprobe.core.schema import SCHEMAS, with_rank
+from trainprobe.core.settings import matches
+from trainprobe.exporters.reader import Folder
+
+Texts = str | Iterable[str] | None
+Numbers = int | Iterable[int] | None
+
+_STEP_KEYS = ["attempt", "rank", "optimizer", "step"]
+_GAP_COLUMNS = ["attempt", "rank", "optimizer", "first_step", "last_step", "name", "reason"]
+
+
+def load(path: str | os.PathLike[str]) -> "Run":
+    """Open a run, finished or live. Whatever in it is damaged or missing is warned of and listed in `problems`."""
+    return Run(path)
+
+
+class Run:
+    """Each query reads the folder as it is then. Filters take one value or several; text filters are globs."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self._folder = Folder(self.path)
+        self._as_history = False
+        self._warned = 0
+        self.manifest = self._folder.inspect()
+        self._warn_of_problems()
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r}){'.history()' if self._as_history else ''}"
+
+    @property
+    def problems(self) -> list[str]:
+        """What has been found damaged, foreign or missing so far. Damage inside a file shows once it is read."""
+        return list(self._folder.problems)
+
+    def stats(
+        self,
+        scope: Texts = None,
+        name: Texts = None,
+        steps: Numbers = None,
+        *,
+        optimizer: Texts = None,
+        rank: Numbers = None,
+        attempt: Numbers = None,
+    ) -> pd.DataFrame:
+        return self._frame("stats", steps, rank, attempt, scope=scope, name=name, optimizer=optimizer)
+
+    def signals(
+        self,
+        name: Texts = None,
+        steps: Numbers = None,
+        *,
+        optimizer: Texts = None,
+        rank: Numbers = None,
+        attempt: Numbers = None,
+    ) -> pd.DataFrame:
+        return self._frame("signals", steps, rank, attempt, name=name, optimizer=optimizer)
+
+    def steps(
+        self, steps: Numbers = None, *, optimizer: Texts = None, rank: Numbers = None, attempt: Numbers = None
+    ) -> pd.DataFrame:
+        return self._frame("steps", steps, rank, attempt, optimizer=optimizer)
+
+    def tensors(
+        self, name: Texts = None, *, optimizer: Texts = None, rank: Numbers = None, attempt: Numbers = None
+    ) -> pd.DataFrame:
+        return self._frame("tensors", None, rank, attempt, name=name, optimizer=optimizer)
+
+    def gaps(self) -> pd.DataFrame:
+        """The steps, or single tensors, that were due but could not be recorded, and why."""
+        rows = [
+            {"attempt": manifest["attempt"], "rank": manifest["rank"], **asdict(gap)}
+            for manifest in self._folder.manifests()
+            for gap in manifest["gaps"]
+        ]
+        return pd.DataFrame(rows, columns=_GAP_COLUMNS)
+
+    def attempts(self) -> pd.DataFrame:
+        """Each rank of each start into this folder. `finished` is False while it runs and after a kill."""
+        columns = ["attempt", "rank", "world_size", "started", "finished", "settings", "environment"]
+        return pd.DataFrame([[m.get(column) for column in columns] for m in self._folder.manifests()], columns=columns)
+
+    def history(self) -> "Run":
+        """The run as one line of steps: where a later attempt went back, it replaces the earlier ones from there."""
+        line = object.__new__(Run)
+        vars(line).update(vars(self), _as_history=True)
+        return line
+
+    def _frame(self, table: str, steps: Numbers, rank: Numbers, attempt: Numbers, **texts: Texts) -> pd.DataFrame:
+        empty = with_rank(SCHEMAS[table].empty_table(), 0)
+        frame = to_frame(pa.concat_tables([empty, *self._scan(table, steps, rank, attempt, **texts)]), table)
+        if table == "steps":
+            frame = frame.drop_duplicates(_STEP_KEYS, keep="last")
+            frame = frame.sort_values(["attempt", "rank", "time"], kind="stable", ignore_index=True)
+        return frame
+
+    def _scan(
+        self, table: str, steps: Numbers = None, rank: Numbers = None, attempt: Numbers = None, **texts: Texts
+    ) -> Iterator[pa.Table]:
+        """The matching rows in pieces of bounded size."""
+        wanted, ranks, attempts = _numbers("steps", steps), _numbers("rank", rank), _numbers("attempt", attempt)
+        patterns = {column: _patterns(column, given) for column, given in texts.items() if given is not None}
+        ends = self._ends() if self._as_history else {}
+        bounds = None if wanted is None else _bounds(wanted)
+        for rows in self._folder.scan(
+            table,
+            lambda part: (ranks is None or part.rank in ranks) and (attempts is None or part.attempt in attempts),
+            bounds,
+        ):
+            if wanted is not None:
+                rows = _where(rows, "step", lambda step: step in wanted)
+            for column, globs in patterns.items():
+                rows = _where(rows, column, lambda text, globs=globs: matches([text], globs))
+            for (earlier, optimizer), end in ends.items() if rows.num_rows else ():
+                if rows["attempt"][0].as_py() == earlier:
+                    rows = rows.filter(pc.or_(pc.not_equal(rows["optimizer"], optimizer), pc.less(rows["step"], end)))
+            yield rows
+        self._warn_of_problems()
+
+    def _ends(self) -> dict[tuple[int, str], int]:
+        """For each attempt and optimizer, the first step that a later attempt has taken again."""
+        firsts: dict[tuple[int, str], int] = {}
+        for rows in self._folder.scan("steps"):
+            for row in rows.group_by(["attempt", "optimizer"]).aggregate([("step", "min")]).to_pylist():
+                key = row["attempt"], row["optimizer"]
+                firsts[key] = min(firsts.get(key, row["step_min"]), row["step_min"])
+        ends: dict[tuple[int, str], int] = {}
+        earliest: dict[str, int] = {}
+        for (attempt, optimizer), first in sorted(firsts.items(), reverse=True):
+            if optimizer in earliest:
+                ends[attempt, optimizer] = earliest[optimizer]
+            earliest[optimizer] = min(first, earliest.get(optimizer, first))
+        return ends
+
+    def _warn_of_problems(self) -> None:
+        new, self._warned = self.problems[self._warned :], len(self._folder.problems)
+        if new:
+            more = f"; and {len(new) - 5} more in run.problems" if len(new) > 5 else ""
+            warn(f"{self.path}: {'; '.join(new[:5])}{more}")
+
+
+def _where(rows: pa.Table, column: str, test: Any) -> pa.Table:
+    """Filter by a Python test that is asked once for each distinct value."""
+    passing = [value for value in pc.unique(rows[column]).to_pylist() if test(value)]
+    return rows.filter(pc.is_in(rows[column], pa.array(passing, rows[column].type)))
+
+
+def _bounds(wanted: range | set[int]) -> tuple[int, int]:
+    ends = [wanted[0], wanted[-1]] if isinstance(wanted, range) and wanted else wanted
+    return min(ends, default=0), max(ends, default=-1)
+
+
+def _numbers(argument: str, given: Any) -> range | set[int] | None:
+    if given is None or isinstance(given, range):
+        return given
+    values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(value, numbers.Integral) and not isinstance(value, bool | np.bool_) for value in values):
+        raise RunError(f"{argument}: expected a whole number, a range or a list of whole numbers, got {given!r}")
+    return {int(value) for value in values}
+
+
+def _patterns(argument: str, given: Any) -> list[str]:
+    values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(value, str) for value in values):
+        raise RunError(f"{argument}: expected a glob or a list of globs, got {given!r}")
+    return values

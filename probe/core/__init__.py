@@ -1,0 +1,1 @@
+"""Settings, schema, session, abstract monitors and the protocols that adapters and exporters fill."""

@@ -1,0 +1,134 @@
+"""What one step produces. Rows of `stats` and `signals` stay in arrays from the kernel to the file."""
+
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainprobe.core.text import storable
+
+Int32s = NDArray[np.int32]
+Int64s = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+
+class Labels:
+    """Numbers for the strings of one column, so that rows need hold no string."""
+
+    def __init__(self) -> None:
+        self.texts: list[str] = []
+        self._codes: dict[str, int] = {}
+        self._lock = threading.RLock()
+
+    def code(self, text: str) -> int:
+        if text not in self._codes:
+            with self._lock:
+                if text not in self._codes:
+                    self.texts.append(storable(text))
+                    self._codes[text] = len(self.texts) - 1
+        return self._codes[text]
+
+    def codes(self, texts: Iterable[str]) -> Int32s:
+        return np.array([self.code(text) for text in texts], np.int32)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    optimizers: Labels = field(default_factory=Labels)
+    names: Labels = field(default_factory=Labels)
+    scopes: Labels = field(default_factory=Labels)
+
+
+@dataclass
+class StepRow:
+    """A row of `steps`. Values may be logged to it until it is `closed`, by its optimizer's next step."""
+
+    optimizer: str
+    step: int
+    time: float = 0.0
+    duration_s: float = 0.0
+    group_lrs: Sequence[float | None] = ()
+    grad_norm: float | None = None
+    grad_norm_before_clip: float | None = None
+    loss_scale: float | None = None
+    skipped: bool = False
+    backward_passes: int | None = None
+    optimizer_steps: int | None = None
+    trainer_step: int | None = None
+    host_memory_bytes: int | None = None
+    device_memory_bytes: int | None = None
+    checksum_pre: int | None = None
+    checksum_post: int | None = None
+    values: Mapping[str, float] = field(default_factory=dict)  # replaced, never changed: the writer reads it
+    closed: bool = False
+
+    @property
+    def lr(self) -> float | None:
+        return self.group_lrs[0] if self.group_lrs else None
+
+    @property
+    def loss(self) -> float | None:
+        return self.values.get("loss")
+
+    @property
+    def logged(self) -> list[tuple[str, float]]:
+        return [(key, value) for key, value in self.values.items() if key != "loss"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None
+    dtype: str
+    device: str
+    trainable: bool
+    placement: str | None = None
+
+
+@dataclass(frozen=True)
+class TensorRow:
+    """A row of `tensors`, which holds from `step` on."""
+
+    optimizer: str
+    step: int = field(compare=False)
+    vpp_stage: int
+    name: str
+    group: int | None
+    aliases: tuple[str, ...]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None
+    dtype: str
+    device: str
+    trainable: bool
+    placement: str | None
+
+
+@dataclass(frozen=True)
+class StepBatch:
+    """Each array has one column for each row of its table."""
+
+    row: StepRow
+    tensors: Sequence[TensorRow]
+    stat_keys: Int32s  # vpp_stage, name, scope
+    stats: Int64s  # schema.STAT_VALUES, floats as their bits and NaN for null
+    signal_keys: Int32s  # vpp_stage, name
+    signals: Floats  # schema.SIGNAL_VALUES, NaN for null
+    sampled: Int64s
+
+    @property
+    def nbytes(self) -> int:
+        arrays = (self.stat_keys, self.stats, self.signal_keys, self.signals, self.sampled)
+        return 2048 + sum(array.nbytes for array in arrays)
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Steps that were due but are missing, whole or (with `name`) for one tensor."""
+
+    optimizer: str
+    first_step: int
+    last_step: int
+    reason: str
+    name: str | None = None

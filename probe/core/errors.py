@@ -1,0 +1,48 @@
+"""The errors and the warning that trainprobe raises, and the wording that they share."""
+
+import difflib
+import logging
+import warnings
+from collections.abc import Iterable
+
+
+class SettingsError(ValueError):
+    """A setting or config file is wrong. Raised before anything is installed."""
+
+
+class RecordingError(RuntimeError):
+    """Something could not be recorded. Raised into a training loop only with `strict=True`."""
+
+
+class RunError(ValueError):
+    """A folder cannot be read as a run, or a query of it is wrong."""
+
+
+class RecordingWarning(UserWarning):
+    """Something was not recorded, or could not be read back."""
+
+
+def printable(text: object) -> str:
+    """`text` with control characters spelled out, so that a terminal shows them and does not obey them."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def warn(message: str) -> None:
+    """Warn without ever raising, even under `-W error`: the caller may be inside a training step."""
+    message = f"trainprobe: {printable(message)}"
+    try:
+        warnings.warn(message, RecordingWarning, stacklevel=2)
+    except Exception:  # noqa: BLE001 - the filter's own error, or a closed stderr
+        logging.getLogger("trainprobe").warning(message)
+
+
+def describe(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that points from a mistyped word to the closest valid one."""
+    folded = {choice.lower(): choice for choice in choices}
+    best = difflib.get_close_matches(word.lower()[:200], folded, n=1, cutoff=0)
+    return f"The nearest is {folded[best[0]]!r}." if best else ""

@@ -1,0 +1,81 @@
+"""Decides which step a logged value belongs to.
+
+A loop may log before its optimizer's step or after it, so both calls fall between two steps. A value goes
+to the coming step if a source has seen work on that step begin, and else to the one just ended. Where no
+source can tell, a key that was first logged before any step keeps going to the coming one.
+"""
+
+import numbers
+import threading
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from trainprobe.core.text import storable
+
+if TYPE_CHECKING:
+    from trainprobe.core.recorder import Recorder
+    from trainprobe.core.session import Session
+
+
+class Logbook:
+    def __init__(self, session: "Session") -> None:
+        self._session = session
+        self._waiting: dict[int, dict[str, float]] = {}  # by thread
+        self._last: Recorder | None = None
+        self._thread = threading.local()
+        self._leading: set[Any] = set()
+
+    def log(self, values: Mapping[Any, Any]) -> None:
+        thread = threading.get_ident()
+        everyone = self._session.recorders
+        alone = len(everyone) == 1
+        last: Recorder | None = self._last if alone else getattr(self._thread, "last", None)
+        ours = [r for r in everyone if r.thread in (thread, None)] or everyone
+        if last is None and not any(r.thread in (thread, None) for r in everyone):
+            last = self._last
+        busy = {True if r.in_step else r.source.busy() for r in ours}
+        if last is None and True not in busy:
+            self._leading.update(values)
+        ahead = {
+            key: value
+            for key, value in values.items()
+            if last is None or True in busy or (None in busy and key in self._leading)
+        }
+        if ahead and (not ours or any(recorder.due for recorder in ours)):
+            self._waiting.setdefault(0 if alone else thread, {}).update(self.numbers(ahead))
+        if last is not None and (row := last.last_row) is not None and len(ahead) < len(values):
+            row.values = {**row.values, **self.numbers({k: v for k, v in values.items() if k not in ahead})}
+
+    def step_ended(self, recorder: "Recorder") -> None:
+        self._last = self._thread.last = recorder
+        waiting = self._waiting.pop(0, {}) | self._waiting.pop(threading.get_ident(), {})
+        if waiting and recorder.last_row is not None:
+            recorder.last_row.values = {**recorder.last_row.values, **waiting}
+
+    def close(self) -> None:
+        """Values that wait for a step that never came are of no step, and are reported."""
+        waiting = {key: value for values in self._waiting.values() for key, value in values.items()}
+        self._waiting.clear()
+        self._last, self._thread = None, threading.local()
+        if waiting:
+            self._session.complain("unfinished", f"logged for a step that never ended, and not stored: {waiting}")
+
+    def numbers(self, values: Mapping[Any, Any]) -> dict[str, float]:
+        """The values that are single real numbers. Any other but None gets a warning."""
+        result = {}
+        for key, value in values.items():
+            try:
+                if value is not None:
+                    result[storable(key)] = as_number(value)
+            except (TypeError, ValueError, RuntimeError, OverflowError):
+                shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
+                message = f"logged value {key!r} is a {type(value).__name__}{shape}, not one real number, and is not stored"
+                self._session.complain(("log", str(key)), message)
+        return result
+
+
+def as_number(value: Any) -> float:
+    number = value.item() if hasattr(value, "item") else value
+    if not isinstance(number, numbers.Number) or isinstance(number, complex):
+        raise TypeError
+    return float(number)  # type: ignore[arg-type]

@@ -1,0 +1,46 @@
+"""The sink of a monitor that works alone."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from trainprobe.core.arrow import Encoder
+from trainprobe.core.batch import Gap, StepBatch, Vocabulary
+from trainprobe.core.launch import current_launch
+from trainprobe.core.schema import SCHEMAS, conform, with_rank
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class MemorySink:
+    writing = False
+
+    def __init__(self) -> None:
+        self.vocabulary = Vocabulary()
+        self._batches: deque[StepBatch] = deque()
+
+    def take(self) -> "pd.DataFrame":
+        from trainprobe.core.frames import to_frame  # pandas is loaded only by those who ask for it
+
+        batches = [self._batches.popleft() for _ in range(len(self._batches))]
+        table = Encoder(self.vocabulary, 0).stats(batches) if batches else SCHEMAS["stats"].empty_table()
+        return to_frame(with_rank(conform(table, "stats"), current_launch().rank), "stats")
+
+    def write(self, batch: StepBatch) -> None:
+        self._batches.append(batch)
+
+    def note(self, gap: Gap) -> None:
+        """The session's warning is all the record there is."""
+
+    def take_failure(self) -> str | None:
+        return None
+
+    def resumed_step(self, optimizer: str, counter: int | None, checksum: Callable[[], int | None]) -> int | None:
+        return None
+
+    def flush(self) -> None:
+        """Rows are ready as soon as they are written."""
+
+    def close(self, wait: bool = True) -> None:
+        """Rows stay until they are collected."""

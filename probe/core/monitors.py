@@ -1,0 +1,97 @@
+"""The abstract monitors. A framework's subclass says where the tensors are, and nothing else."""
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+from trainprobe.core.batch import Floats
+from trainprobe.core.errors import SettingsError
+from trainprobe.core.memory_sink import MemorySink
+from trainprobe.core.protocols import Found, Roster, Source
+from trainprobe.core.session import Session
+from trainprobe.core.settings import Settings
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+M = TypeVar("M", bound="Monitor")
+
+
+class Monitor(ABC):
+    """Finds one kind of tensor for a probe. It also works alone, and then keeps its rows in memory."""
+
+    kind: ClassVar[str]
+
+    def __init__(self, model: Any = None, optimizer: Any = None, **settings: Any) -> None:
+        for name in sorted(settings.keys() & {"out", "format", "monitors", "ranks"}):
+            raise SettingsError(f"setting {name!r} belongs to attach(): a monitor alone keeps its rows in memory")
+        self._model, self._optimizer = model, optimizer
+        self._settings = Settings.of(settings.pop("config", None), settings | {"monitors": self.kind})
+        self._sink = MemorySink()
+        self._session: Session | None = None
+
+    def start(self: M) -> M:
+        """Record from the next step on. Does nothing if the monitor is running."""
+        if self._session is None:
+            sources = self._sources(self._model, self._optimizer, self._settings)
+            for source in sources:
+                source.monitors = {**source.monitors, self.kind: self}
+            session = Session(self._settings, self._sink)
+            session.start(sources)
+            self._session = session
+        return self
+
+    def collect(self) -> "pd.DataFrame":
+        """The rows of `stats` since the last call."""
+        return self._sink.take()
+
+    def stop(self) -> None:
+        """Remove the monitor from the optimizer. Its rows can still be collected."""
+        session, self._session = self._session, None
+        if session is not None:
+            session.stop()
+
+    def __enter__(self: M) -> M:
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @abstractmethod
+    def _sources(self, model: Any, optimizer: Any, settings: Settings) -> list[Source]: ...
+
+
+class ParamMonitor(Monitor):
+    """Parameters before and after each step: the scopes `param_pre` and `param_post`."""
+
+    kind = "param"
+
+    @abstractmethod
+    def parameters(self, source: Any, roster: Roster) -> list[Any]:
+        """The values of the roster's parameters, in its order."""
+
+
+class GradMonitor(Monitor):
+    """Gradients as the optimizer uses them: the scope `grad`."""
+
+    kind = "grad"
+
+    @abstractmethod
+    def gradients(self, source: Any, roster: Roster) -> Found:
+        """The gradients that exist now, with the loss scale that is still in them as the divisor."""
+
+
+class OptimizerMonitor(Monitor):
+    """Optimizer state after each step: `exp_avg`, `exp_avg_sq`, and any other tensor under its own key."""
+
+    kind = "optimizer"
+
+    @abstractmethod
+    def state(self, source: Any, roster: Roster) -> list[Found]: ...
+
+    @abstractmethod
+    def momentum(self, source: Any, roster: Roster) -> Found:
+        """The running average of each gradient. A negative divisor says that it is of the negated one."""
+
+    @abstractmethod
+    def adam_constants(self, source: Any, roster: Roster) -> Floats:
+        """Rows of 1-beta1^t, 1-beta2^t and epsilon, with NaN for a parameter that Adam does not update."""

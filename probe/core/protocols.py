@@ -1,0 +1,159 @@
+"""What the session asks of adapters, kernels and exporters."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from trainprobe.core.batch import Floats, Gap, Int64s, Layout, StepBatch, StepRow, Vocabulary
+
+if TYPE_CHECKING:
+    from trainprobe.core.monitors import Monitor
+    from trainprobe.core.recorder import Recorder
+
+Table = Any  # a meter's own description of a list of tensors
+
+
+class Meter(Protocol):
+    """Turns lists of tensors into numbers. Results have a column for each tensor, and NaN for null."""
+
+    def prepare(self) -> None: ...
+    def close(self) -> None: ...
+    def select(self, table: Table, positions: Int64s) -> Table: ...
+    def stats(self, table: Table) -> Int64s: ...
+    def sampled(self, numel: Int64s) -> Int64s: ...
+    def keep(self, table: Table) -> Table: ...
+    def update(self, kept: Table, table: Table) -> Floats: ...
+    def agreement(self, gradients: Table, momenta: Table) -> Floats: ...
+    def adam(self, gradients: Table, firsts: Table, seconds: Table, constants: Floats) -> Floats: ...
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Something that rows are named after: a parameter, or a module that an optimizer keeps state for."""
+
+    name: str
+    vpp_stage: int = 0
+    aliases: tuple[str, ...] = ()
+    group: int | None = None  # None if the optimizer does not hold it
+
+
+@dataclass
+class Roster:
+    """`slots` starts with one for each of `parameters`. A source makes a new roster when those change."""
+
+    parameters: list[Any]
+    slots: list[Slot]
+    _others: dict[Slot, int] = field(default_factory=dict)
+
+    def other(self, slot: Slot) -> int:
+        """The place of a slot that is no parameter."""
+        if slot not in self._others:
+            self._others[slot] = len(self.slots)
+            self.slots.append(slot)
+        return self._others[slot]
+
+
+@dataclass(frozen=True)
+class Found:
+    """The tensors of one scope, and each one's place in the roster. No place occurs twice."""
+
+    scope: str
+    places: Int64s
+    tensors: Sequence[Any]
+    divisor: float = 1.0
+
+    @staticmethod
+    def present(scope: str, tensors: Sequence[Any], divisor: float = 1.0) -> "Found":
+        """From a list in the roster's order, with None where there is no tensor."""
+        places = [place for place, tensor in enumerate(tensors) if tensor is not None]
+        if len(places) == len(tensors):
+            return Found(scope, np.arange(len(tensors)), tensors, divisor)
+        return Found(scope, np.array(places, np.int64), [tensors[place] for place in places], divisor)
+
+    def where(self, wanted: Any) -> "Found":
+        if wanted.all():
+            return self
+        tensors = [self.tensors[position] for position in np.flatnonzero(wanted).tolist()]
+        return Found(self.scope, self.places[wanted], tensors, self.divisor)
+
+
+class Source(ABC):
+    """One optimizer (or none) with its parameters, as its framework shows them."""
+
+    label: str
+    meter: Meter
+    monitors: Mapping[str, "Monitor"]
+
+    @abstractmethod
+    def install(self, recorder: "Recorder", undo: ExitStack) -> None:
+        """Have `recorder` told of each step, and put what reverses that on `undo`."""
+
+    @abstractmethod
+    def watch(self, gone: Callable[[], None], undo: ExitStack) -> None:
+        """Have `gone` called once the program has dropped the optimizer."""
+
+    @abstractmethod
+    def open_by_hand(self) -> None:
+        """A `with probe.step():` block starts."""
+
+    @abstractmethod
+    def stepped_by_hand(self) -> bool:
+        """Whether the optimizer was seen to step inside the block."""
+
+    @abstractmethod
+    def close_by_hand(self, counts: bool) -> None:
+        """The block ends. It is a step of this source if it `counts`."""
+
+    @abstractmethod
+    def roster(self) -> Roster: ...
+
+    @abstractmethod
+    def table(self, tensors: Sequence[Any], divisor: float) -> tuple[Table, dict[int, str]]:
+        """The tensors as the meter takes them, less those that cannot be read: their positions, and why."""
+
+    @abstractmethod
+    def layout(self, tensor: Any) -> Layout: ...
+
+    @abstractmethod
+    def fingerprint(self, table: Table, tensors: Sequence[Any]) -> object:
+        """Something cheap that changes when the parameters' rows in `tensors` would."""
+
+    @abstractmethod
+    def counter(self) -> int | None:
+        """How many updates the optimizer itself says that it has made."""
+
+    @abstractmethod
+    def note_before(self, row: StepRow) -> None:
+        """Fill in what is known as the update starts, such as learning rates."""
+
+    @abstractmethod
+    def note_after(self, row: StepRow) -> Mapping[str, Any]:
+        """Fill in what is known once it is over. Returns values to log."""
+
+    def mark(self) -> None:  # noqa: B027 - optional
+        """A step has ended, of this source or another in the same thread."""
+
+    def busy(self) -> bool | None:
+        """Whether work on a next step has begun since `mark`, or None if that cannot be told."""
+        return None
+
+
+class Sink(Protocol):
+    """Takes a session's rows. No method raises, and only `flush` and `close` wait."""
+
+    vocabulary: Vocabulary
+
+    @property
+    def writing(self) -> bool:
+        """Whether it may hold rows that the end of the process would lose."""
+
+    def write(self, batch: StepBatch) -> None: ...
+    def note(self, gap: Gap) -> None: ...
+    def take_failure(self) -> str | None: ...
+    def resumed_step(self, optimizer: str, counter: int | None, checksum: Callable[[], int | None]) -> int | None: ...
+    def flush(self) -> None: ...
+    def close(self, wait: bool = True) -> None: ...

@@ -1,0 +1,164 @@
+"""Follows the steps of one source: numbers them, asks the schedule, and keeps faults out of the loop."""
+
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from trainprobe.core.batch import Gap, StepRow, TensorRow
+from trainprobe.core.errors import RecordingError, describe
+from trainprobe.core.protocols import Source
+from trainprobe.core.step import Flags, Plan, Step, global_norm, weights_checksum
+
+if TYPE_CHECKING:
+    from trainprobe.core.session import Session
+
+
+class Recorder:
+    """A source calls `begin`, `gradients` and then `end` or `abandon`. None raises, unless the probe is strict.
+
+    The source runs its own code under `with recorder:`, which gives that code the same protection.
+    """
+
+    def __init__(self, session: "Session", source: Source) -> None:
+        self.source = source
+        self.undo = ExitStack()
+        self.last_row: StepRow | None = None  # None also if the last step was not recorded
+        self.thread: int | None = None
+        self.in_step = False
+        self._session = session
+        self._settings = session.settings
+        self._next = session.settings.first_step
+        self._plan: Plan | None = None
+        self._step: Step | None = None
+        self._fault: str | None = None
+        self._fingerprint: object = None
+        self._described: dict[tuple[int, str], TensorRow] = {}
+        self._last_end = time.perf_counter()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        self._step = None
+        self._fault = self._fault or describe(error)
+        if isinstance(error, RecordingError) and self._settings.strict:
+            return False
+        step = "" if self._next is None else f" {self._next}"
+        message = f"step{step} could not be recorded ({describe(error)}). Training goes on; run.gaps() lists such steps"
+        self._session.complain(type(error), message, error)
+        return True
+
+    @property
+    def due(self) -> bool:
+        """Whether the step under way, or else the next, may be one that is recorded."""
+        return self._session.active and (self._next is None or self._settings.records(self._next))
+
+    @property
+    def recording(self) -> bool:
+        return self._step is not None
+
+    def begin(self, keep_momentum: bool = False) -> None:
+        self.in_step, self._step, self.thread = True, None, threading.get_ident()
+        if not self._session.check():
+            return
+        with self:
+            if self._next is None:
+                self._next = self._first_number()
+            if self._settings.records(self._next):
+                row = StepRow(self.source.label, self._next)
+                self._step = Step(self.source, self._current_plan(), self._settings, row, self._omit)
+                self.source.note_before(row)
+                self._step.begin(keep_momentum)
+
+    def gradients(self, part: int = 0, within: Flags | None = None, update_is_ahead: bool = True) -> None:
+        if self._step is not None:
+            with self:
+                self._step.gradients(part, within, update_is_ahead)
+
+    def norm_of(self, gradients: Sequence[Any]) -> float | None:
+        """The global norm of some gradients as they are now, if the step that they are for is recorded."""
+        if not self.due or "grad" not in self._settings.monitors:
+            return None
+        table, unreadable = self.source.table(gradients, 1.0)
+        return None if unreadable else global_norm([self.source.meter.stats(table)])
+
+    def weights_changed(self) -> bool:
+        """Whether the step under way has changed a parameter so far; False if that is not known."""
+        before = None if self._step is None else self._step.row.checksum_pre
+        return before is not None and before != self._checksum()
+
+    def abandon(self) -> None:
+        """What began was no step after all, or it raised."""
+        self.in_step, self._step = False, None
+
+    def end(self, skipped: bool = False) -> None:
+        began, self.in_step = self.in_step, False
+        if not began or not self._session.active:
+            return
+        number, row = self._next or 0, None
+        now = time.perf_counter()
+        try:
+            with self:
+                if self._step is not None:
+                    self._step.row.skipped, self._step.row.duration_s = skipped, now - self._last_end
+                    row = self._finish(self._step)
+        finally:
+            if self._fault is not None and row is None and self._settings.records(number):
+                self._session.sink.note(Gap(self.source.label, number, number, self._fault))
+            if self.last_row is not None:
+                self.last_row.closed = True
+            self._next, self._step, self._fault, self._last_end, self.last_row = number + 1, None, None, now, row
+        with self:
+            self._session.step_ended(self)
+
+    def _finish(self, step: Step) -> StepRow:
+        step.row.time = time.time()
+        step.row.host_memory_bytes = self._session.host_memory()
+        step.row.values = self._session.logbook.numbers(self.source.note_after(step.row))
+        self._session.sink.write(step.end(self._changed_tensors(step)))
+        return step.row
+
+    def _first_number(self) -> int:
+        counter = self.source.counter()
+        resumed = self._session.sink.resumed_step(self.source.label, counter, self._checksum)
+        return (counter or 0) if resumed is None else resumed
+
+    def _checksum(self) -> int | None:
+        plan = self._current_plan()
+        tensors = [tensor for tensor, on in zip(plan.roster.parameters, plan.selected, strict=False) if on]
+        table, _ = self.source.table(tensors, 1.0)
+        return weights_checksum(self.source.meter.stats(table))
+
+    def _current_plan(self) -> Plan:
+        roster = self.source.roster()
+        if self._plan is None or self._plan.roster is not roster:
+            self._plan = Plan(roster, self._settings, self._session.sink.vocabulary)
+            self._fingerprint = None
+            if not self._plan.selected.any() and (self._settings.include or self._settings.exclude):
+                self._session.check_filters([recorder.source for recorder in self._session.recorders], late=True)
+        return self._plan
+
+    def _changed_tensors(self, step: Step) -> list[TensorRow]:
+        if self._fingerprint == (step.fingerprint,):
+            return []
+        self._fingerprint = (step.fingerprint,)
+        changed = []
+        roster = step.plan.roster
+        for tensor, slot, selected in zip(roster.parameters, roster.slots, step.plan.selected, strict=False):
+            if selected:
+                keys = (self.source.label, step.row.step, slot.vpp_stage, slot.name, slot.group, slot.aliases)
+                row = TensorRow(*keys, **vars(self.source.layout(tensor)))
+                if self._described.get((slot.vpp_stage, slot.name)) != row:
+                    self._described[slot.vpp_stage, slot.name] = row
+                    changed.append(row)
+        return changed
+
+    def _omit(self, name: str, reason: str) -> None:
+        step = self._next or 0
+        self._session.sink.note(Gap(self.source.label, step, step, reason, name))
+        self._session.complain(reason.partition(": ")[2], f"{name}: {reason}. run.gaps() lists such tensors")

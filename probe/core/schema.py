@@ -1,0 +1,82 @@
+"""The tables of a run. Their columns are public: docs/tables.md says what each one means.
+
+`rank` is in none of these schemas, since on disk it is the name of a folder.
+"""
+
+import pyarrow as pa
+
+FORMAT_VERSION = 1
+
+PARAM_PRE, PARAM_POST, GRAD, EXP_AVG, EXP_AVG_SQ = "param_pre", "param_post", "grad", "exp_avg", "exp_avg_sq"
+
+# The rows of a meter's result, each 8 bytes wide.
+STAT_VALUES = ("numel", "min", "max", "mean", "norm", "nans", "infs", "zeros", "checksum")
+NUMEL, MIN, MAX, MEAN, NORM, NANS, INFS, ZEROS, CHECKSUM = range(9)
+SIGNAL_VALUES = ("update_norm", "update_ratio", "unmoved", "sign_agreement", "adam_update_rms", "adam_grad_rms")
+UPDATE_NORM, UPDATE_RATIO, UNMOVED, SIGN_AGREEMENT, ADAM_UPDATE_RMS, ADAM_GRAD_RMS = range(6)
+
+_STEP = [("attempt", pa.int32()), ("optimizer", pa.string()), ("step", pa.int64())]
+_TENSOR = [("vpp_stage", pa.int32()), ("name", pa.string())]
+
+SCHEMAS = {
+    "stats": pa.schema(
+        [
+            *_STEP,
+            ("micro_step", pa.int32()),
+            *_TENSOR,
+            ("scope", pa.string()),
+            *((name, pa.float64() if MIN <= row <= NORM else pa.int64()) for row, name in enumerate(STAT_VALUES)),
+        ]
+    ),
+    "signals": pa.schema([*_STEP, *_TENSOR, *((name, pa.float64()) for name in SIGNAL_VALUES), ("sampled", pa.int64())]),
+    "steps": pa.schema(
+        [
+            *_STEP,
+            ("time", pa.float64()),
+            ("duration_s", pa.float64()),
+            ("loss", pa.float64()),
+            ("lr", pa.float64()),
+            ("group_lrs", pa.list_(pa.float64())),
+            ("grad_norm", pa.float64()),
+            ("grad_norm_before_clip", pa.float64()),
+            ("loss_scale", pa.float64()),
+            ("skipped", pa.bool_()),
+            ("backward_passes", pa.int64()),
+            ("optimizer_steps", pa.int64()),
+            ("trainer_step", pa.int64()),
+            ("host_memory_bytes", pa.int64()),
+            ("device_memory_bytes", pa.int64()),
+            ("checksum_pre", pa.int64()),
+            ("checksum_post", pa.int64()),
+            ("logged", pa.map_(pa.string(), pa.float64())),
+        ]
+    ),
+    "tensors": pa.schema(
+        [
+            *_STEP,
+            *_TENSOR,
+            ("shape", pa.list_(pa.int64())),
+            ("strides", pa.list_(pa.int64())),
+            ("dtype", pa.string()),
+            ("device", pa.string()),
+            ("trainable", pa.bool_()),
+            ("group", pa.int32()),
+            ("aliases", pa.list_(pa.string())),
+            ("placement", pa.string()),
+        ]
+    ),
+}
+
+
+def with_rank(table: pa.Table, rank: int) -> pa.Table:
+    return table.add_column(1, "rank", pa.repeat(pa.scalar(rank, pa.int32()), table.num_rows))
+
+
+def conform(table: pa.Table, name: str) -> pa.Table:
+    """`table` with plain strings, and with nulls for the columns that are newer than it."""
+    schema = SCHEMAS[name]
+    columns = [
+        table[field.name].cast(field.type) if field.name in table.column_names else pa.nulls(table.num_rows, field.type)
+        for field in schema
+    ]
+    return pa.Table.from_arrays(columns, schema=schema)

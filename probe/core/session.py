@@ -1,0 +1,161 @@
+"""One recording: its sources, its sink, and what happens when something fails."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Hashable, Iterator, Sequence
+
+import psutil
+
+from trainprobe.core import process
+from trainprobe.core.errors import RecordingError, SettingsError, describe, nearest, warn
+from trainprobe.core.launch import current_launch
+from trainprobe.core.logbook import Logbook
+from trainprobe.core.protocols import Sink, Source
+from trainprobe.core.recorder import Recorder
+from trainprobe.core.settings import Settings, matches
+
+_MOST_WARNINGS = 100
+
+
+class Session:
+    def __init__(self, settings: Settings, sink: Sink, stays_open: bool = False) -> None:
+        """Unless it `stays_open` for more sources, a session ends when the program has dropped them all."""
+        self.settings = settings
+        self.sink = sink
+        self.logbook = Logbook(self)
+        self.recorders: list[Recorder] = []  # replaced, never changed: other threads may be reading it
+        self.active = False
+        self._stays_open = stays_open
+        self._pid = os.getpid()
+        self._process = psutil.Process()
+        self._said: set[Hashable] = set()
+        self._lock = threading.RLock()
+        self._stepped = False
+
+    def start(self, sources: Sequence[Source]) -> None:
+        self.active = True
+        try:
+            self.check_filters(sources)
+            for source in sources:
+                self.add(source)
+            process.enlist(self)
+        except BaseException:
+            self._release()
+            self.sink.close()
+            raise
+
+    def add(self, source: Source) -> Recorder:
+        source.meter.prepare()
+        recorder = Recorder(self, source)
+        with self._lock:
+            self.recorders = [*self.recorders, recorder]
+            recorder.undo.callback(source.meter.close)
+            source.install(recorder, recorder.undo)
+            source.watch(lambda: self.remove(recorder), recorder.undo)
+        return recorder
+
+    def remove(self, recorder: Recorder) -> None:
+        """May run in any thread, from the garbage collector, so it waits for nothing."""
+        self.recorders = [other for other in self.recorders if other is not recorder]
+        recorder.undo.close()
+        if not self.recorders and not self._stays_open and self.active:
+            self.active = False
+            self.logbook = Logbook(self)
+            self.sink.close(wait=False)
+
+    def stop(self) -> None:
+        """Undo everything, in reverse, and wait for the rows to be written."""
+        if self.forked:
+            return
+        with self._lock:
+            was_active = self.active
+            self._release()
+        try:
+            self.logbook.close()
+            if was_active and not self._stepped and self._stays_open:
+                self.complain("empty", "no optimizer step was seen, so the run is empty")
+        finally:
+            self.sink.close()
+            process.discharge(self)
+        self._raise_failure()
+
+    def _release(self) -> None:
+        self.active = False
+        recorders, self.recorders = self.recorders, []
+        with contextlib.ExitStack() as undo:
+            for recorder in recorders:
+                undo.push(recorder.undo)
+
+    @property
+    def forked(self) -> bool:
+        return os.getpid() != self._pid
+
+    def check(self) -> bool:
+        """Whether a step that starts now is to be followed."""
+        if self.active and self.forked:
+            self.active = False
+            if not self._stays_open:
+                self.complain("fork", "steps in a forked process are not recorded: call attach() in that process")
+        if self.active:
+            self._raise_failure()
+        return self.active
+
+    def step_ended(self, recorder: Recorder) -> None:
+        self._stepped = True
+        self.logbook.step_ended(recorder)
+        for other in self.recorders:
+            if other.thread in (recorder.thread, None):
+                other.source.mark()
+        process.guard_termination()
+
+    @contextlib.contextmanager
+    def by_hand(self) -> Iterator[None]:
+        """One step, of the optimizers that are seen to step within it, or else of all."""
+        thread = threading.get_ident()
+        free = [recorder for recorder in self.recorders if not recorder.in_step]
+        recorders = [recorder for recorder in free if recorder.thread in (thread, None)] or free
+        finished = False
+        try:
+            for recorder in recorders:
+                with recorder:
+                    recorder.source.open_by_hand()
+            yield
+            finished = True
+        finally:
+            stepped = [recorder for recorder in recorders if recorder.source.stepped_by_hand()]
+            for recorder in recorders:
+                with recorder:
+                    recorder.source.close_by_hand(recorder in stepped if stepped or not finished else True)
+
+    def host_memory(self) -> int | None:
+        try:
+            return int(self._process.memory_info().rss)
+        except (OSError, psutil.Error):
+            return None
+
+    def complain(self, topic: Hashable, message: str, cause: BaseException | None = None) -> None:
+        """Raise if the probe is strict; otherwise warn, once for each topic."""
+        if self.settings.strict:
+            raise RecordingError(message if cause is None else f"recording failed: {describe(cause)}") from cause
+        if topic not in self._said and len(self._said) < _MOST_WARNINGS:
+            self._said.add(topic)
+            warn(message)
+
+    def _raise_failure(self) -> None:
+        if self.settings.strict and (failure := self.sink.take_failure()):
+            raise RecordingError(failure)
+
+    def check_filters(self, sources: Sequence[Source], late: bool = False) -> None:
+        if not sources or not (self.settings.include or self.settings.exclude):
+            return
+        slots = [slot for source in sources for slot in source.roster().slots]
+        names = [name for slot in slots for name in (slot.name, *slot.aliases)]
+        unused = [pattern for pattern in self.settings.include if not matches(names, [pattern])]
+        message = f"setting 'include': {unused[0]!r} matches no parameter. {nearest(unused[0], names)}" if unused else ""
+        if not any(self.settings.selects(slot.name, *slot.aliases) for slot in slots):
+            message = message or "setting 'exclude' leaves no parameter to record"
+            if current_launch().alone and not late:  # among ranks, the parameters may be another stage's
+                raise SettingsError(message)
+        if message and current_launch().alone:
+            self.complain("filters", message)

@@ -1,0 +1,251 @@
+"""The measurements of one step, from its start to its batch of rows."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainprobe.core import schema
+from trainprobe.core.batch import Floats, Int32s, Int64s, StepBatch, StepRow, TensorRow, Vocabulary
+from trainprobe.core.protocols import Found, Roster, Source, Table
+from trainprobe.core.settings import Settings
+
+if TYPE_CHECKING:
+    from trainprobe.core.monitors import GradMonitor, OptimizerMonitor, ParamMonitor
+
+Flags = NDArray[np.bool_]
+
+
+class Plan:
+    """What the settings make of a roster: which slots are recorded, and under which keys."""
+
+    def __init__(self, roster: Roster, settings: Settings, vocabulary: Vocabulary) -> None:
+        self.roster = roster
+        self._settings = settings
+        self.vocabulary = vocabulary
+        self.held: Flags = np.array([slot.group is not None for slot in roster.slots], bool)
+        if not self.held.any():  # with no optimizer, the global gradient norm is that of every parameter
+            self.held[:] = True
+        self.selected: Flags = np.empty(0, bool)
+        self.keys: Int32s = np.empty((2, 0), np.int32)
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        """Take in the slots that the roster has gained."""
+        if new := self.roster.slots[len(self.selected) :]:
+            selected = [self._settings.selects(slot.name, *slot.aliases) for slot in new]
+            keys = [[slot.vpp_stage for slot in new], self.vocabulary.names.codes(slot.name for slot in new)]
+            self.selected = np.append(self.selected, selected)
+            self.keys = np.append(self.keys, np.array(keys, np.int32), axis=1)
+
+
+@dataclass(frozen=True)
+class _Read:
+    """A list of tensors as the meter takes it. Unless it is a kept sample, it is stale once the program runs."""
+
+    places: Int64s
+    table: Table
+
+
+@dataclass(frozen=True)
+class _Gradients:
+    found: Found
+    stats: Int64s
+    sample: _Read | None
+
+
+class Step:
+    def __init__(
+        self, source: Source, plan: Plan, settings: Settings, row: StepRow, omit: Callable[[str, str], None]
+    ) -> None:
+        self.row = row
+        self.plan = plan
+        self._source, self._meter, self._exact, self._omit = source, source.meter, settings.exact, omit
+        on = {kind: source.monitors[kind] for kind in settings.monitors}
+        self._param = cast("ParamMonitor | None", on.get("param"))
+        self._grad = cast("GradMonitor | None", on.get("grad"))
+        self._optimizer = cast("OptimizerMonitor | None", on.get("optimizer"))
+        self._count = len(plan.roster.parameters)
+        self._signals = np.full((len(schema.SIGNAL_VALUES), self._count), np.nan)
+        self._numel = np.full(self._count, -1)
+        self._weights: _Read | None = None
+        self._weight_stats = np.empty((len(schema.STAT_VALUES), 0), np.int64)
+        self._momentum: tuple[_Read, float] | None = None
+        self._gradients: dict[int, _Gradients] = {}
+        self._gradient_unread = False
+        self.fingerprint: object = None
+
+    def begin(self, keep_momentum: bool) -> None:
+        """`keep_momentum` is for a step whose gradients can be seen only once it is over."""
+        if self._param is not None:
+            weights = self._read_parameters(schema.PARAM_PRE)
+            self.fingerprint = self._source.fingerprint(weights.table, self.plan.roster.parameters)
+            self._weight_stats = self._meter.stats(weights.table)
+            self._weights = self._keep(weights)
+            self.row.checksum_pre = weights_checksum(self._weight_stats)
+        if keep_momentum and (momentum := self._read_momentum(self.plan.selected)) is not None:
+            self._momentum = self._keep(momentum[0]), momentum[1]
+
+    def gradients(self, part: int, within: Flags | None, update_is_ahead: bool) -> None:
+        """Measure the gradients of the parameters `within` a part of the optimizer, in place of earlier ones."""
+        if self._grad is None:
+            return
+        found = self._grad.gradients(self._source, self.plan.roster)
+        wanted = self.plan.selected[: self._count] | self.plan.held
+        found = found.where((wanted if within is None else wanted & within)[found.places])
+        read, found = self._read(found)
+        stats = self._meter.stats(read.table)
+        sample = None
+        if self._optimizer is not None:
+            read = self._narrow(read, self.plan.selected[read.places])
+            sample = None if self._exact else self._keep(read)
+            momentum = self._momentum
+            if momentum is None and update_is_ahead:
+                momentum = self._read_momentum(self._flags(read.places))
+            if momentum is not None:
+                places, (ours, theirs) = self._align(sample or read, momentum[0])
+                share = self._meter.agreement(ours, theirs)
+                self._signals[schema.SIGN_AGREEMENT, places] = share if momentum[1] > 0 else 1 - share
+        self._gradients[part] = _Gradients(found, stats, sample)
+
+    def end(self, tensors: list[TensorRow]) -> StepBatch:
+        blocks: list[tuple[str, Int64s, Int64s]] = []
+        if self._weights is not None:
+            blocks.append((schema.PARAM_PRE, self._weights.places, self._weight_stats))
+        for gradients in self._gradients.values():
+            selected = self.plan.selected[gradients.found.places]
+            blocks.append((schema.GRAD, gradients.found.places[selected], gradients.stats[:, selected]))
+        if self._optimizer is not None:
+            blocks += self._end_state(self._optimizer)
+        if self._weights is not None:
+            blocks.append(self._end_weights(self._weights))
+        if not self._gradient_unread:
+            held = [g.stats[:, self.plan.held[g.found.places]] for g in self._gradients.values()]
+            self.row.grad_norm = global_norm(held)
+
+        places = np.concatenate([np.empty(0, np.int64), *(block[1] for block in blocks)])
+        scopes = self.plan.vocabulary.scopes.codes(block[0] for block in blocks)
+        keys = np.vstack([self.plan.keys.take(places, axis=1), scopes.repeat([len(block[1]) for block in blocks])])
+        stats = np.concatenate([self._weight_stats[:, :0], *(block[2] for block in blocks)], axis=1)
+        if self._weights is None and self._optimizer is not None:
+            for _, gradient_places, values in blocks[: len(self._gradients)]:
+                self._numel[gradient_places] = values[schema.NUMEL]
+        signalled = np.flatnonzero(self._numel >= 0)
+        signal_keys = self.plan.keys.take(signalled, axis=1)
+        signals = _shorten(self._signals.take(signalled, axis=1))
+        return StepBatch(self.row, tensors, keys, stats, signal_keys, signals, self._meter.sampled(self._numel[signalled]))
+
+    def _end_weights(self, before: _Read) -> tuple[str, Int64s, Int64s]:
+        after = self._read_parameters(schema.PARAM_POST)
+        stats = self._meter.stats(after.table)
+        self.row.checksum_post = weights_checksum(stats)
+        self._numel[after.places] = stats[schema.NUMEL]
+        places, tables = self._align(before, after)
+        self._signals[schema.UPDATE_NORM, places], self._signals[schema.UNMOVED, places] = self._meter.update(*tables)
+        norm = self._weight_stats[schema.NORM].view(np.float64)
+        with np.errstate(all="ignore"):
+            ratio = self._signals[schema.UPDATE_NORM, before.places] / np.where(norm > 0, norm, np.nan)
+        self._signals[schema.UPDATE_RATIO, before.places] = ratio
+        return schema.PARAM_POST, after.places, stats
+
+    def _end_state(self, monitor: "OptimizerMonitor") -> list[tuple[str, Int64s, Int64s]]:
+        state = monitor.state(self._source, self.plan.roster)
+        self.plan.catch_up()
+        reads = {found.scope: self._read(found.where(self.plan.selected[found.places]))[0] for found in state}
+        blocks = [(scope, read.places, self._meter.stats(read.table)) for scope, read in reads.items()]
+        if schema.EXP_AVG in reads and schema.EXP_AVG_SQ in reads and self._gradients and not self.row.skipped:
+            constants = monitor.adam_constants(self._source, self.plan.roster)
+            for gradients in self._gradients.values():
+                sample = gradients.sample or self._unchanged(gradients)
+                places, (g, m, v) = self._align(sample, reads[schema.EXP_AVG], reads[schema.EXP_AVG_SQ])
+                self._signals[schema.ADAM_UPDATE_RMS :, places] = self._meter.adam(g, m, v, constants[:, places])
+        return blocks
+
+    def _unchanged(self, gradients: _Gradients) -> _Read:
+        """The gradients that the update has left as it found them, or has only unscaled: they need no copy."""
+        recorded = np.zeros(self._count, np.int64)
+        recorded[gradients.found.places] = gradients.stats[schema.CHECKSUM]
+        for divisor in dict.fromkeys([gradients.found.divisor, 1.0]):
+            read, _ = self._read(replace(gradients.found, divisor=divisor))
+            same = self._meter.stats(read.table)[schema.CHECKSUM] == recorded[read.places]
+            if same.all():
+                break
+        return self._narrow(read, same)
+
+    def _read_parameters(self, scope: str) -> _Read:
+        assert self._param is not None
+        found = Found(scope, np.arange(self._count), self._param.parameters(self._source, self.plan.roster))
+        return self._read(found.where(self.plan.selected[: self._count]))[0]
+
+    def _read_momentum(self, wanted: Flags) -> tuple[_Read, float] | None:
+        if self._optimizer is None or self._grad is None:
+            return None
+        found = self._optimizer.momentum(self._source, self.plan.roster)
+        return self._read(replace(found, divisor=1.0).where(wanted[found.places]))[0], found.divisor
+
+    def _read(self, found: Found) -> tuple[_Read, Found]:
+        """The readable tensors of `found`. Each of the others is put on record."""
+        table, unreadable = self._source.table(found.tensors, found.divisor)
+        if unreadable:
+            readable = np.ones(len(found.places), bool)
+            for position, reason in unreadable.items():
+                readable[position] = False
+                place = found.places[position]
+                self._gradient_unread |= found.scope == schema.GRAD and bool(self.plan.held[place])
+                if self.plan.selected[place]:
+                    self._omit(self.plan.roster.slots[place].name, f"{found.scope} cannot be read: {reason}")
+            found = found.where(readable)
+        return _Read(found.places, table), found
+
+    def _keep(self, read: _Read) -> _Read:
+        return _Read(read.places, self._meter.keep(read.table))
+
+    def _flags(self, places: Int64s) -> Flags:
+        flags = np.zeros(len(self.plan.roster.slots), bool)
+        flags[places] = True
+        return flags
+
+    def _narrow(self, read: _Read, wanted: Flags) -> _Read:
+        if wanted.all():
+            return read
+        return _Read(read.places[wanted], self._meter.select(read.table, np.flatnonzero(wanted)))
+
+    def _align(self, *reads: _Read) -> tuple[Int64s, list[Table]]:
+        """The places that all of `reads` have, and each one's table for just those, in the same order."""
+        places = reads[0].places
+        if all(np.array_equal(places, read.places) for read in reads[1:]):
+            return places, [read.table for read in reads]
+        for read in reads[1:]:
+            places = places[self._flags(read.places)[places]]
+        tables = []
+        for read in reads:
+            positions = np.empty(len(self.plan.roster.slots), np.int64)
+            positions[read.places] = np.arange(len(read.places))
+            tables.append(self._meter.select(read.table, positions[places]))
+        return places, tables
+
+
+def weights_checksum(stats: Int64s) -> int:
+    return int(stats[schema.CHECKSUM].sum())
+
+
+def global_norm(blocks: list[Int64s]) -> float | None:
+    """The L2 norm over all elements, so NaN or Inf if one of them is; None if there is no tensor."""
+    if not any(block.size for block in blocks):
+        return None
+    stats = np.concatenate(blocks, axis=1)
+    if stats[schema.NANS].any():
+        return math.nan
+    if stats[schema.INFS].any():
+        return math.inf
+    return math.hypot(*stats[schema.NORM, stats[schema.NUMEL] > 0].view(np.float64).tolist())
+
+
+def _shorten(values: Floats) -> Any:
+    """Round to 24 significant bits, which halves a row's size on disk."""
+    rounded = ((values.view(np.int64) + (1 << 28)) & -(1 << 29)).view(np.float64)
+    with np.errstate(all="ignore"):
+        return np.where((values > 1e-300) & (values < 1e300), rounded, values)

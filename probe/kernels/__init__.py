@@ -1,0 +1,1 @@
+"""Fused statistics over host memory, shared by every framework."""

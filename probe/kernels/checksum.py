@@ -1,0 +1,55 @@
+"""The checksum, as docs/tables.md defines it. Stored runs depend on every constant here.
+
+It is a weighted sum of the tensor's 32-bit words, so that blocks, threads and shards can add their parts
+in any order, and the zeros that a sparse tensor leaves out add nothing.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from trainprobe.kernels import simd
+from trainprobe.kernels.jit import helper
+
+BLOCK_WORDS = 2048
+BLOCK_BYTES = 4 * BLOCK_WORDS
+PER_ELEMENT = -0x61C8864680B583EB  # 0x9E3779B97F4A7C15 as an int64
+
+
+def _splitmix(index: Any) -> Any:
+    z = (index + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))
+
+
+splitmix = helper(_splitmix)
+# One spare key, since `weigh` reads four bytes past the last.
+KEYS = (_splitmix(np.arange(BLOCK_WORDS + 1, dtype=np.uint64)) >> np.uint64(32)).astype(np.uint32) | 1
+
+
+@helper
+def block_weight(block: int) -> int:
+    return int(np.int64(splitmix(np.uint64(BLOCK_WORDS + block))) | 1)
+
+
+@helper
+def weigh(address: int, keys: int) -> Any:
+    """One vector of words times their keys, as 64-bit lanes."""
+    pairs = simd.load(address, np.int64)
+    even = (pairs & 0xFFFFFFFF) * (simd.load(keys, np.int64) & 0xFFFFFFFF)
+    return even + (pairs >> 32) * (simd.load(keys + 4, np.int64) & 0xFFFFFFFF)
+
+
+@helper
+def weigh_bytes(address: int, start: int, stop: int) -> int:
+    """The weighted sum of the bytes `start:stop` of a block. `start` is a multiple of the vector size."""
+    whole = stop - (stop - start) % simd.BYTES
+    lanes = simd.full(0, np.int64)
+    for offset in range(start, whole, simd.BYTES):
+        lanes = lanes + weigh(address + offset, np.int64(KEYS.ctypes.data) + offset)
+    result: int = simd.total(lanes)
+    for offset in range(whole, stop):
+        byte = np.int64(simd.pointer(address, np.uint8)[offset])
+        result += (byte << (8 * (offset & 3))) * np.int64(KEYS[offset >> 2])
+    return result
