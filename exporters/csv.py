@@ -53,7 +53,9 @@ class CsvExporter:
                 self._file.write(",".join(names).encode() + b"\n")
             schema = pa.schema([(name, column.type) for name, column in zip(names, columns, strict=True)])
             options = pyarrow.csv.WriteOptions(include_header=False)
-            pyarrow.csv.write_csv(pa.RecordBatch.from_arrays(columns, schema=schema), pa.PythonFile(self._file, "w"), options)
+            pyarrow.csv.write_csv(
+                pa.RecordBatch.from_arrays(columns, schema=schema), pa.PythonFile(self._file, "w"), options
+            )
 
     def finish(self) -> None:
         """Every row is already in the file."""

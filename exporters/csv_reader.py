@@ -101,7 +101,9 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
             names = [_plain(cell) for cell in line.split(separator)]
             if set(names) >= _KEYS:
                 return number, separator, names
-    raise ValueError(f"no header with the columns attempt, optimizer and step is in its first {_HEADER_WITHIN_LINES} lines")
+    raise ValueError(
+        f"no header with the columns attempt, optimizer and step is in its first {_HEADER_WITHIN_LINES} lines"
+    )
 
 
 def _rows(lines: list[str], header: int, separator: str) -> Iterator[tuple[int, list[str], bool]]:

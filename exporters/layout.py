@@ -1,8 +1,13 @@
 """Where each file of a run is. docs/format.md describes the same for users."""
 
 import re
+import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
+
+from trainprobe.core.errors import SettingsError
+from trainprobe.core.launch import current_launch
 
 MANIFEST = "manifest.json"
 ATTEMPTS = "attempts"
@@ -52,3 +57,22 @@ def rank_of(name: str) -> int | None:
 def unfinished(path: Path) -> Path:
     """The name of a file until it is whole. Globs and Parquet readers pass over it."""
     return path.with_name(f".{path.name}.tmp")
+
+
+def default_folder() -> Path:
+    """Ranks have no clock in common, so theirs is named after the job."""
+    launch = current_launch()
+    return Path("runs", time.strftime("%Y%m%d-%H%M%S") if launch.alone else f"job-{launch.job}").absolute()
+
+
+def unwritable(root: Path, error: OSError) -> SettingsError:
+    return SettingsError(f"setting 'out': {root} cannot be written: {error.strerror or error}")
+
+
+def require_writable(root: Path) -> None:
+    """Check a folder that is to be made later, and leave nothing behind."""
+    try:
+        with tempfile.TemporaryFile(dir=next(path for path in (root, *root.parents) if path.exists())):
+            pass
+    except OSError as error:
+        raise unwritable(root, error) from error

@@ -79,7 +79,9 @@ class Manifest:
         except NewerFormat as error:
             raise SettingsError(f"setting 'out': {root} holds a run that cannot be continued: {error}") from None
         except ValueError as error:
-            raise SettingsError(f"setting 'out': {root / layout.MANIFEST} is not a trainprobe manifest ({error})") from None
+            raise SettingsError(
+                f"setting 'out': {root / layout.MANIFEST} is not a trainprobe manifest ({error})"
+            ) from None
         self.attempt = self._claim()
         self.save()
 

@@ -81,8 +81,8 @@ class Folder:
                     kind = "parquet" if "parquet" in manifest["settings"].get("format", _KINDS) else "csv"
                     self._report(f"{self._name(part.path(self.root, kind, table))} is missing, with {count} rows")
         for gap in manifest["gaps"][:5]:
-            what = "" if gap.name is None else f" of {gap.name}"
-            self._report(f"attempt {attempt}, rank {rank}: steps {gap.first_step} to {gap.last_step}{what} are missing: {gap.reason}")
+            steps = f"steps {gap.first_step} to {gap.last_step}" + ("" if gap.name is None else f" of {gap.name}")
+            self._report(f"attempt {attempt}, rank {rank}: {steps} are missing: {gap.reason}")
         if len(manifest["gaps"]) > 5:
             self._report(f"attempt {attempt}, rank {rank} has {len(manifest['gaps']) - 5} more gaps: see run.gaps()")
 

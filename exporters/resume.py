@@ -33,9 +33,9 @@ class EarlierSteps:
         for optimizer, values in rows.items():
             self._rows.setdefault(optimizer, []).append(np.array(values, np.int64))
 
-    def next_step(self, optimizer: str, counter: int | None, checksum: Callable[[], int | None]) -> int | None:
+    def next_step(self, optimizer: str, counter: int | None, checksum: Callable[[], int]) -> int | None:
         """The step after the one that left these weights, if there is one and the counter does not deny it."""
-        rows = self._rows.pop(optimizer, None)
+        rows = self._rows.get(optimizer)
         if not rows:
             return None
         steps, counters, before, after = np.concatenate(rows).T

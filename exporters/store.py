@@ -50,7 +50,9 @@ class Store:
     def notice_removal(self) -> bool:
         """Writes to a removed file succeed, so look. What is gone goes on record, and writing starts afresh."""
         journal_is_gone = self._part is not None and not self._part.journal.is_in_place()
-        if not journal_is_gone and (self._part is not None or (self.manifest.path.exists() and self.manifest.is_ours())):
+        if not journal_is_gone and (
+            self._part is not None or (self.manifest.path.exists() and self.manifest.is_ours())
+        ):
             return False
         everything = not self.manifest.path.exists() or not self.manifest.is_ours()
         lost = [*self._unsealed, *filter(None, [self._part])]
@@ -82,7 +84,9 @@ class Store:
         rows = [*known, *((batch.row, None) for batch in batches)]
         states = [(last or row.closed, (row.values, row.trainer_step)) for row, _ in rows]
         closed = [row for (row, _), (is_closed, _) in zip(rows, states, strict=True) if is_closed]
-        still_open = [(row, old, new) for (row, old), (is_closed, new) in zip(rows, states, strict=True) if not is_closed]
+        still_open = [
+            (row, old, new) for (row, old), (is_closed, new) in zip(rows, states, strict=True) if not is_closed
+        ]
         tables = {"tensors": self._encoder.rows("tensors", self._tensors_due)} if self._tensors_due else {}
         if batches:
             tables |= {"stats": self._encoder.stats(batches), "signals": self._encoder.signals(batches)}

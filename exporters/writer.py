@@ -12,9 +12,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trainprobe.core.batch import Gap, StepBatch, TensorRow, Vocabulary
-from trainprobe.core.errors import SettingsError, describe, warn
+from trainprobe.core.errors import describe, warn
 from trainprobe.core.launch import Launch
 from trainprobe.core.settings import Settings
+from trainprobe.exporters.layout import unwritable
 from trainprobe.exporters.resume import EarlierSteps
 from trainprobe.exporters.store import REMOVED, Store
 
@@ -32,7 +33,7 @@ class RunWriter:
         try:
             self._store = Store(root, settings, launch, self.vocabulary)
         except OSError as error:
-            raise SettingsError(f"setting 'out': {root} cannot be written: {error.strerror or error}") from error
+            raise unwritable(root, error) from error
         self._earlier = EarlierSteps(root, self.attempt, launch.rank)
         self._strict = settings.strict
         self._batches: deque[StepBatch] = deque()
@@ -79,7 +80,7 @@ class RunWriter:
         failure, self._failure = self._failure, None
         return failure
 
-    def resumed_step(self, optimizer: str, counter: int | None, checksum: Callable[[], int | None]) -> int | None:
+    def resumed_step(self, optimizer: str, counter: int | None, checksum: Callable[[], int]) -> int | None:
         return self._earlier.next_step(optimizer, counter, checksum)
 
     def flush(self) -> None:
@@ -100,7 +101,9 @@ class RunWriter:
             self._thread.join(0.1)
             if time.monotonic() - max(asked, self._progress) > PATIENCE_S:
                 self._given_up, self._warned = True, False
-                self._fail(f"the file system has not answered for {PATIENCE_S:g} s; {len(self._batches)} steps are unwritten")
+                self._fail(
+                    f"the file system has not answered for {PATIENCE_S:g} s; {len(self._batches)} steps are unwritten"
+                )
 
     def _run(self) -> None:
         closing = False
@@ -140,7 +143,7 @@ class RunWriter:
         left = len(self._batches)
         while True:
             self._store.describe([self._tensors.popleft() for _ in range(len(self._tensors))])
-            batches, size = [], 0
+            batches, size = list[StepBatch](), 0
             while len(batches) < left and size < _FRAME_BYTES:
                 batches.append(self._batches[len(batches)])
                 size += batches[-1].nbytes
@@ -171,4 +174,4 @@ class RunWriter:
         self._failure = message
         if not self._strict and not self._warned:
             self._warned = True
-            warn(f"{message}. Training goes on, writing resumes when it can, and run.gaps() lists any steps that are lost")
+            warn(f"{message}. Training goes on, writing resumes when it can, and run.gaps() lists lost steps")

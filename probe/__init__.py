@@ -1,0 +1,44 @@
+"""A flight recorder for neural-network training. `attach` records a run, and `load` reads one."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from trainprobe.core.errors import RecordingError, RecordingWarning, RunError, SettingsError
+
+if TYPE_CHECKING:
+    from trainprobe.analysis.run import Run, load
+    from trainprobe.api.probe import Probe, attach
+    from trainprobe.core.monitors import GradMonitor, OptimizerMonitor, ParamMonitor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "GradMonitor",
+    "OptimizerMonitor",
+    "ParamMonitor",
+    "Probe",
+    "RecordingError",
+    "RecordingWarning",
+    "Run",
+    "RunError",
+    "SettingsError",
+    "attach",
+    "load",
+]
+
+# Loaded on first use: a training process needs no pandas, and a reader no Numba.
+_HOMES = {
+    **dict.fromkeys(["Run", "load"], "analysis.run"),
+    **dict.fromkeys(["Probe", "attach"], "api.probe"),
+    **dict.fromkeys(["GradMonitor", "OptimizerMonitor", "ParamMonitor"], "core.monitors"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trainprobe' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"trainprobe.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -33,7 +33,8 @@ def _measured(values: NDArray[np.float64]) -> pa.Array:
 
 def array_of(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
     """Python values, with None for null."""
-    mask = _bitmap([value is not None for value in values])
+    valid = [value is not None for value in values]
+    mask = None if all(valid) else _bitmap(valid)  # Arrow aborts the process if a map's keys have a mask
     if pa.types.is_boolean(kind):
         return pa.Array.from_buffers(kind, len(values), [mask, _bitmap([bool(value) for value in values])])
     if pa.types.is_primitive(kind):
@@ -109,5 +110,7 @@ class Encoder:
 
 
 def _table(columns: list[pa.Array], name: str) -> pa.Table:
-    fields = [(column_name, column.type) for column_name, column in zip(schema.SCHEMAS[name].names, columns, strict=True)]
+    fields = [
+        (column_name, column.type) for column_name, column in zip(schema.SCHEMAS[name].names, columns, strict=True)
+    ]
     return pa.Table.from_batches([pa.RecordBatch.from_arrays(columns, schema=pa.schema(fields))])

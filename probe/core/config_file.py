@@ -18,7 +18,9 @@ MAX_BYTES = 256 * 1024
 MAX_NESTING = 16
 
 # Strings and comments come first, so that brackets and dots inside them are passed over.
-_TOKENS = re.compile(r'''"{3}(?:\\.|[^\\])*?"{3}|'{3}.*?'{3}|"(?:\\.|[^"\\\n])*"?|'[^'\n]*'?|#[^\n]*|[][{}.,=\n]''', re.S)
+_TOKENS = re.compile(
+    r""""{3}(?:\\.|[^\\])*?"{3}|'{3}.*?'{3}|"(?:\\.|[^"\\\n])*"?|'[^'\n]*'?|#[^\n]*|[][{}.,=\n]""", re.S
+)
 
 
 def read_config(path: Path) -> tuple[dict[str, Any], str]:

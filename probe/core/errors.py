@@ -29,11 +29,12 @@ def printable(text: object) -> str:
 
 def warn(message: str) -> None:
     """Warn without ever raising, even under `-W error`: the caller may be inside a training step."""
-    message = f"trainprobe: {printable(message)}"
+    message = printable(message)
     try:
-        warnings.warn(message, RecordingWarning, stacklevel=2)
+        # With no source line: the one that Python would show is ours, and says nothing to the user.
+        warnings.warn_explicit(message, RecordingWarning, "trainprobe", 0)
     except Exception:  # noqa: BLE001 - the filter's own error, or a closed stderr
-        logging.getLogger("trainprobe").warning(message)
+        logging.getLogger("trainprobe").warning("trainprobe: %s", message)
 
 
 def describe(error: BaseException) -> str:

@@ -46,6 +46,15 @@ class Logbook:
         if last is not None and (row := last.last_row) is not None and len(ahead) < len(values):
             row.values = {**row.values, **self.numbers({k: v for k, v in values.items() if k not in ahead})}
 
+    def report(self, trainer_step: int | None, values: Mapping[str, Any]) -> None:
+        """What a trainer says of the steps that have ended since it last spoke."""
+        for recorder in self._session.recorders:
+            row = recorder.last_row
+            if row is not None and (recorder is self._last or row.trainer_step is None):
+                row.values = {**row.values, **self.numbers(values)}
+                if trainer_step is not None:
+                    row.trainer_step = trainer_step
+
     def step_ended(self, recorder: "Recorder") -> None:
         self._last = self._thread.last = recorder
         waiting = self._waiting.pop(0, {}) | self._waiting.pop(threading.get_ident(), {})
@@ -64,18 +73,21 @@ class Logbook:
         """The values that are single real numbers. Any other but None gets a warning."""
         result = {}
         for key, value in values.items():
-            try:
-                if value is not None:
-                    result[storable(key)] = as_number(value)
-            except (TypeError, ValueError, RuntimeError, OverflowError):
+            if (number := number_or_none(value)) is not None:
+                result[storable(key)] = number
+            elif value is not None:
                 shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
-                message = f"logged value {key!r} is a {type(value).__name__}{shape}, not one real number, and is not stored"
+                message = (
+                    f"logged value {key!r} is a {type(value).__name__}{shape}, not one real number, and is not stored"
+                )
                 self._session.complain(("log", str(key)), message)
         return result
 
 
-def as_number(value: Any) -> float:
-    number = value.item() if hasattr(value, "item") else value
-    if not isinstance(number, numbers.Number) or isinstance(number, complex):
-        raise TypeError
-    return float(number)  # type: ignore[arg-type]
+def number_or_none(value: Any) -> float | None:
+    """A real number, or the one that a tensor or array holds."""
+    try:
+        number = value.item() if hasattr(value, "item") else value
+        return float(number) if isinstance(number, numbers.Number) else None  # type: ignore[arg-type]
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        return None

@@ -36,7 +36,7 @@ class MemorySink:
     def take_failure(self) -> str | None:
         return None
 
-    def resumed_step(self, optimizer: str, counter: int | None, checksum: Callable[[], int | None]) -> int | None:
+    def resumed_step(self, optimizer: str, counter: int | None, checksum: Callable[[], int]) -> int | None:
         return None
 
     def flush(self) -> None:

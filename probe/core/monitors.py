@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from trainprobe.core.batch import Floats
 from trainprobe.core.errors import SettingsError
+from trainprobe.core.filters import check_filters
 from trainprobe.core.memory_sink import MemorySink
 from trainprobe.core.protocols import Found, Roster, Source
 from trainprobe.core.session import Session
@@ -35,6 +36,7 @@ class Monitor(ABC):
             sources = self._sources(self._model, self._optimizer, self._settings)
             for source in sources:
                 source.monitors = {**source.monitors, self.kind: self}
+            check_filters(self._settings, sources)
             session = Session(self._settings, self._sink)
             session.start(sources)
             self._session = session
@@ -90,7 +92,11 @@ class OptimizerMonitor(Monitor):
 
     @abstractmethod
     def momentum(self, source: Any, roster: Roster) -> Found:
-        """The running average of each gradient. A negative divisor says that it is of the negated one."""
+        """The running average of each gradient."""
+
+    @abstractmethod
+    def maximises(self, source: Any) -> list[bool]:
+        """For each group, whether its momentum is that of the negated gradient."""
 
     @abstractmethod
     def adam_constants(self, source: Any, roster: Roster) -> Floats:

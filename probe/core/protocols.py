@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -48,6 +49,11 @@ class Roster:
     parameters: list[Any]
     slots: list[Slot]
     _others: dict[Slot, int] = field(default_factory=dict)
+
+    @cached_property
+    def groups(self) -> Int64s:
+        """Each parameter's group, or -1."""
+        return np.array([-1 if s.group is None else s.group for s in self.slots[: len(self.parameters)]], np.int64)
 
     def other(self, slot: Slot) -> int:
         """The place of a slot that is no parameter."""
@@ -127,12 +133,16 @@ class Source(ABC):
         """How many updates the optimizer itself says that it has made."""
 
     @abstractmethod
-    def note_before(self, row: StepRow) -> None:
-        """Fill in what is known as the update starts, such as learning rates."""
+    def learning_rates(self) -> list[float | None]:
+        """Each group's, for the update that is about to be made."""
 
     @abstractmethod
-    def note_after(self, row: StepRow) -> Mapping[str, Any]:
-        """Fill in what is known once it is over. Returns values to log."""
+    def note(self, row: StepRow) -> Mapping[str, Any]:
+        """Fill in what the source knows of a step that is over. Returns values to log."""
+
+    def why_unseen(self) -> str | None:
+        """Asked when the probe stops with no step recorded: advice, if there is a sign that steps were made."""
+        return None
 
     def mark(self) -> None:  # noqa: B027 - optional
         """A step has ended, of this source or another in the same thread."""
@@ -154,6 +164,6 @@ class Sink(Protocol):
     def write(self, batch: StepBatch) -> None: ...
     def note(self, gap: Gap) -> None: ...
     def take_failure(self) -> str | None: ...
-    def resumed_step(self, optimizer: str, counter: int | None, checksum: Callable[[], int | None]) -> int | None: ...
+    def resumed_step(self, optimizer: str, counter: int | None, checksum: Callable[[], int]) -> int | None: ...
     def flush(self) -> None: ...
     def close(self, wait: bool = True) -> None: ...

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from trainprobe.core.batch import Gap, StepRow, TensorRow
 from trainprobe.core.errors import RecordingError, describe
 from trainprobe.core.protocols import Source
-from trainprobe.core.step import Flags, Plan, Step, global_norm, weights_checksum
+from trainprobe.core.step import WHOLE, Flags, Plan, Step, global_norm, weights_checksum
 
 if TYPE_CHECKING:
     from trainprobe.core.session import Session
@@ -28,6 +28,8 @@ class Recorder:
         self.last_row: StepRow | None = None  # None also if the last step was not recorded
         self.thread: int | None = None
         self.in_step = False
+        self.ended = 0
+        self._missed: list[tuple[int, str]] = []
         self._session = session
         self._settings = session.settings
         self._next = session.settings.first_step
@@ -50,7 +52,7 @@ class Recorder:
             return False
         step = "" if self._next is None else f" {self._next}"
         message = f"step{step} could not be recorded ({describe(error)}). Training goes on; run.gaps() lists such steps"
-        self._session.complain(type(error), message, error)
+        self._session.complain(type(error).__name__, message, error)
         return True
 
     @property
@@ -72,13 +74,22 @@ class Recorder:
             if self._settings.records(self._next):
                 row = StepRow(self.source.label, self._next)
                 self._step = Step(self.source, self._current_plan(), self._settings, row, self._omit)
-                self.source.note_before(row)
+                row.group_lrs = self.source.learning_rates()
                 self._step.begin(keep_momentum)
 
-    def gradients(self, part: int = 0, within: Flags | None = None, update_is_ahead: bool = True) -> None:
+    def gradients(self, part: int = WHOLE, within: Flags | None = None, late: bool = False) -> None:
         if self._step is not None:
             with self:
-                self._step.gradients(part, within, update_is_ahead)
+                self._step.gradients(part, within, late)
+
+    def read_learning_rates(self) -> None:
+        """Again, since a wrapper or a closure may have set them after the step began."""
+        if self._step is not None:
+            self._step.row.group_lrs = self.source.learning_rates()
+
+    def without_gradients(self, reason: str) -> None:
+        if self._step is not None and "grad" in self._settings.monitors:
+            self._omit("*", f"grad cannot be read: {reason}")
 
     def norm_of(self, gradients: Sequence[Any]) -> float | None:
         """The global norm of some gradients as they are now, if the step that they are for is recorded."""
@@ -87,14 +98,19 @@ class Recorder:
         table, unreadable = self.source.table(gradients, 1.0)
         return None if unreadable else global_norm([self.source.meter.stats(table)])
 
-    def weights_changed(self) -> bool:
-        """Whether the step under way has changed a parameter so far; False if that is not known."""
-        before = None if self._step is None else self._step.row.checksum_pre
-        return before is not None and before != self._checksum()
-
     def abandon(self) -> None:
         """What began was no step after all, or it raised."""
         self.in_step, self._step = False, None
+        if not self.ended:  # a checkpoint may yet be loaded
+            self._next = self._settings.first_step
+
+    def warn_of(self, message: str) -> None:
+        self._session.complain(message, message)
+
+    def miss(self, count: int, reason: str) -> None:
+        """Steps have been made that could not be followed. They count once the step under way has ended."""
+        self._missed.append((count, reason))
+        self.warn_of(f"steps are not recorded: {reason}. run.gaps() lists them")
 
     def end(self, skipped: bool = False) -> None:
         began, self.in_step = self.in_step, False
@@ -112,23 +128,31 @@ class Recorder:
                 self._session.sink.note(Gap(self.source.label, number, number, self._fault))
             if self.last_row is not None:
                 self.last_row.closed = True
-            self._next, self._step, self._fault, self._last_end, self.last_row = number + 1, None, None, now, row
+            number += 1
+            while self._missed:
+                count, reason = self._missed.pop(0)
+                if due := [step for step in range(number, number + count) if self._settings.records(step)]:
+                    self._session.sink.note(Gap(self.source.label, due[0], due[-1], reason))
+                number += count
+            self._next, self._step, self._fault, self._last_end, self.last_row = number, None, None, now, row
+            self.ended += 1
         with self:
             self._session.step_ended(self)
 
     def _finish(self, step: Step) -> StepRow:
         step.row.time = time.time()
         step.row.host_memory_bytes = self._session.host_memory()
-        step.row.values = self._session.logbook.numbers(self.source.note_after(step.row))
+        step.row.values = self._session.logbook.numbers(self.source.note(step.row))
         self._session.sink.write(step.end(self._changed_tensors(step)))
         return step.row
 
     def _first_number(self) -> int:
         counter = self.source.counter()
-        resumed = self._session.sink.resumed_step(self.source.label, counter, self._checksum)
+        resumed = self._session.sink.resumed_step(self.source.label, counter, self.checksum)
         return (counter or 0) if resumed is None else resumed
 
-    def _checksum(self) -> int | None:
+    def checksum(self) -> int:
+        """Of the recorded parameters as they are now."""
         plan = self._current_plan()
         tensors = [tensor for tensor, on in zip(plan.roster.parameters, plan.selected, strict=False) if on]
         table, _ = self.source.table(tensors, 1.0)
@@ -139,8 +163,6 @@ class Recorder:
         if self._plan is None or self._plan.roster is not roster:
             self._plan = Plan(roster, self._settings, self._session.sink.vocabulary)
             self._fingerprint = None
-            if not self._plan.selected.any() and (self._settings.include or self._settings.exclude):
-                self._session.check_filters([recorder.source for recorder in self._session.recorders], late=True)
         return self._plan
 
     def _changed_tensors(self, step: Step) -> list[TensorRow]:

@@ -28,7 +28,9 @@ SCHEMAS = {
             *((name, pa.float64() if MIN <= row <= NORM else pa.int64()) for row, name in enumerate(STAT_VALUES)),
         ]
     ),
-    "signals": pa.schema([*_STEP, *_TENSOR, *((name, pa.float64()) for name in SIGNAL_VALUES), ("sampled", pa.int64())]),
+    "signals": pa.schema(
+        [*_STEP, *_TENSOR, *((name, pa.float64()) for name in SIGNAL_VALUES), ("sampled", pa.int64())]
+    ),
     "steps": pa.schema(
         [
             *_STEP,

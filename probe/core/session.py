@@ -8,12 +8,11 @@ from collections.abc import Hashable, Iterator, Sequence
 import psutil
 
 from trainprobe.core import process
-from trainprobe.core.errors import RecordingError, SettingsError, describe, nearest, warn
-from trainprobe.core.launch import current_launch
+from trainprobe.core.errors import RecordingError, describe, warn
 from trainprobe.core.logbook import Logbook
 from trainprobe.core.protocols import Sink, Source
 from trainprobe.core.recorder import Recorder
-from trainprobe.core.settings import Settings, matches
+from trainprobe.core.settings import Settings
 
 _MOST_WARNINGS = 100
 
@@ -31,12 +30,10 @@ class Session:
         self._process = psutil.Process()
         self._said: set[Hashable] = set()
         self._lock = threading.RLock()
-        self._stepped = False
 
     def start(self, sources: Sequence[Source]) -> None:
         self.active = True
         try:
-            self.check_filters(sources)
             for source in sources:
                 self.add(source)
             process.enlist(self)
@@ -69,12 +66,13 @@ class Session:
         if self.forked:
             return
         with self._lock:
-            was_active = self.active
+            unseen = [recorder.source for recorder in self.recorders if not recorder.ended]
             self._release()
         try:
             self.logbook.close()
-            if was_active and not self._stepped and self._stays_open:
-                self.complain("empty", "no optimizer step was seen, so the run is empty")
+            for source in unseen:
+                if advice := source.why_unseen():
+                    self.complain(("unseen", source.label), f"no step of optimizer {source.label!r} was seen: {advice}")
         finally:
             self.sink.close()
             process.discharge(self)
@@ -102,7 +100,6 @@ class Session:
         return self.active
 
     def step_ended(self, recorder: Recorder) -> None:
-        self._stepped = True
         self.logbook.step_ended(recorder)
         for other in self.recorders:
             if other.thread in (recorder.thread, None):
@@ -113,8 +110,7 @@ class Session:
     def by_hand(self) -> Iterator[None]:
         """One step, of the optimizers that are seen to step within it, or else of all."""
         thread = threading.get_ident()
-        free = [recorder for recorder in self.recorders if not recorder.in_step]
-        recorders = [recorder for recorder in free if recorder.thread in (thread, None)] or free
+        recorders = [recorder for recorder in self.recorders if recorder.thread in (thread, None)] or self.recorders
         finished = False
         try:
             for recorder in recorders:
@@ -145,17 +141,3 @@ class Session:
     def _raise_failure(self) -> None:
         if self.settings.strict and (failure := self.sink.take_failure()):
             raise RecordingError(failure)
-
-    def check_filters(self, sources: Sequence[Source], late: bool = False) -> None:
-        if not sources or not (self.settings.include or self.settings.exclude):
-            return
-        slots = [slot for source in sources for slot in source.roster().slots]
-        names = [name for slot in slots for name in (slot.name, *slot.aliases)]
-        unused = [pattern for pattern in self.settings.include if not matches(names, [pattern])]
-        message = f"setting 'include': {unused[0]!r} matches no parameter. {nearest(unused[0], names)}" if unused else ""
-        if not any(self.settings.selects(slot.name, *slot.aliases) for slot in slots):
-            message = message or "setting 'exclude' leaves no parameter to record"
-            if current_launch().alone and not late:  # among ranks, the parameters may be another stage's
-                raise SettingsError(message)
-        if message and current_launch().alone:
-            self.complain("filters", message)

@@ -74,7 +74,7 @@ def _setting(default: Any, check: Check) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
-    out: Path | None = _setting(None, _path)
+    out: Path | None = _setting(None, _path)  # noqa: RUF009 - it is a field()
     format: tuple[str, ...] = _setting(("parquet",), _some(_choice(FORMATS)))
     monitors: tuple[str, ...] = _setting(MONITORS, _some(_choice(MONITORS)))
     include: tuple[str, ...] = _setting((), _some(_text, may_be_empty=True))

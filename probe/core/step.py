@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from trainprobe.core.monitors import GradMonitor, OptimizerMonitor, ParamMonitor
 
 Flags = NDArray[np.bool_]
+WHOLE = -1  # the part of an optimizer that is all of it
 
 
 class Plan:
@@ -26,7 +27,7 @@ class Plan:
         self.roster = roster
         self._settings = settings
         self.vocabulary = vocabulary
-        self.held: Flags = np.array([slot.group is not None for slot in roster.slots], bool)
+        self.held: Flags = roster.groups >= 0
         if not self.held.any():  # with no optimizer, the global gradient norm is that of every parameter
             self.held[:] = True
         self.selected: Flags = np.empty(0, bool)
@@ -73,7 +74,7 @@ class Step:
         self._numel = np.full(self._count, -1)
         self._weights: _Read | None = None
         self._weight_stats = np.empty((len(schema.STAT_VALUES), 0), np.int64)
-        self._momentum: tuple[_Read, float] | None = None
+        self._momentum: _Read | None = None
         self._gradients: dict[int, _Gradients] = {}
         self._gradient_unread = False
         self.fingerprint: object = None
@@ -87,10 +88,13 @@ class Step:
             self._weights = self._keep(weights)
             self.row.checksum_pre = weights_checksum(self._weight_stats)
         if keep_momentum and (momentum := self._read_momentum(self.plan.selected)) is not None:
-            self._momentum = self._keep(momentum[0]), momentum[1]
+            self._momentum = self._keep(momentum)
 
-    def gradients(self, part: int, within: Flags | None, update_is_ahead: bool) -> None:
-        """Measure the gradients of the parameters `within` a part of the optimizer, in place of earlier ones."""
+    def gradients(self, part: int, within: Flags | None, late: bool) -> None:
+        """Measure the gradients of the parameters `within` a part of the optimizer, in place of earlier ones.
+
+        `late` says that the update is over. Gradients that have been cleared since then replace nothing.
+        """
         if self._grad is None:
             return
         found = self._grad.gradients(self._source, self.plan.roster)
@@ -98,17 +102,21 @@ class Step:
         found = found.where((wanted if within is None else wanted & within)[found.places])
         read, found = self._read(found)
         stats = self._meter.stats(read.table)
+        if late and self._gradients and (stats[schema.ZEROS] == stats[schema.NUMEL]).all():
+            return
+        self._gradients.pop(WHOLE, None)
         sample = None
         if self._optimizer is not None:
             read = self._narrow(read, self.plan.selected[read.places])
             sample = None if self._exact else self._keep(read)
             momentum = self._momentum
-            if momentum is None and update_is_ahead:
+            if momentum is None and not late:
                 momentum = self._read_momentum(self._flags(read.places))
             if momentum is not None:
-                places, (ours, theirs) = self._align(sample or read, momentum[0])
+                places, (ours, theirs) = self._align(sample or read, momentum)
                 share = self._meter.agreement(ours, theirs)
-                self._signals[schema.SIGN_AGREEMENT, places] = share if momentum[1] > 0 else 1 - share
+                negated = np.array([*self._optimizer.maximises(self._source), False])[self.plan.roster.groups[places]]
+                self._signals[schema.SIGN_AGREEMENT, places] = np.where(negated, 1 - share, share)
         self._gradients[part] = _Gradients(found, stats, sample)
 
     def end(self, tensors: list[TensorRow]) -> StepBatch:
@@ -136,7 +144,9 @@ class Step:
         signalled = np.flatnonzero(self._numel >= 0)
         signal_keys = self.plan.keys.take(signalled, axis=1)
         signals = _shorten(self._signals.take(signalled, axis=1))
-        return StepBatch(self.row, tensors, keys, stats, signal_keys, signals, self._meter.sampled(self._numel[signalled]))
+        return StepBatch(
+            self.row, tensors, keys, stats, signal_keys, signals, self._meter.sampled(self._numel[signalled])
+        )
 
     def _end_weights(self, before: _Read) -> tuple[str, Int64s, Int64s]:
         after = self._read_parameters(schema.PARAM_POST)
@@ -180,11 +190,11 @@ class Step:
         found = Found(scope, np.arange(self._count), self._param.parameters(self._source, self.plan.roster))
         return self._read(found.where(self.plan.selected[: self._count]))[0]
 
-    def _read_momentum(self, wanted: Flags) -> tuple[_Read, float] | None:
+    def _read_momentum(self, wanted: Flags) -> _Read | None:
         if self._optimizer is None or self._grad is None:
             return None
         found = self._optimizer.momentum(self._source, self.plan.roster)
-        return self._read(replace(found, divisor=1.0).where(wanted[found.places]))[0], found.divisor
+        return self._read(found.where(wanted[found.places]))[0]
 
     def _read(self, found: Found) -> tuple[_Read, Found]:
         """The readable tensors of `found`. Each of the others is put on record."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trainprobe.kernels import simd
-from trainprobe.kernels.jit import helper
+from trainprobe.kernels.jit import helper, i64
 
 BLOCK_WORDS = 2048
 BLOCK_BYTES = 4 * BLOCK_WORDS
@@ -30,7 +30,7 @@ KEYS = (_splitmix(np.arange(BLOCK_WORDS + 1, dtype=np.uint64)) >> np.uint64(32))
 
 @helper
 def block_weight(block: int) -> int:
-    return int(np.int64(splitmix(np.uint64(BLOCK_WORDS + block))) | 1)
+    return int(i64(splitmix(np.uint64(BLOCK_WORDS + block))) | 1)
 
 
 @helper
@@ -47,9 +47,9 @@ def weigh_bytes(address: int, start: int, stop: int) -> int:
     whole = stop - (stop - start) % simd.BYTES
     lanes = simd.full(0, np.int64)
     for offset in range(start, whole, simd.BYTES):
-        lanes = lanes + weigh(address + offset, np.int64(KEYS.ctypes.data) + offset)
+        lanes = lanes + weigh(address + offset, i64(KEYS.ctypes.data) + offset)
     result: int = simd.total(lanes)
     for offset in range(whole, stop):
-        byte = np.int64(simd.pointer(address, np.uint8)[offset])
-        result += (byte << (8 * (offset & 3))) * np.int64(KEYS[offset >> 2])
+        byte = i64(simd.pointer(address, np.uint8)[offset])
+        result += (byte << (8 * (offset & 3))) * i64(KEYS[offset >> 2])
     return result

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trainprobe.kernels import table as t
-from trainprobe.kernels.jit import helper
+from trainprobe.kernels.jit import f64, helper, i32, i64
 from trainprobe.kernels.simd import bitcast, copy, pointer
 
 
@@ -38,16 +38,16 @@ _BYTE_VALUES = np.array([_BYTE_TYPES[name] for name in list(t.KINDS)[t.FIRST_BYT
 @helper
 def from_single(bits: int) -> float:
     """Exact even where the thread flushes denormals to zero, as after `torch.set_flush_denormal`."""
-    tiny = np.float64(np.int32(bits & 0x7FFFFF)) * (-(2.0**-149) if bits & 0x80000000 else 2.0**-149)
-    return np.float64(bitcast(np.uint32(bits), np.float32)) if bits & 0x7F800000 else tiny
+    tiny = f64(i32(bits & 0x7FFFFF)) * (-(2.0**-149) if bits & 0x80000000 else 2.0**-149)
+    return f64(bitcast(np.uint32(bits), np.float32)) if bits & 0x7F800000 else tiny
 
 
 @helper
 def from_half(bits: int) -> float:
     magnitude = bits & 0x7FFF
-    value: float = bitcast(np.int64((magnitude + (1008 << 10)) << 42), np.float64)
+    value: float = bitcast(i64((magnitude + (1008 << 10)) << 42), np.float64)
     if magnitude < 0x400:
-        value = np.int32(magnitude) * 2.0**-24
+        value = i32(magnitude) * 2.0**-24
     if magnitude >= 0x7C00:
         value = math.inf if magnitude == 0x7C00 else math.nan
     return -value if bits & 0x8000 else value
@@ -66,13 +66,13 @@ def decode(address: int, kind: int, count: int, target: int) -> int:
         count *= 2
     if kind == t.F32 or kind == t.C64:
         for i in range(count):
-            out[i] = from_single(np.int64(pointer(address, np.uint32)[i]))
+            out[i] = from_single(i64(pointer(address, np.uint32)[i]))
     elif kind == t.BF16:
         for i in range(count):
-            out[i] = from_single(np.int64(pointer(address, np.uint16)[i]) << 16)
+            out[i] = from_single(i64(pointer(address, np.uint16)[i]) << 16)
     elif kind == t.F16 or kind == t.C32:
         for i in range(count):
-            out[i] = from_half(np.int64(pointer(address, np.uint16)[i]))
+            out[i] = from_half(i64(pointer(address, np.uint16)[i]))
     elif kind == t.F64 or kind == t.C128:
         copy(target, address, count * 8)
     else:
@@ -190,5 +190,5 @@ def divide(address: int, kind: int, count: int, divisor: float, target: int) -> 
 def locate(columns: Any, layouts: Any, index: int) -> tuple[int, int, int, int]:
     """A table's tensor as its address, element count, kind and the address of its layout record (or 0)."""
     layout = columns[t.LAYOUT, index]
-    record = 0 if layout == t.DENSE else np.int64(layouts.ctypes.data) + 8 * layout
+    record = 0 if layout == t.DENSE else i64(layouts.ctypes.data) + 8 * layout
     return columns[t.ADDRESS, index], columns[t.NUMEL, index], columns[t.KIND, index], int(record)

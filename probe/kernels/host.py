@@ -1,5 +1,6 @@
 """The `Meter` for tensors in host memory: it cuts work into pieces and shares them among threads."""
 
+import itertools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,13 @@ Floats = NDArray[np.float64]
 # Cuts depend on the tensor alone, so the sums do not depend on the number of threads.
 _PIECE_ELEMENTS = 1 << 20
 _BYTES_PER_THREAD = 8 << 20  # less than this is read sooner than a thread wakes
+
+
+def usable_cores() -> int:
+    """For a framework that does not say how many threads it may use. Memory, not arithmetic, sets the pace."""
+    given = os.environ.get("OMP_NUM_THREADS", "")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(int(given) if given.isdecimal() else cores, cores, 8)
 
 
 class HostMeter:
@@ -64,7 +72,7 @@ class HostMeter:
         if self._pool is None:
             self._pool = ThreadPoolExecutor(os.cpu_count(), "trainprobe-kernel")
         running = []
-        for first, last in zip(cuts[1:], cuts[2:], strict=False):
+        for first, last in itertools.pairwise(cuts[1:]):
             try:
                 running.append(self._pool.submit(work, first, last))
             except RuntimeError:  # the interpreter is shutting down, or has no thread left to give
@@ -99,8 +107,8 @@ class HostMeter:
 
     def adam(self, gradients: HostTable, firsts: HostTable, seconds: HostTable, constants: Floats) -> Floats:
         out = np.empty((2, len(gradients)))
-        tables = [array for table in (gradients, firsts, seconds) for array in (table.columns, table.layouts)]
-        signals.adam(*tables, gradients.divisor, np.ascontiguousarray(constants), self._exact, out)  # type: ignore[call-arg]
+        tables = tuple((table.columns, table.layouts) for table in (gradients, firsts, seconds))
+        signals.adam(tables, gradients.divisor, np.ascontiguousarray(constants), self._exact, out)
         return out
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -18,6 +19,12 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrap
 _SOURCES = hashlib.sha256(
     b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 ).hexdigest()[:12]
+
+
+# Numba does integer arithmetic in the type that it infers, so kernels name the one that they mean.
+i32: Callable[[Any], int] = cast(Any, np.int32)
+i64: Callable[[Any], int] = cast(Any, np.int64)
+f64: Callable[[Any], float] = cast(Any, np.float64)
 
 
 def helper(function: F) -> F:

@@ -14,7 +14,7 @@ import numpy as np
 from trainprobe.kernels import elements, simd
 from trainprobe.kernels import table as t
 from trainprobe.kernels.checksum import splitmix
-from trainprobe.kernels.jit import entry, helper, reduction
+from trainprobe.kernels.jit import entry, helper, i32, i64, reduction
 
 SAMPLE = 4096
 RUN = 16
@@ -33,7 +33,7 @@ def _sampled(numel: int, exact: bool) -> int:
 def _run_start(numel: int, run: int) -> int:
     runs = numel // RUN
     low, high = run * runs // _RUNS, (run + 1) * runs // _RUNS
-    chance = np.int64(splitmix(np.uint64(run)) >> np.uint64(40))
+    chance = i64(splitmix(np.uint64(run)) >> np.uint64(40))
     return int(low + (chance * (high - low) >> 24)) * RUN
 
 
@@ -79,9 +79,9 @@ def keep(columns: Any, layouts: Any, exact: bool, targets: Any) -> None:
 
 @helper
 def _count_equal(first: Any, second: Any, count: int) -> int:
-    equal = np.int32(0)
+    equal = i32(0)
     for i in range(count):
-        equal = np.int32(equal + (first[i] == second[i]))
+        equal = i32(equal + (first[i] == second[i]))
     return int(equal)
 
 
@@ -195,22 +195,13 @@ def _adam_sums(
 
 
 @entry
-def adam(
-    gradients: Any,
-    gradient_layouts: Any,
-    firsts: Any,
-    first_layouts: Any,
-    seconds: Any,
-    second_layouts: Any,
-    divisor: float,
-    constants: Any,
-    exact: bool,
-    out: Any,
-) -> None:
+def adam(tables: Any, divisor: float, constants: Any, exact: bool, out: Any) -> None:
     """The RMS of Adam's update and of the gradient over its root second moment, as the rows of `out`.
 
+    `tables` has the columns and layouts of the gradients and of the first and second moments.
     The rows of `constants` are the two bias corrections and epsilon.
     """
+    (gradients, gradient_layouts), (firsts, first_layouts), (seconds, second_layouts) = tables
     g, m, v = simd.scratch(_BATCH_BYTES), simd.scratch(_BATCH_BYTES), simd.scratch(_BATCH_BYTES)
     for index in range(gradients.shape[1]):
         gradient = elements.locate(gradients, gradient_layouts, index)

@@ -14,7 +14,7 @@ import numpy as np
 from trainprobe.kernels import checksum, elements, simd
 from trainprobe.kernels import table as t
 from trainprobe.kernels.checksum import BLOCK_BYTES
-from trainprobe.kernels.jit import entry, helper, reduction
+from trainprobe.kernels.jit import entry, f64, helper, i64, reduction
 
 # A partial result is PARTIAL_WORDS 8-byte words: these floats, then these integers. Values that are too
 # large or small to be squared in float64 are summed apart, scaled by _FAR (Blue's method).
@@ -73,7 +73,7 @@ def _vector_pass(
 
         Either way, the block's checksum is left in the word after `partial`.
         """
-        keys = np.int64(checksum.KEYS.ctypes.data)
+        keys = i64(checksum.KEYS.ctypes.data)
         top_signed, top, bottom = simd.full(sign, lane), simd.full(0, lane), simd.full(-1, lane)
         nonzero, weighed = simd.full(0, lane), simd.full(0, np.int64)
         sums = squares = simd.full(0, np.float32)
@@ -89,8 +89,8 @@ def _vector_pass(
         counts[PARTIAL_WORDS] = simd.total(weighed)
 
         # As integers, positive floats keep their order and negative ones reverse it; NaN lies beyond Inf.
-        positive, negative = np.int64(simd.signed_top(top_signed)), np.int64(simd.unsigned_top(top))
-        nearest_zero = np.int64(simd.unsigned_bottom(bottom))
+        positive, negative = i64(simd.signed_top(top_signed)), i64(simd.unsigned_top(top))
+        nearest_zero = i64(simd.unsigned_bottom(bottom))
         high = to_float(positive if positive < sign else nearest_zero)
         low = to_float(negative if negative >= sign else nearest_zero)
         if not (abs(high) < math.inf and abs(low) < math.inf):
@@ -102,9 +102,9 @@ def _vector_pass(
             exponent = simd.bitcast(largest, np.int64) >> 52
             return float(simd.bitcast((2046 - exponent) << 52, np.float64))
         floats[_MIN], floats[_MAX] = min(floats[_MIN], low), max(floats[_MAX], high)
-        floats[_SUM] += np.float64(simd.total(sums)) / scale
-        floats[_SQUARES] += np.float64(simd.total(squares)) / (scale * scale)
-        counts[_ZEROS] += size // lane_bytes - np.int64(simd.total(nonzero))
+        floats[_SUM] += f64(simd.total(sums)) / scale
+        floats[_SQUARES] += f64(simd.total(squares)) / (scale * scale)
+        counts[_ZEROS] += size // lane_bytes - i64(simd.total(nonzero))
         return scale
 
     return helper(run)
@@ -136,7 +136,7 @@ def _finite_sums(values: Any, count: int, scale: float) -> tuple[float, float]:
 def _add_doubles(address: int, count: int, partial: int) -> None:
     floats, counts = simd.pointer(partial, np.float64), simd.pointer(partial, np.int64)
     infinity = 0x7FF0000000000000
-    low_key, high_key = np.int64(infinity), np.int64(-infinity)
+    low_key, high_key = i64(infinity), i64(-infinity)
     nans = infs = zeros = 0
     for i in range(count):
         bits = simd.pointer(address, np.int64)[i]
@@ -211,7 +211,7 @@ def scan(columns: Any, layouts: Any, divisor: float, pieces: Any, first: int, la
     staging = simd.scratch(BLOCK_BYTES)
     for piece in range(first, last):
         address, _, kind, layout = elements.locate(columns, layouts, pieces[TENSOR, piece])
-        partial = np.int64(partials.ctypes.data) + piece * partials.strides[0]
+        partial = i64(partials.ctypes.data) + piece * partials.strides[0]
         floats, counts = simd.pointer(partial, np.float64), simd.pointer(partial, np.int64)
         for word in range(PARTIAL_WORDS):
             counts[word] = 0
@@ -252,11 +252,11 @@ def finish(columns: Any, pieces: Any, partials: Any, out: Any) -> None:
     """Merge each tensor's pieces, in order, into a column of `out`: the rows of `schema.STAT_VALUES`."""
     piece = 0
     for tensor in range(columns.shape[1]):
-        partial = np.int64(partials.ctypes.data) + piece * partials.strides[0]
+        partial = i64(partials.ctypes.data) + piece * partials.strides[0]
         floats, counts = simd.pointer(partial, np.float64), simd.pointer(partial, np.int64)
         piece += 1
         while piece < pieces.shape[1] and pieces[TENSOR, piece] == tensor:
-            other = simd.pointer(np.int64(partials.ctypes.data) + piece * partials.strides[0], np.float64)
+            other = simd.pointer(i64(partials.ctypes.data) + piece * partials.strides[0], np.float64)
             floats[_MIN], floats[_MAX] = min(floats[_MIN], other[_MIN]), max(floats[_MAX], other[_MAX])
             for word in range(_SUM, _NANS):
                 floats[word] += other[word]

@@ -102,9 +102,9 @@ def strided(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
     return [] if record[1:] in ([], [1]) else [len(record) // 2, *record]
 
 
-def sparse(row_numbers: Int64s, row_length: int) -> list[int]:
-    """The layout record of a tensor that stores only some rows. The caller keeps `row_numbers` alive."""
-    return [SPARSE, row_numbers.ctypes.data, len(row_numbers), row_length]
+def sparse(row_numbers_address: int, rows: int, row_length: int) -> list[int]:
+    """The layout record of a tensor that stores only some of its rows."""
+    return [SPARSE, row_numbers_address, rows, row_length]
 
 
 def from_array(array: NDArray[Any], dtype: str | None = None) -> HostTensor:

@@ -1,0 +1,200 @@
+"""Names for parameters, from whatever the user gave as `model`, and the roster of each optimizer."""
+
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from operator import is_
+from typing import Any
+
+from trainprobe.adapters.framework import Framework
+from trainprobe.core.errors import SettingsError
+from trainprobe.core.protocols import Roster, Slot
+
+Groups = Sequence[Sequence[Any]]
+
+_DEEPEST = 8
+_WRAPPER_NAMES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+
+
+@dataclass
+class _Named:
+    tensor: Any
+    stage: int
+    root: int
+    names: list[str] = field(default_factory=list)
+    fallback: str = ""  # for a tensor with no name that no optimizer holds
+
+
+def same_objects(one: Sequence[Any], other: Sequence[Any]) -> bool:
+    return len(one) == len(other) and all(map(is_, one, other))
+
+
+class Catalog:
+    """Shared by the optimizers of one probe. It notices when the model or an optimizer gains or loses tensors.
+
+    A parameter that no optimizer holds is recorded with the first optimizer that holds some of the same model.
+    """
+
+    def __init__(self, framework: Framework, model: Any, elsewhere: Collection[int] = ()) -> None:
+        """`elsewhere` holds the ids of parameters that another catalog sees to."""
+        self._framework, self._elsewhere = framework, elsewhere
+        self._roots: list[tuple[str, int, Callable[[], Any]]] = []
+        self._lock = threading.RLock()
+        self._holders: dict[str, Callable[[], Groups]] = {}
+        self._held: dict[str, Groups] = {}
+        self._rosters: dict[str, Roster] = {}
+        self._named: dict[int, _Named] = {}
+        self._modules: dict[int, Slot] = {}
+        self._watched: list[dict[str, Any]] = []
+        self._members: list[Any] = []
+        if model is not None:
+            self._take(model, "", 0, 0)
+        self._scan()
+
+    def enrol(self, label: str, groups: Callable[[], Groups]) -> None:
+        self._holders[label] = groups
+        self._rosters.clear()
+
+    def roster(self, label: str) -> Roster:
+        with self._lock:
+            groups, known = self._holders[label](), self._held.get(label, ())
+            if not same_objects(self._members, self._current_members()):
+                self._scan()
+            elif len(groups) != len(known) or not all(map(same_objects, groups, known)):
+                self._rosters.clear()
+            if not self._rosters:
+                self._build()
+            return self._rosters[label]
+
+    def module_slot(self, module: Any) -> Slot | None:
+        return self._modules.get(id(module))
+
+    def _take(self, given: Any, prefix: str, stage: int, depth: int) -> None:
+        """Split what the user gave into modules and single tensors."""
+        framework = self._framework
+        if depth > _DEEPEST:
+            raise SettingsError(f"model: nested deeper than {_DEEPEST} levels at {prefix!r}")
+        if framework.is_module(given):
+            self._roots.append((prefix, stage, weakref.ref(given)))  # a model may hold its own optimizer
+        elif isinstance(given, framework.tensor_type):
+            self._roots.append((prefix, stage, lambda: given))
+        elif isinstance(given, Mapping):
+            self._take_pairs(list(given.items()), prefix, stage, depth)
+        elif callable(getattr(given, "named_parameters", None)):
+            self._take(given.named_parameters(), prefix, stage, depth + 1)
+        elif isinstance(given, Iterable) and not isinstance(given, str | bytes) and not hasattr(given, "shape"):
+            items = list(given)
+            if all(isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str) for item in items):
+                self._take_pairs(items, prefix, stage, depth)
+                return
+            for index, item in enumerate(items):
+                if isinstance(item, framework.tensor_type):
+                    self._take(item, f"{prefix}{index}." if prefix else "", stage, depth + 1)
+                else:
+                    self._take(item, prefix, index, depth + 1)
+        elif not self._take_attributes(given, prefix, stage, depth, set()):
+            where = f" at {prefix[:-1]!r}" if prefix else ""
+            raise SettingsError(
+                f"model: expected {framework.name} modules or tensors, got {type(given).__name__}{where}"
+            )
+
+    def _take_pairs(self, pairs: Sequence[Any], prefix: str, stage: int, depth: int) -> None:
+        names = [str(name).split(".") for name, _ in pairs]
+        while names and all(len(parts) > 1 and parts[0] == "module" for parts in names):
+            names = [parts[1:] for parts in names]
+        for parts, (_, value) in zip(names, pairs, strict=True):
+            name = ".".join(part for part in parts if part not in _WRAPPER_NAMES)
+            if value is not None:
+                self._take(value, f"{prefix}{name}.", stage, depth + 1)
+
+    def _take_attributes(self, given: Any, prefix: str, stage: int, depth: int, seen: set[int]) -> bool:
+        """For a model that is a plain object: the modules and tensors behind its attributes."""
+        framework, before = self._framework, len(self._roots)
+        if framework.is_module(given) or isinstance(given, framework.tensor_type):
+            self._take(given, prefix, stage, 0)
+        elif depth < _DEEPEST and id(given) not in seen and not framework.is_optimizer(given):
+            seen.add(id(given))
+            if isinstance(given, Mapping):
+                items: Iterable[tuple[Any, Any]] = given.items()
+            elif isinstance(given, list | tuple):
+                items = enumerate(given)
+            else:
+                items = () if isinstance(given, type | type(weakref)) else getattr(given, "__dict__", {}).items()
+            for key, value in items:
+                self._take_attributes(value, f"{prefix}{key}.", stage, depth + 1, seen)
+        if not depth and callable(getattr(given, "parameters", None)):  # it says which tensors are parameters
+            listed = list(given.parameters())
+            ids = set(map(id, listed))
+            found = [root for root in self._roots[before:] if framework.is_module(root[2]()) or id(root[2]()) in ids]
+            self._roots[before:] = found
+            self._take(listed, "", stage, 1)
+        return len(self._roots) > before
+
+    def _current_members(self) -> list[Any]:
+        return list(chain.from_iterable(map(dict.values, self._watched)))
+
+    def _scan(self) -> None:
+        earlier, self._named, self._modules, self._watched = self._named, {}, {}, []
+        for root, (prefix, stage, get) in enumerate(self._roots):
+            given = get()
+            if given is None:  # the program has dropped the module and kept its parameters
+                self._named.update({key: named for key, named in earlier.items() if named.root == root})
+            elif isinstance(given, self._framework.tensor_type):
+                self._name(given, prefix[:-1], stage, root)
+            else:
+                self._walk(given, prefix, stage, root, True, frozenset())
+        self._members = self._current_members()
+        self._rosters.clear()
+
+    def _walk(self, module: Any, prefix: str, stage: int, root: int, at_root: bool, above: frozenset[int]) -> None:
+        parameters, children = self._framework.contents(module)
+        self._watched += parameters, children
+        self._modules.setdefault(id(module), Slot(prefix[:-1] or type(module).__name__, stage))
+        for name, tensor in parameters.items():
+            if tensor is not None:
+                self._name(tensor, prefix + name, stage, root)
+        hidden = self._framework.wrapped_child(module, at_root)
+        for name, child in children.items():
+            if self._framework.is_module(child) and id(child) not in above:
+                silent = name == hidden or name in _WRAPPER_NAMES
+                inner = prefix if silent else f"{prefix}{name}."
+                self._walk(child, inner, stage, root, at_root and silent, above | {id(module)})
+
+    def _name(self, tensor: Any, name: str, stage: int, root: int) -> None:
+        named = self._named.setdefault(id(tensor), _Named(tensor, stage, root, fallback=f"param{len(self._named)}"))
+        if name and (name not in named.names or stage != named.stage):
+            named.names.append(name)
+
+    def _build(self) -> None:
+        self._held = {label: [list(group) for group in groups()] for label, groups in self._holders.items()}
+        places: dict[str, dict[int, tuple[Any, int, int]]] = {label: {} for label in self._held}
+        keeper: dict[int, str] = {}
+        for label, groups in self._held.items():
+            for group, tensors in enumerate(groups):
+                for index, tensor in enumerate(tensors):
+                    places[label].setdefault(id(tensor), (tensor, group, index))
+                    if id(tensor) in self._named:
+                        keeper.setdefault(self._named[id(tensor)].root, label)
+        taken = set(self._elsewhere).union(*places.values())
+        first = next(iter(places))
+        for label, held in places.items():
+            roster, used = Roster([], []), set[tuple[int, str]]()
+            ours = [
+                n
+                for k, n in self._named.items()
+                if k in held or (k not in taken and keeper.get(n.root, first) == label)
+            ]
+            ours += [_Named(tensor, 0, -1) for key, (tensor, _, _) in held.items() if key not in self._named]
+            for named in ours:
+                place = held.get(id(named.tensor))
+                name, *aliases = named.names or [
+                    named.fallback if place is None else f"group{place[1]}.param{place[2]}"
+                ]
+                while (named.stage, name) in used:
+                    name += "'"
+                used.add((named.stage, name))
+                roster.parameters.append(named.tensor)
+                roster.slots.append(Slot(name, named.stage, tuple(aliases), None if place is None else place[1]))
+            self._rosters[label] = roster

@@ -1,0 +1,65 @@
+"""For `trainprobe run`: finds the model that an optimizer trains, among all live objects."""
+
+import gc
+from typing import Any
+
+from trainprobe.adapters.framework import Framework
+
+
+def discover(framework: Framework, optimizer: Any) -> tuple[Any, set[int]]:
+    """The model as `attach` would take it, and the ids of the parameters that only other optimizers hold.
+
+    The model is the outermost module around the optimizer's parameters. If that takes several, their class
+    names go in front of the parameters' names.
+    """
+    kinds: dict[type, bool] = {}
+    objects = []
+    for candidate in gc.get_objects():
+        kind = type(candidate)  # not isinstance, which would wake proxies and lazy modules
+        if kind not in kinds:
+            kinds[kind] = framework.is_module(candidate) or framework.is_optimizer(candidate)
+        if kinds[kind]:
+            objects.append(candidate)
+    ours = set(map(id, framework.held_by(optimizer)))
+    others = {id(tensor) for other in objects if framework.is_optimizer(other) for tensor in framework.held_by(other)}
+    modules = {id(module): module for module in objects if framework.is_module(module) and _is_built(framework, module)}
+    inner = {id(child) for module in modules.values() for child in framework.contents(module)[1].values()}
+    roots = [(module, _depths(framework, module, ours)) for key, module in modules.items() if key not in inner]
+    chosen, unnamed = [], set(ours)
+    while roots:
+        # Of several modules around the same parameters, take the one that gives the shortest names.
+        module, depths = max(roots, key=lambda root: (len(unnamed & root[1].keys()), -sum(root[1].values())))
+        if unnamed.isdisjoint(depths):
+            break
+        chosen.append(module)
+        unnamed -= depths.keys()
+    if len(chosen) < 2:
+        return (chosen[0] if chosen else None), others - ours
+    order = {key: place for place, key in enumerate(map(id, framework.held_by(optimizer)))}
+    chosen.sort(key=lambda module: min(order[key] for key in _depths(framework, module, ours)))
+    names = [type(module).__name__ for module in chosen]
+    keys = [name if names.count(name) == 1 else f"{name}{names[:i].count(name)}" for i, name in enumerate(names)]
+    return dict(zip(keys, chosen, strict=True)), others - ours
+
+
+def _is_built(framework: Framework, module: Any) -> bool:
+    try:
+        framework.contents(module)
+    except AttributeError:  # its constructor has not run, or has raised
+        return False
+    return True
+
+
+def _depths(framework: Framework, root: Any, wanted: set[int]) -> dict[int, int]:
+    """How deep in `root` each wanted parameter lies, with wrappers not counted."""
+    depths: dict[int, int] = {}
+    level, seen = [(root, 0)], {id(root)}
+    for module, depth in level:
+        parameters, children = framework.contents(module)
+        depths |= {id(tensor): depth for tensor in parameters.values() if id(tensor) in wanted}
+        hidden = framework.wrapped_child(module, not depth)
+        for name, child in children.items():
+            if id(child) not in seen and framework.is_module(child):
+                seen.add(id(child))
+                level.append((child, depth + (name != hidden)))
+    return depths

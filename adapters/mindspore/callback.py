@@ -1,0 +1,37 @@
+"""The callback for MindSpore's `Model.train`."""
+
+from typing import Any
+
+import mindspore as ms
+
+from trainprobe.adapters.callback import TrainerCallback
+from trainprobe.adapters.mindspore.optimizers import OPTIMIZERS
+from trainprobe.core.errors import SettingsError
+
+
+class ProbeCallback(TrainerCallback, ms.train.Callback):  # type: ignore[misc]
+    def on_train_begin(self, run_context: Any) -> None:
+        given = run_context.original_args()
+        if given.get("dataset_sink_mode"):
+            raise SettingsError(
+                "steps cannot be seen in dataset sink mode: call Model.train with dataset_sink_mode=False"
+            )
+        optimizer = given.get("optimizer")
+        if optimizer is None:  # the network is a training cell that holds its own
+            cells = (cell for _, cell in given.train_network.cells_and_names())
+            optimizer = next((cell for cell in cells if isinstance(cell, OPTIMIZERS)), None)
+        if optimizer is None:
+            raise SettingsError("optimizer: neither the Model nor its network has one")
+        self._start(given.get("network") or given.train_network, optimizer)
+
+    def on_train_step_end(self, run_context: Any) -> None:
+        given = run_context.original_args()
+        outputs = given.net_outputs
+        self._report(given.cur_step_num, {"loss": outputs[0] if isinstance(outputs, tuple | list) else outputs})
+
+    def on_train_end(self, run_context: Any) -> None:
+        self._stop()
+
+    def __exit__(self, *_: object) -> None:
+        """MindSpore calls this also when training raises."""
+        self._stop()

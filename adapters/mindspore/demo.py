@@ -1,0 +1,65 @@
+"""The demo's transformer and training step on MindSpore."""
+
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import nn, ops
+
+from trainprobe.adapters.demo import BLOCKS, CONTEXT, HEADS, LEARNING_RATE, WIDTH
+from trainprobe.core.batch import Int64s
+
+
+class Block(nn.Cell):  # type: ignore[misc]
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm1 = nn.LayerNorm((width,))
+        self.qkv, self.out = nn.Dense(width, 3 * width), nn.Dense(width, width)
+        self.norm2 = nn.LayerNorm((width,))
+        self.fc1, self.fc2 = nn.Dense(width, 4 * width), nn.Dense(4 * width, width)
+
+    def construct(self, x: Any, mask: Any) -> Any:
+        batch, length, width = x.shape
+        q, k, v = ops.unstack(
+            self.qkv(self.norm1(x)).reshape(batch, length, 3, self.heads, -1).transpose(2, 0, 3, 1, 4)
+        )
+        weights = ops.softmax(ops.matmul(q, k.swapaxes(-1, -2)) * (width // self.heads) ** -0.5 + mask, -1)
+        x = x + self.out(ops.matmul(weights, v).swapaxes(1, 2).reshape(batch, length, width))
+        return x + self.fc2(ops.relu(self.fc1(self.norm2(x))))
+
+
+class Transformer(nn.Cell):  # type: ignore[misc]
+    def __init__(
+        self, alphabet: int, width: int = WIDTH, blocks: int = BLOCKS, heads: int = HEADS, context: int = CONTEXT
+    ) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(alphabet, width)
+        self.positions = nn.Embedding(context, width)
+        self.blocks = nn.CellList([Block(width, heads) for _ in range(blocks)])
+        self.head = nn.Dense(width, alphabet, has_bias=False)
+        self.mask = ms.Tensor(np.triu(np.full((context, context), -1e4, np.float32), 1))
+
+    def construct(self, tokens: Any) -> Any:
+        length = tokens.shape[1]
+        x = self.tokens(tokens) + self.positions.embedding_table[:length]
+        for block in self.blocks:
+            x = block(x, self.mask[:length, :length])
+        return self.head(x)
+
+
+class Training:
+    def __init__(self, alphabet: int) -> None:
+        ms.set_seed(0)
+        self.model = Transformer(alphabet)
+        self.optimizer = nn.Adam(self.model.trainable_params(), LEARNING_RATE)
+        self._loss_and_gradients = ms.value_and_grad(self._loss, None, self.optimizer.parameters)
+
+    def _loss(self, inputs: Any, targets: Any) -> Any:
+        logits = self.model(inputs)
+        return ops.cross_entropy(logits.reshape(-1, logits.shape[-1]), targets.reshape(-1))
+
+    def step(self, inputs: Int64s, targets: Int64s) -> float:
+        loss, gradients = self._loss_and_gradients(ms.Tensor(inputs, ms.int32), ms.Tensor(targets, ms.int32))
+        self.optimizer(ops.clip_by_global_norm(gradients, 1.0))
+        return float(loss.item())

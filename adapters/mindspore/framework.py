@@ -1,0 +1,44 @@
+"""How MindSpore's cells are put together."""
+
+from typing import Any
+
+import mindspore as ms
+
+from trainprobe.adapters.catalog import Catalog
+from trainprobe.adapters.framework import Framework
+from trainprobe.adapters.mindspore.optimizers import OPTIMIZERS
+from trainprobe.adapters.mindspore.source import MindSporeSource
+from trainprobe.core.settings import Settings
+
+
+class _MindSpore(Framework):
+    name = "MindSpore"
+    tensor_type = ms.Tensor
+    module_type = ms.nn.Cell
+
+    def contents(self, module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        return module._params, module._cells
+
+    def wrapped_child(self, module: Any, at_root: bool) -> str | None:
+        ours = any(
+            kind.__module__.startswith(("mindspore.nn.wrap", "mindspore.train")) for kind in type(module).__mro__
+        )
+        trains = any(isinstance(child, OPTIMIZERS) for child in module._cells.values())
+        if at_root and (ours or trains):
+            return next((name for name in ("network", "_backbone", "_network", "net") if name in module._cells), None)
+        return None
+
+    def is_optimizer(self, candidate: Any) -> bool:
+        return issubclass(type(candidate), OPTIMIZERS)
+
+    def members_of(self, optimizer: Any) -> list[Any]:
+        return [cell for _, cell in optimizer.cells_and_names() if self.is_optimizer(cell)]
+
+    def held_by(self, optimizer: Any) -> list[Any]:
+        return list(getattr(optimizer, "parameters", ()))
+
+    def source(self, optimizer: Any, label: str, catalog: Catalog, settings: Settings) -> MindSporeSource:
+        return MindSporeSource(optimizer, label, catalog, settings)
+
+
+FRAMEWORK = _MindSpore()

@@ -1,0 +1,151 @@
+"""Seeing an optimizer step that is compiled into a graph, under `ms.jit` or in graph mode.
+
+No Python runs inside a graph. So while one is compiled, the optimizer carries a forward hook that copies its
+gradients into side parameters and counts its calls. Each run of such a graph is then a step: the weights
+are read before it, and the rest after it. The hook is there only during compiled calls, so that nothing of
+ours is pickled or copied with the optimizer.
+"""
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import mindspore as ms
+from mindspore import ops
+from mindspore.common.initializer import initializer
+from mindspore.graph.api import _CellGraphExecutor, _JitExecutor
+
+from trainprobe.adapters.patch import intercept
+
+if TYPE_CHECKING:
+    from trainprobe.adapters.mindspore.source import MindSporeSource
+
+_TOO_EARLY = "the graph was compiled before attach(); attach before the first step"
+_SEVERAL = "one call of a graph made several updates, as in dataset sink mode"
+
+
+@ms.jit_class
+class _Side:
+    """What the hook writes to. It is made when a graph first needs it, since it is as large as the gradients."""
+
+    def __init__(self, parameters: Any) -> None:
+        self._parameters = parameters
+        self._made: tuple[Any, ...] | None = None
+        self.compiled_in = False
+
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        """The count of calls, the count of gradients that could not be copied, and the copies."""
+        self.compiled_in = True  # only the compiler comes here: `read` does not
+        if self._made is None:
+            shapes = [((), ms.int32)] * 2 + [(parameter.shape, parameter.dtype) for parameter in self._parameters]
+            self._made = tuple(
+                ms.Parameter(initializer("zeros", shape, dtype).init_data(), f"trainprobe.{id(self)}.{i}", False)
+                for i, (shape, dtype) in enumerate(shapes)
+            )
+        return self._made
+
+    def read(self) -> tuple[int, int, tuple[Any, ...]]:
+        return (0, 0, ()) if self._made is None else (self._made[0].item(), self._made[1].item(), self._made[2:])
+
+
+def _hook_for(side: _Side, copies_gradients: bool) -> Callable[..., Any]:
+    def hook(cell: Any, inputs: Any, output: Any) -> Any:
+        tensors = side.tensors
+        ops.assign(tensors[0], tensors[0] + 1)
+        if copies_gradients:
+            for index in range(len(tensors) - 2):
+                copy = tensors[index + 2]
+                gradient = inputs[0][index] if len(inputs) > 0 and len(inputs[0]) == len(tensors) - 2 else None
+                if isinstance(gradient, ms.Tensor) and gradient.dtype == copy.dtype and gradient.shape == copy.shape:
+                    ops.assign(copy, gradient)
+                else:
+                    ops.assign(tensors[1], tensors[1] + 1)
+        return output
+
+    return hook
+
+
+class GraphWatch:
+    def __init__(self, source: "MindSporeSource", copies_gradients: bool) -> None:
+        self._source = source
+        self._side = _Side(source.inner.parameters)
+        self._hook = _hook_for(self._side, copies_gradients)
+        self._key = f"trainprobe.{id(self)}"
+        self._hooked: dict[str, bool] = {}  # the graphs that make a step, and whether the hook is in them
+        self._idle: set[str] = set()
+        self._call = threading.local()
+
+    def install(self, undo: ExitStack) -> None:
+        undo.callback(intercept(_JitExecutor, "__call__", self._around_call))
+        undo.callback(intercept(ms.nn.Cell, "compile_and_run", self._around_call))
+        for executor in (_JitExecutor, _CellGraphExecutor):
+            undo.callback(intercept(executor, "compile", self._around_compile))
+
+    def _around_call(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        source, state = self._source, self._call
+        if source.stepping or getattr(state, "open", False):
+            return call(*args, **kwargs)
+        state.open, state.begun, finished = True, None, False
+        try:
+            result = call(*args, **kwargs)
+            finished = True
+            return result
+        finally:
+            begun, state.open, state.begun = state.begun, False, None
+            if begun is not None:
+                try:
+                    with source.recorder:
+                        if finished:
+                            self._after(*begun)
+                finally:
+                    source.leave()
+
+    def _around_compile(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """MindSpore calls `compile` before each run of a graph, to find it in its cache."""
+        source, state = self._source, self._call
+        optimizer = source.optimizer
+        if source.stepping or optimizer is None or getattr(state, "compiling", False):
+            return call(*args, **kwargs)
+        self._side.compiled_in, state.compiling = False, True
+        optimizer._forward_hook[self._key] = self._hook
+        try:
+            result = call(*args, **kwargs)
+        finally:
+            state.compiling = False
+            optimizer._forward_hook.pop(self._key, None)
+        graph = result if isinstance(result, str) else result[0]
+        if self._side.compiled_in:
+            self._hooked[graph] = True
+            self._idle.discard(graph)
+        if getattr(state, "open", False) and state.begun is None and graph not in self._idle:
+            with source.recorder:
+                before = self._progress(graph)
+                source.enter(keep_momentum=True)
+                state.begun = graph, before
+        return result
+
+    def _progress(self, graph: str) -> tuple[int, int]:
+        """The updates so far, and the gradients missed. A graph without the hook shows only in its effects."""
+        if self._hooked.get(graph):
+            return self._side.read()[:2]
+        counter = self._source.counter()
+        return (0, self._source.recorder.checksum()) if counter is None else (counter, 0)
+
+    def _after(self, graph: str, before: tuple[int, int]) -> None:
+        source, now = self._source, self._progress(graph)
+        if now == before:
+            if graph not in self._hooked:
+                self._idle.add(graph)
+            return
+        source.updated = True
+        if not self._hooked.setdefault(graph, False):
+            source.recorder.without_gradients(_TOO_EARLY)
+        elif now[1] != before[1]:
+            source.recorder.without_gradients("in a graph, a gradient must be dense and of its parameter's type")
+        else:
+            source.read_gradients(self._side.read()[2], late=True)
+        if now[0] - before[0] > 1:
+            source.recorder.miss(now[0] - before[0] - 1, _SEVERAL)
+            raise RuntimeError(_SEVERAL)

@@ -1,0 +1,122 @@
+"""What MindSpore's two families of optimizer keep, and where.
+
+State is a tuple of parameters that lines up with `optimizer.parameters`. The parameters' own names are not
+reliable, so a tuple is known by the attribute that holds it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import mindspore as ms
+from mindspore import nn
+from mindspore.experimental import optim
+
+from trainprobe.core.logbook import number_or_none
+from trainprobe.core.schema import EXP_AVG, EXP_AVG_SQ
+
+OPTIMIZERS = (nn.Optimizer, optim.Optimizer)
+
+_SCOPES = {"moment1": EXP_AVG, "moments1": EXP_AVG, "moment2": EXP_AVG_SQ, "moments2": EXP_AVG_SQ}
+_NO_STATE = {"parameters", "_parameters", "params", "learning_rate", "group_lr", "group_params", "lrs", "weight_decay"}
+_COUNTERS = ("state_step", "step_t", "global_step")
+
+
+def innermost(optimizer: Any) -> Any:
+    """The optimizer inside a wrapper such as `nn.LARS`, or None if a cell holds none."""
+    for child in optimizer._cells.values():
+        if isinstance(child, OPTIMIZERS):
+            return innermost(child)
+    return optimizer if isinstance(optimizer, OPTIMIZERS) else None
+
+
+def group_numbers(optimizer: Any) -> list[int]:
+    """Each parameter's group. `nn` optimizers forget their groups, so there a group is one set of settings."""
+    if isinstance(optimizer, optim.Optimizer):
+        return [number for number, group in enumerate(optimizer.param_groups) for _ in group["params"]]
+    if not optimizer.is_group:
+        return [0] * len(optimizer.parameters)
+    numbers: dict[tuple[Any, ...], int] = {}
+    settings = zip(optimizer.group_lr, optimizer.group_weight_decay, strict=True)
+    keys = ((id(lr), decay if isinstance(decay, float) else id(decay)) for lr, decay in settings)
+    return [numbers.setdefault(key, len(numbers)) for key in keys]
+
+
+def learning_rates(optimizer: Any, firsts: Sequence[int]) -> list[float | None]:
+    """`firsts` holds the index of each group's first parameter."""
+    if isinstance(optimizer, optim.Optimizer):
+        return [number_or_none(group["lr"]) for group in optimizer.param_groups]
+    if getattr(optimizer, "relative_step", False):  # AdaFactor works out a rate for each parameter
+        return [None] * len(firsts)
+    rates = [optimizer.learning_rate[first] if optimizer.is_group_lr else optimizer.learning_rate for first in firsts]
+    return [_rate(rate, optimizer) for rate in rates]
+
+
+def _rate(rate: Any, optimizer: Any) -> float | None:
+    listed = getattr(rate, "learning_rate", None)
+    if not isinstance(rate, nn.Cell):
+        return number_or_none(rate)
+    if not type(rate).__module__.startswith("mindspore.nn.optim") or not isinstance(listed, ms.Parameter):
+        return number_or_none(rate(optimizer.global_step))
+    values, step = listed.asnumpy(), int(optimizer.global_step.item())
+    return float(values) if not values.ndim else float(values[step]) if step < len(values) else None
+
+
+def counter(optimizer: Any) -> int | None:
+    for name in _COUNTERS:
+        value = optimizer._params.get(name)
+        if value is not None:
+            # mint's AdamW counts from -1.
+            late = type(optimizer).__module__.startswith("mindspore.mint") and "AdamW" in type(optimizer).__name__
+            return 0 if value.has_init else int(value.asnumpy().flat[0]) + late
+    return None
+
+
+def state(optimizer: Any) -> dict[str, Sequence[Any]]:
+    """For each scope, a tensor or None for each parameter."""
+    parameters, found = optimizer.parameters, {}
+    for name, values in {**vars(optimizer), **optimizer._params_list}.items():
+        lines_up = isinstance(values, tuple | list) and len(values) == len(parameters) and name not in _NO_STATE
+        if lines_up and isinstance(values[0], ms.Parameter) and values[0] is not parameters[0]:
+            found[_SCOPES.get(name, name)] = values
+    if isinstance(optimizer, nn.AdaMax):
+        found["exp_inf"] = found.pop(EXP_AVG_SQ)
+    elif isinstance(optimizer, nn.AdaFactor):  # what a parameter does not use is a placeholder
+        for scope, factored in ((EXP_AVG_SQ, False), ("exp_avg_sq_row", True), ("exp_avg_sq_col", True)):
+            found[scope] = [
+                v if (p.ndim > 1) == factored else None for p, v in zip(parameters, found[scope], strict=True)
+            ]
+        if not optimizer.use_first_moment:
+            del found[EXP_AVG]
+    elif isinstance(optimizer, optim.Optimizer) and any("amsgrad" in group for group in optimizer.param_groups):
+        maxima, kept = found.pop("max_exp_avg_sq", None), list[Any]()
+        for group in optimizer.param_groups:
+            start, size = len(kept), len(group["params"])
+            own = group.get("max_exp_avg_sq") or (maxima or ())[start : start + size]
+            kept += own if group.get("amsgrad") and own else [None] * size
+        if any(value is not None for value in kept):
+            found["max_exp_avg_sq"] = kept
+    return found
+
+
+def momentum_scope(optimizer: Any) -> str:
+    if isinstance(optimizer, nn.Momentum):
+        return "moments"
+    if isinstance(optimizer, nn.SGD | optim.SGD):
+        return "accum"
+    return "momentum_buf" if hasattr(optimizer, "momentum_buf") else EXP_AVG
+
+
+def adam_constants(optimizer: Any, groups: int) -> list[list[float | None]]:
+    """For each group, the two bias corrections (1 where the optimizer makes none) and epsilon."""
+    steps = counter(optimizer) or 0
+    if isinstance(optimizer, optim.Optimizer):
+        given = [(*group.get("betas", (None, None)), group.get("eps")) for group in optimizer.param_groups]
+    else:
+        given = [tuple(getattr(optimizer, name, None) for name in ("beta1", "beta2", "eps"))] * groups
+    corrects = not isinstance(optimizer, nn.AdamWeightDecay)
+    constants: list[list[float | None]] = []
+    for beta1, beta2, eps in (map(number_or_none, values) for values in given):
+        known = beta1 is not None and beta2 is not None
+        corrections = [1 - beta**steps if corrects else 1.0 for beta in (beta1, beta2) if beta is not None]
+        constants.append([*corrections, eps] if known else [None] * 3)
+    return constants

@@ -1,0 +1,201 @@
+"""One MindSpore optimizer, as the session sees it.
+
+An optimizer is a cell, with no step hooks. Its forward hooks would be pickled with it and compiled into
+graphs, so the call of the cell is patched instead.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import chain
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore.graph.api import _pynative_executor
+from mindspore.graph.jit_context import jit_context
+from mindspore.ops.function import clip_func
+
+from trainprobe.adapters.catalog import Catalog, Groups
+from trainprobe.adapters.mindspore import optimizers
+from trainprobe.adapters.mindspore.graphs import GraphWatch
+from trainprobe.adapters.mindspore.monitors import (
+    MindSporeGradMonitor,
+    MindSporeOptimizerMonitor,
+    MindSporeParamMonitor,
+)
+from trainprobe.adapters.mindspore.tensors import host_tensor, layout_of, plain_columns
+from trainprobe.adapters.patch import intercept
+from trainprobe.adapters.source import HostSource, diagnostics_of, not_an_optimizer, reference_to
+from trainprobe.core.batch import Layout, StepRow
+from trainprobe.core.protocols import Found, Roster
+from trainprobe.core.recorder import Recorder
+from trainprobe.core.settings import Settings
+from trainprobe.kernels.host import HostMeter, usable_cores
+from trainprobe.kernels.table import HostTensor, Int64s
+
+_MONITORS = {m.kind: m for m in (MindSporeParamMonitor(), MindSporeGradMonitor(), MindSporeOptimizerMonitor())}
+_TRACED = "after its first call, a step under jit(capture_mode='trace') is seen only inside `with probe.step():`"
+
+
+class MindSporeSource(HostSource):
+    def __init__(self, optimizer: Any, label: str, catalog: Catalog, settings: Settings) -> None:
+        if optimizer is not None and not isinstance(optimizer, optimizers.OPTIMIZERS):
+            held = [value for value in getattr(optimizer, "__dict__", {}).values() if isinstance(value, ms.nn.Cell)]
+            held += getattr(optimizer, "_cells", {}).values()
+            held = [value for value in held if isinstance(value, optimizers.OPTIMIZERS)]
+            if len(held) != 1:
+                raise not_an_optimizer(optimizer, "MindSpore")
+            wrapper, optimizer = optimizer, held[0]
+        else:
+            wrapper = optimizer
+        super().__init__(optimizer, label, catalog)
+        self._wrapper = reference_to(wrapper)
+        self.meter = HostMeter(settings.exact, usable_cores)
+        self.monitors = _MONITORS
+        self.gradients: Sequence[Any] = ()
+        self.stepping = False  # inside a call of the optimizer from Python
+        self._watches_gradients = "grad" in settings.monitors
+        self._groups: tuple[Any, list[list[Any]], list[int]] = (None, [], [])
+        self._places: tuple[Roster | None, Int64s] = (None, np.empty(0, np.int64))
+        self._passes = self._passes_at_mark = 0
+        self._sees_backward = False
+        self._norm_before_clip: float | None = None
+        self._counter_seen: int | None = None
+        self.enrol()
+
+    @property
+    def inner(self) -> Any:
+        return None if (optimizer := self.optimizer) is None else optimizers.innermost(optimizer)
+
+    def groups(self) -> Groups:
+        inner = self.inner
+        if inner is not None and self._groups[0] is not inner.parameters:
+            numbers = optimizers.group_numbers(inner)
+            groups: list[list[Any]] = [[] for _ in range(max(numbers) + 1)]
+            for number, parameter in zip(numbers, inner.parameters, strict=True):
+                groups[number].append(parameter)
+            self._groups = inner.parameters, groups, [numbers.index(number) for number in range(len(groups))]
+        return self._groups[1]
+
+    def by_place(self, scope: str, values: Sequence[Any], roster: Roster, divisor: float = 1.0) -> Found:
+        """From values that line up with the optimizer's parameters."""
+        if not values:
+            return Found.present(scope, ())
+        if self._places[0] is not roster:
+            places = {id(parameter): place for place, parameter in enumerate(roster.parameters)}
+            self._places = roster, np.array([places[id(parameter)] for parameter in self.inner.parameters], np.int64)
+        if len(values) != len(self._places[1]):
+            raise ValueError(f"the optimizer has {len(self._places[1])} parameters and got {len(values)} gradients")
+        found = Found.present(scope, values)
+        return Found(scope, self._places[1][found.places], found.tensors, divisor)
+
+    def install(self, recorder: Recorder, undo: ExitStack) -> None:
+        self.recorder = recorder
+        if self.optimizer is None:
+            return
+        self._counter_seen = self.counter()
+        undo.callback(intercept(type(self.optimizer), "__call__", self._around_step))
+        undo.callback(intercept(type(_pynative_executor), "grad", self._around_backward))
+        undo.callback(intercept(clip_func._ClipByGlobalNorm, "__call__", self._around_clip))
+        GraphWatch(self, self._watches_gradients).install(undo)
+
+    def _around_step(self, call: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if optimizer is not self.optimizer or self.stepping:
+            return call(optimizer, *args, **kwargs)
+        if jit_context() and not self.depth:
+            self.recorder.warn_of(_TRACED)
+        self.stepping = True
+        try:
+            self.enter()
+            try:
+                self.read_gradients(next(chain(args, kwargs.values()), ()), late=False)
+                result = call(optimizer, *args, **kwargs)
+                self.updated = True
+            finally:
+                self.leave()
+        finally:
+            self.stepping = False
+        return result
+
+    def read_gradients(self, gradients: Sequence[Any], late: bool) -> None:
+        self.gradients = gradients
+        try:
+            self.recorder.gradients(late=late)
+        finally:
+            self.gradients = ()
+
+    def _around_backward(self, call: Callable[..., Any], /, *args: Any) -> Any:
+        with self.recorder:
+            weights = args[3] if isinstance(args[3], tuple | list) else [args[3]]
+            groups = self.groups()
+            if groups and any(weight is groups[0][0] or weight is groups[-1][-1] for weight in weights):
+                self._passes += 1
+                self._sees_backward, self._norm_before_clip = True, None
+        return call(*args)
+
+    def _around_clip(self, call: Callable[..., Any], cell: Any, gradients: Any) -> Any:
+        with self.recorder:
+            if self.recorder.due and self._passes and isinstance(gradients, tuple | list):
+                shapes = [getattr(gradient, "shape", None) for gradient in gradients]
+                if self._norm_before_clip is None and shapes == [p.shape for p in self.inner.parameters]:
+                    self._norm_before_clip = self.recorder.norm_of(gradients)
+        return call(cell, gradients)
+
+    def open_by_hand(self) -> None:
+        self.enter(keep_momentum=True)
+
+    def close_by_hand(self, counts: bool) -> None:
+        try:
+            if counts and not self.updated and self.optimizer is not None:
+                self.recorder.without_gradients("the optimizer was not seen to be called")
+        finally:
+            self.updated = counts
+            self.leave()
+
+    def reset(self) -> None:
+        self._passes = self._passes_at_mark = 0
+        self._norm_before_clip = None
+
+    def mark(self) -> None:
+        self._passes_at_mark = self._passes
+
+    def busy(self) -> bool | None:
+        return self._passes > self._passes_at_mark if self._sees_backward else None
+
+    def why_unseen(self) -> str | None:
+        if self.optimizer is None or self.counter() == self._counter_seen:
+            return None
+        return "its own counter has moved. If it steps in a mode that cannot be followed, use `with probe.step():`"
+
+    def plain_columns(self, tensors: Sequence[Any]) -> Int64s:
+        return plain_columns(tensors)
+
+    def host_tensor(self, tensor: Any) -> HostTensor:
+        return host_tensor(tensor)
+
+    def layout(self, tensor: Any) -> Layout:
+        return layout_of(tensor)
+
+    def counter(self) -> int | None:
+        return None if self.optimizer is None else optimizers.counter(self.inner)
+
+    def loss_scale(self) -> float:
+        """What the optimizer itself divides gradients by."""
+        return float(getattr(self.optimizer, "loss_scale", 1.0))
+
+    def learning_rates(self) -> list[float | None]:
+        if not self.groups():
+            return []
+        stepping, self.stepping = self.stepping, True  # a schedule is a cell, and may be compiled
+        try:
+            return optimizers.learning_rates(self.inner, self._groups[2])
+        finally:
+            self.stepping = stepping
+
+    def note(self, row: StepRow) -> Mapping[str, Any]:
+        scale = self.loss_scale()
+        row.loss_scale = None if scale == 1 else scale
+        row.grad_norm_before_clip = None if self._norm_before_clip is None else self._norm_before_clip / scale
+        row.backward_passes = self._passes or None
+        row.optimizer_steps = self.counter()
+        return diagnostics_of([self._wrapper()])

@@ -1,0 +1,135 @@
+"""What the sources of both frameworks share."""
+
+import weakref
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from trainprobe.adapters.catalog import Catalog, Groups
+from trainprobe.core.errors import SettingsError, describe
+from trainprobe.core.logbook import number_or_none
+from trainprobe.core.protocols import Roster, Source
+from trainprobe.core.recorder import Recorder
+from trainprobe.kernels.table import ADDRESS, DENSE, F32, F64, KIND, LAYOUT, NUMEL, HostTable, HostTensor, Int64s
+
+
+class HostSource(Source):
+    """A source that is measured in host memory.
+
+    Wrappers, scalers and `probe.step()` put one step inside another. Each level calls `enter` and `leave`,
+    and the outermost pair is the step. The optimizer is held weakly, so a forgotten probe keeps no model alive.
+    """
+
+    recorder: Recorder
+
+    def __init__(self, optimizer: Any, label: str, catalog: Catalog) -> None:
+        self.label, self.catalog = label, catalog
+        self._optimizer = reference_to(optimizer)
+        self.depth = 0
+        self.updated = False  # whether the step under way has reached an update, or the skipping of one
+        self.skipped = False
+
+    @property
+    def optimizer(self) -> Any:
+        return self._optimizer()
+
+    def enrol(self) -> None:
+        groups = weakref.WeakMethod(self.groups)
+        self.catalog.enrol(self.label, lambda: method() if (method := groups()) else [])
+
+    @abstractmethod
+    def groups(self) -> Groups:
+        """The parameters that the optimizer holds now."""
+
+    def roster(self) -> Roster:
+        return self.catalog.roster(self.label)
+
+    def watch(self, gone: Callable[[], None], undo: ExitStack) -> None:
+        if isinstance(self._optimizer, weakref.ref):
+            finaliser = weakref.finalize(self.optimizer, gone)
+            finaliser.atexit = False
+            undo.callback(finaliser.detach)
+
+    def enter(self, keep_momentum: bool = False) -> None:
+        if not self.depth:
+            self.updated = self.skipped = False
+            self.recorder.begin(keep_momentum)
+        self.depth += 1
+
+    def leave(self) -> None:
+        self.depth -= 1
+        if not self.depth and self.updated:
+            try:
+                self.recorder.end(self.skipped)
+            finally:
+                self.reset()
+        elif not self.depth:
+            self.recorder.abandon()
+
+    def reset(self) -> None:
+        """Forget what was gathered for the step that has ended."""
+
+    def stepped_by_hand(self) -> bool:
+        return self.updated
+
+    @abstractmethod
+    def plain_columns(self, tensors: Sequence[Any]) -> Int64s:
+        """The table's columns, quickly. A tensor that needs `host_tensor` gets an address of 0."""
+
+    @abstractmethod
+    def host_tensor(self, tensor: Any) -> HostTensor:
+        """Any tensor, in place if it can be and copied to the host if not."""
+
+    def table(self, tensors: Sequence[Any], divisor: float) -> tuple[HostTable, dict[int, str]]:
+        columns = self.plain_columns(tensors)
+        columns[LAYOUT] = DENSE
+        if divisor != 1:  # the kernel divides only the two wide float types
+            columns[ADDRESS, (columns[KIND] != F32) & (columns[KIND] != F64)] = 0
+        layouts, owners, unreadable = [0], [tensors], {}
+        for position in np.flatnonzero(columns[ADDRESS] == 0).tolist():
+            try:
+                host = self.host_tensor(tensors[position])
+                if divisor != 1 and host.kind not in (F32, F64):
+                    host = self.host_tensor(tensors[position] / divisor)
+            except (TypeError, ValueError, RuntimeError) as error:
+                unreadable[position] = describe(error).partition(": ")[2]
+                continue
+            columns[:, position] = host.address, host.numel, host.kind, len(layouts) if host.layout else DENSE
+            layouts += host.layout
+            owners.append(host.owner)
+        if unreadable:
+            columns = np.ascontiguousarray(np.delete(columns, list(unreadable), axis=1))
+        return HostTable(columns, np.array(layouts, np.int64), owners, divisor), unreadable
+
+    def fingerprint(self, table: HostTable, tensors: Sequence[Any]) -> object:
+        return table.columns[[NUMEL, KIND, LAYOUT]].tobytes(), table.layouts.tobytes()
+
+
+def reference_to(optimizer: Any) -> Callable[[], Any]:
+    try:
+        return weakref.ref(optimizer)
+    except TypeError:  # it is None, or has __slots__
+        return lambda: optimizer
+
+
+def not_an_optimizer(given: Any, framework: str) -> SettingsError:
+    return SettingsError(f"optimizer: expected a {framework} optimizer or a wrapper of one, got {type(given).__name__}")
+
+
+def diagnostics_of(optimizers: Sequence[Any]) -> dict[str, float]:
+    """The numbers that optimizers offer through a `diagnostics` method or attribute."""
+    offers = (getattr(optimizer, "diagnostics", None) for optimizer in optimizers)
+    return dict(item for offer in offers for item in _numbers_in(offer() if callable(offer) else offer, "", 0))
+
+
+def _numbers_in(value: Any, path: str, depth: int) -> Iterator[tuple[str, float]]:
+    if (number := number_or_none(value)) is not None:
+        yield path or "diagnostics", number
+    elif depth < 4 and not hasattr(value, "shape"):
+        value = value._asdict() if hasattr(value, "_asdict") else value
+        items = enumerate(value) if isinstance(value, list | tuple) else None
+        for key, inner in items or (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).items():
+            yield from _numbers_in(inner, f"{path}.{key}" if path else str(key), depth + 1)

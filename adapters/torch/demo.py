@@ -1,0 +1,56 @@
+"""The demo's transformer and training step on PyTorch."""
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from trainprobe.adapters.demo import BLOCKS, CONTEXT, HEADS, LEARNING_RATE, WIDTH
+from trainprobe.core.batch import Int64s
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm1 = nn.LayerNorm(width)
+        self.attn = nn.ModuleDict({"qkv": nn.Linear(width, 3 * width), "out": nn.Linear(width, width)})
+        self.norm2 = nn.LayerNorm(width)
+        self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, 4 * width), "fc2": nn.Linear(4 * width, width)})
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        q, k, v = self.attn["qkv"](self.norm1(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.attn["out"](mixed.transpose(1, 2).flatten(2))
+        result: torch.Tensor = x + self.mlp["fc2"](functional.gelu(self.mlp["fc1"](self.norm2(x))))
+        return result
+
+
+class Transformer(nn.Module):
+    def __init__(
+        self, alphabet: int, width: int = WIDTH, blocks: int = BLOCKS, heads: int = HEADS, context: int = CONTEXT
+    ) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(alphabet, width)
+        self.positions = nn.Embedding(context, width)
+        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(blocks)))
+        self.head = nn.Linear(width, alphabet, bias=False)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self.head(self.blocks(self.tokens(tokens) + self.positions.weight[: tokens.shape[1]]))
+        return logits
+
+
+class Training:
+    def __init__(self, alphabet: int) -> None:
+        torch.manual_seed(0)
+        self.model = Transformer(alphabet)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), LEARNING_RATE)
+
+    def step(self, inputs: Int64s, targets: Int64s) -> float:
+        logits = self.model(torch.from_numpy(inputs))
+        loss = functional.cross_entropy(logits.flatten(0, 1), torch.from_numpy(targets).flatten())
+        self.optimizer.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimizer.step()
+        return loss.item()

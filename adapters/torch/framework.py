@@ -1,0 +1,49 @@
+"""How PyTorch's modules are put together."""
+
+from typing import Any
+
+import torch
+
+from trainprobe.adapters.catalog import Catalog
+from trainprobe.adapters.framework import Framework
+from trainprobe.adapters.torch.optimizers import family, own_groups
+from trainprobe.adapters.torch.source import TorchSource
+from trainprobe.core.settings import Settings
+
+_WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel, torch.optim.swa_utils.AveragedModel)
+
+
+class _Torch(Framework):
+    name = "PyTorch"
+    tensor_type = torch.Tensor
+    module_type = torch.nn.Module
+
+    def contents(self, module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        parameters, children = module._parameters, module._modules
+        if isinstance(parameters, dict):
+            return parameters, children
+        return dict(parameters.items()), dict(children.items())  # TorchScript has mappings of its own
+
+    def wrapped_child(self, module: Any, at_root: bool) -> str | None:
+        if isinstance(module, _WRAPPERS):
+            return "module"
+        # Further down, a child called `module` is more often part of the model, as in `Residual(module)`.
+        names = list(self.contents(module)[1])
+        wraps = at_root and not len(module._parameters) and names[:1] in (["module"], ["_forward_module"])
+        return names[0] if wraps and set(names[1:]) <= {"_original_module"} else None
+
+    def is_optimizer(self, candidate: Any) -> bool:
+        return issubclass(type(candidate), torch.optim.Optimizer)
+
+    def members_of(self, optimizer: Any) -> list[Any]:
+        wrappers, inner = family(optimizer)
+        return wrappers + inner
+
+    def held_by(self, optimizer: Any) -> list[Any]:
+        return [tensor for group in own_groups(optimizer) for tensor in group["params"]]
+
+    def source(self, optimizer: Any, label: str, catalog: Catalog, settings: Settings) -> TorchSource:
+        return TorchSource(optimizer, label, catalog, settings)
+
+
+FRAMEWORK = _Torch()

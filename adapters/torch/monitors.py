@@ -1,0 +1,77 @@
+"""Where PyTorch keeps parameters, gradients and optimizer state."""
+
+import math
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from trainprobe.adapters.framework import framework_named, settled
+from trainprobe.adapters.torch.optimizers import own_groups
+from trainprobe.adapters.torch.state import find_state, first_of
+from trainprobe.core.batch import Floats
+from trainprobe.core.logbook import number_or_none
+from trainprobe.core.monitors import GradMonitor, Monitor, OptimizerMonitor, ParamMonitor
+from trainprobe.core.protocols import Found, Roster, Source
+from trainprobe.core.schema import EXP_AVG, GRAD
+from trainprobe.core.settings import Settings
+
+if TYPE_CHECKING:
+    from trainprobe.adapters.torch.source import TorchSource
+
+_grad, _is_leaf = attrgetter("grad"), attrgetter("is_leaf")
+
+
+def gradients_of(parameters: list[Any]) -> list[Any]:
+    if all(map(_is_leaf, parameters)):
+        return list(map(_grad, parameters))
+    return [tensor.grad if tensor.is_leaf or tensor.retains_grad else None for tensor in parameters]  # else it warns
+
+
+class _TorchMonitor(Monitor):
+    def _sources(self, model: Any, optimizer: Any, settings: Settings) -> list[Source]:
+        self._model = settled(model)
+        return framework_named("torch").sources(self._model, optimizer, settings)
+
+
+class TorchParamMonitor(_TorchMonitor, ParamMonitor):
+    def parameters(self, source: "TorchSource", roster: Roster) -> list[Any]:
+        return roster.parameters
+
+
+class TorchGradMonitor(_TorchMonitor, GradMonitor):
+    def gradients(self, source: "TorchSource", roster: Roster) -> Found:
+        return Found.present(GRAD, gradients_of(roster.parameters), source.scaling.divisor)
+
+
+class TorchOptimizerMonitor(_TorchMonitor, OptimizerMonitor):
+    def state(self, source: "TorchSource", roster: Roster) -> list[Found]:
+        return find_state(source.optimizers(), roster, source.catalog)
+
+    def momentum(self, source: "TorchSource", roster: Roster) -> Found:
+        values = first_of(source.optimizers(), roster.parameters, (EXP_AVG, "momentum_buffer"))
+        if not set(map(type, values)) <= {torch.Tensor, type(None)}:
+            values = [value if isinstance(value, torch.Tensor) else None for value in values]
+        return Found.present(EXP_AVG, values)
+
+    def maximises(self, source: "TorchSource") -> list[bool]:
+        return [bool(group.get("maximize")) for group in source.param_groups()]
+
+    def adam_constants(self, source: "TorchSource", roster: Roster) -> Floats:
+        # A wrapper's own groups may lack the constants of the optimizer inside it.
+        inner = {id(p): group for one in source.inner() for group in own_groups(one) for p in group["params"][:1]}
+        groups = [{**group, **inner.get(id(next(iter(group["params"]), None)), {})} for group in source.param_groups()]
+        beta1, beta2, eps, shared_step = np.array([*map(_constants, groups), [None] * 4], np.float64)[roster.groups].T
+        steps = source.counters(roster.parameters)
+        steps = np.where(np.isnan(steps) | np.isinf(shared_step), shared_step, steps)
+        with np.errstate(all="ignore"):
+            return np.array([1 - beta1**steps, 1 - beta2**steps, eps])
+
+
+def _constants(group: dict[str, Any]) -> list[float | None]:
+    """The two betas, epsilon, and the group's own step count: infinite if it does without bias correction."""
+    betas = group.get("betas")
+    betas = betas[:2] if isinstance(betas, tuple | list) and len(betas) > 1 else [None, None]
+    corrects = group.get("correct_bias", group.get("bias_correction", True))
+    return [number_or_none(value) for value in (*betas, group.get("eps"), group.get("step") if corrects else math.inf)]

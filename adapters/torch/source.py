@@ -1,0 +1,147 @@
+"""One PyTorch optimizer, or a wrapper around some, as the session sees it."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainprobe.adapters.catalog import Catalog, Groups
+from trainprobe.adapters.source import HostSource, diagnostics_of, not_an_optimizer, reference_to
+from trainprobe.adapters.torch.backward import BackwardWatch
+from trainprobe.adapters.torch.hooks import StepHooks
+from trainprobe.adapters.torch.monitors import TorchGradMonitor, TorchOptimizerMonitor, TorchParamMonitor, gradients_of
+from trainprobe.adapters.torch.optimizers import family, own_groups, unwrapped
+from trainprobe.adapters.torch.scaling import Scaling
+from trainprobe.adapters.torch.state import first_of
+from trainprobe.adapters.torch.tensors import host_tensor, layout_of, plain_columns
+from trainprobe.core.batch import Floats, Layout, StepRow
+from trainprobe.core.logbook import number_or_none
+from trainprobe.core.protocols import Roster
+from trainprobe.core.recorder import Recorder
+from trainprobe.core.settings import Settings
+from trainprobe.kernels.host import HostMeter
+from trainprobe.kernels.table import HostTable, HostTensor, Int64s
+
+_MONITORS = {monitor.kind: monitor for monitor in (TorchParamMonitor(), TorchGradMonitor(), TorchOptimizerMonitor())}
+
+
+class TorchSource(HostSource):
+    def __init__(self, optimizer: Any, label: str, catalog: Catalog, settings: Settings) -> None:
+        optimizer = unwrapped(optimizer)
+        is_scheduler = isinstance(optimizer, torch.optim.lr_scheduler.LRScheduler)
+        if optimizer is not None and (
+            is_scheduler or isinstance(optimizer, type) or not callable(getattr(optimizer, "step", None))
+        ):
+            raise not_an_optimizer(optimizer, "PyTorch")
+        super().__init__(optimizer, label, catalog)
+        self.meter = HostMeter(settings.exact, torch.get_num_threads)
+        self.monitors = _MONITORS
+        wrappers, inner = ([], []) if optimizer is None else family(optimizer)
+        self._wrappers, self._inner = ([reference_to(one) for one in level] for level in (wrappers, inner))
+        self.hooks = StepHooks(self)
+        self.scaling = Scaling(self)
+        self._backward = BackwardWatch(self._on_backward)
+        self._watched: Roster | None = None
+        self._latest: Roster | None = None
+        self.enrol()
+
+    def inner(self) -> list[Any]:
+        return [one for reference in self._inner if (one := reference()) is not None]
+
+    def optimizers(self) -> list[Any]:
+        """The inner optimizers, then the wrappers around them."""
+        return self.inner() + [one for reference in self._wrappers if (one := reference()) is not None]
+
+    def param_groups(self) -> list[Mapping[str, Any]]:
+        groups = own_groups(self.optimizer)
+        if self._wrappers:
+            known = {id(tensor) for group in groups for tensor in group["params"]}
+            inner = (group for one in self.inner() for group in own_groups(one))
+            groups += [group for group in inner if not known.issuperset(map(id, group["params"]))]
+        return groups
+
+    def groups(self) -> Groups:
+        return [group["params"] for group in self.param_groups()]
+
+    def roster(self) -> Roster:
+        self._latest = super().roster()
+        return self._latest
+
+    def held(self) -> list[Any]:
+        """The parameters that the global gradient norm is over."""
+        held = {id(tensor): tensor for group in self.groups() for tensor in group}
+        return list(held.values()) or self.roster().parameters
+
+    def install(self, recorder: Recorder, undo: ExitStack) -> None:
+        self.recorder = recorder
+        self.hooks.install(undo)
+        self.scaling.install(undo)
+        undo.callback(self._backward.close)
+        self._watched = self.roster()
+        self._backward.watch(self.held())
+
+    def _on_backward(self) -> None:
+        with self.recorder:
+            self.scaling.forget_clipping()
+            self.hooks.after_backward()
+
+    def open_by_hand(self) -> None:
+        self.hooks.open_by_hand()
+
+    def close_by_hand(self, counts: bool) -> None:
+        self.hooks.close_by_hand(counts)
+
+    def reset(self) -> None:
+        with self.recorder:
+            self.scaling.reset()
+            missed = not self._backward.passes
+            self._backward.reset()
+            if missed or self._latest is not self._watched:  # watch parameters that are in use
+                self._watched, held = self._latest, self.held()
+                used = [p for p, grad in zip(held, gradients_of(held), strict=True) if grad is not None]
+                self._backward.watch(used or held)
+
+    def mark(self) -> None:
+        self._backward.mark()
+
+    def busy(self) -> bool | None:
+        return self._backward.busy()
+
+    def plain_columns(self, tensors: Sequence[Any]) -> Int64s:
+        return plain_columns(tensors)
+
+    def host_tensor(self, tensor: Any) -> HostTensor:
+        return host_tensor(tensor)
+
+    def fingerprint(self, table: HostTable, tensors: Sequence[Any]) -> object:
+        return super().fingerprint(table, tensors), list(map(attrgetter("requires_grad"), tensors))
+
+    def layout(self, tensor: Any) -> Layout:
+        return layout_of(tensor)
+
+    def counters(self, parameters: list[Any]) -> Floats:
+        """Each parameter's own count of updates, or NaN."""
+        counts = first_of(self.optimizers(), parameters, ("step",))
+        if set(map(type, counts)) == {torch.Tensor}:
+            return np.fromiter(map(torch.Tensor.item, counts), np.float64, len(counts))
+        return np.array([None if count is None else number_or_none(count) for count in counts], np.float64)
+
+    def counter(self) -> int | None:
+        shared = np.array([number_or_none(group.get("step")) for group in self.param_groups()], np.float64)
+        counts = np.append(self.counters((self._latest or self.roster()).parameters), shared)
+        counts = counts[np.isfinite(counts)]
+        return int(counts.max()) if len(counts) else None
+
+    def learning_rates(self) -> list[float | None]:
+        return [number_or_none(group.get("lr")) for group in self.param_groups()]
+
+    def note(self, row: StepRow) -> Mapping[str, Any]:
+        self.scaling.note(row)
+        row.backward_passes = self._backward.passes or None
+        row.optimizer_steps = self.counter()
+        if torch.cuda.is_initialized():
+            row.device_memory_bytes = torch.cuda.memory_allocated()
+        return diagnostics_of(self.optimizers())

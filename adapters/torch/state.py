@@ -1,0 +1,125 @@
+"""Finding the tensors in an optimizer's state, however it is laid out."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, repeat
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainprobe.adapters.catalog import Catalog
+from trainprobe.adapters.torch.optimizers import attributes
+from trainprobe.core.protocols import Found, Roster, Slot
+from trainprobe.core.schema import GRAD, PARAM_POST, PARAM_PRE
+
+_NO_STATE: dict[str, Any] = {}
+_DEEPEST = 6
+_WHOLE = Slot("(optimizer)")
+_OPAQUE = (torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer, type, type(torch), str, bytes, int, float)
+_STANDARD = {"state", "param_groups", "defaults"}
+
+
+def entries(optimizers: Sequence[Any], parameters: Sequence[Any]) -> list[list[dict[str, Any]]]:
+    """For each distinct `state` mapping, its entry for each parameter."""
+    result = []
+    for state in _states(optimizers):
+        found = list(map(state.get, parameters, repeat(_NO_STATE)))  # `get`, since indexing would add an entry
+        if set(map(type, found)) != {dict}:
+            found = [dict(entry) if isinstance(entry, Mapping) else {"state": entry} for entry in found]
+        result.append(found)
+    return result
+
+
+def first_of(optimizers: Sequence[Any], parameters: Sequence[Any], keys: Sequence[str]) -> list[Any]:
+    """For each parameter, the value under the first of `keys` that its state has, or None."""
+    values: list[Any] = [None] * len(parameters)
+    for index, (found, key) in enumerate((found, key) for found in entries(optimizers, parameters) for key in keys):
+        more = list(map(dict.get, found, repeat(key)))
+        values = [b if a is None else a for a, b in zip(values, more, strict=True)] if index else more
+        if type(None) not in set(map(type, values)):
+            break
+    return values
+
+
+def find_state(optimizers: Sequence[Any], roster: Roster, catalog: Catalog) -> list[Found]:
+    whole: dict[str, Found] = {}
+    scattered: dict[str, dict[int, Any]] = {}
+
+    def add(scope: str, place: int, tensor: Any) -> None:
+        if scope in whole:
+            found = whole.pop(scope)
+            scattered[scope] = dict(enumerate(found.tensors))
+        if scattered.setdefault(scope, {}).setdefault(place, tensor) is not tensor:
+            add(f"wrapper.{scope}", place, tensor)
+
+    for found in entries(optimizers, roster.parameters):
+        for key in dict.fromkeys(chain.from_iterable(found)):
+            if key == "step":  # a counter, which is in the `steps` table
+                continue
+            scope, values = _scope(key), list(map(dict.get, found, repeat(key)))
+            if set(map(type, values)) == {torch.Tensor} and scope not in whole and scope not in scattered:
+                whole[scope] = Found(scope, np.arange(len(values)), values)
+                continue
+            for place, value in enumerate(values):
+                for path, tensor in () if value is None else _tensors_in(value, scope, 0):
+                    add(path, place, tensor)
+    for scope, owner, value in _kept_elsewhere(optimizers, roster, catalog):
+        for path, tensor in _tensors_in(value, scope, 0):
+            add(_scope(path or "state"), owner if isinstance(owner, int) else roster.other(owner), tensor)
+    partial = (Found(scope, np.array(list(held)), list(held.values())) for scope, held in scattered.items())
+    return [*whole.values(), *partial]
+
+
+def _scope(key: Any) -> str:
+    return f"state.{key}" if key in (GRAD, PARAM_PRE, PARAM_POST) else str(key)
+
+
+def _states(optimizers: Sequence[Any]) -> list[Mapping[Any, Any]]:
+    states = (getattr(optimizer, "state", None) for optimizer in optimizers)
+    return list({id(state): state for state in states if isinstance(state, Mapping)}.values())
+
+
+def _kept_elsewhere(
+    optimizers: Sequence[Any], roster: Roster, catalog: Catalog
+) -> Iterator[tuple[str, int | Slot, Any]]:
+    """State that is not under a parameter in `state`: kept for each module, for all at once, or in an attribute."""
+    places: dict[int, int] = {}
+
+    def owner(key: Any) -> int | Slot | None:
+        if isinstance(key, torch.nn.Module):
+            return catalog.module_slot(key) or next((owner(tensor) for tensor in key.parameters()), None)
+        if not places:
+            places.update({id(tensor): place for place, tensor in enumerate(roster.parameters)})
+        return places.get(id(key)) if isinstance(key, torch.Tensor) else None
+
+    for state in _states(optimizers):
+        if not set(map(type, state)) <= {torch.nn.Parameter, torch.Tensor}:
+            for key, value in list(state.items()):
+                if not isinstance(key, torch.Tensor):
+                    place = owner(key)
+                    yield ("", place, value) if place is not None else (str(key), _WHOLE, value)
+    for optimizer in optimizers:
+        listed = getattr(optimizer, "params", None) if not hasattr(optimizer, "param_groups") else None
+        for name, held in attributes(optimizer).items():
+            if name in _STANDARD or not isinstance(held, dict | list) or not held:
+                continue
+            if isinstance(held, dict) and isinstance(next(iter(held)), torch.nn.Module | torch.Tensor):
+                pairs = list(held.items())
+            elif isinstance(held, list) and isinstance(listed, list) and len(held) == len(listed):
+                pairs = [(key, value) for key, value in zip(listed, held, strict=True) if key is not value]
+            else:
+                continue
+            yield from ((name, place, value) for key, value in pairs if (place := owner(key)) is not None)
+
+
+def _tensors_in(value: Any, path: str, depth: int) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor) and not (depth and isinstance(value, torch.nn.Parameter)):
+        yield path, value
+    elif depth < _DEEPEST and not isinstance(value, _OPAQUE) and value is not None:
+        if isinstance(value, Mapping):
+            items = list(value.items())
+        else:
+            items = list(enumerate(value) if isinstance(value, Sequence) else attributes(value).items())
+        for index, (key, inner) in enumerate(items):
+            label = key if isinstance(key, str | int) else index
+            yield from _tensors_in(inner, f"{path}.{label}" if path else str(label), depth + 1)

@@ -1,0 +1,3 @@
+from trainprobe.cli.main import main
+
+main()

@@ -1,0 +1,144 @@
+"""The figures of `trainprobe summary`. The large tables are read in pieces, so memory stays small."""
+
+import contextlib
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pyarrow.compute as pc
+
+from trainprobe.analysis.run import Run
+from trainprobe.core.schema import SCHEMAS
+
+_SERIES = ("loss", "lr", "grad_norm", "grad_norm_before_clip", "loss_scale", "duration_s")
+_MOST_LOGGED = 12
+_MOST_UPDATES = 5
+
+
+@dataclass(frozen=True)
+class Series:
+    """`min`, `median` and `max` are over the finite values."""
+
+    first: float
+    last: float
+    min: float | None
+    median: float | None
+    max: float | None
+
+
+@dataclass(frozen=True)
+class OptimizerSummary:
+    optimizer: str
+    first_step: int
+    last_step: int
+    skipped: int
+    series: dict[str, Series]
+
+
+@dataclass(frozen=True)
+class Nonfinite:
+    attempt: int
+    rank: int
+    step: int
+    name: str
+    scope: str
+    nans: int
+    infs: int
+
+
+@dataclass(frozen=True)
+class Update:
+    name: str
+    vpp_stage: int
+    update_ratio: float
+
+
+@dataclass(frozen=True)
+class Summary:
+    path: str
+    attempts: int
+    ranks: list[int]
+    finished: bool
+    steps: int
+    tensors: int
+    elements: int
+    scopes: list[str]
+    rows: dict[str, int]
+    bytes_on_disk: int
+    optimizers: list[OptimizerSummary]
+    largest_updates: list[Update]
+    first_nonfinite: Nonfinite | None
+    problems: list[str]
+
+
+def summarise(run: Run) -> Summary:
+    """Counts are of the whole folder. Series are of the resumed history, on its lowest rank."""
+    steps, tensors, attempts = run.steps(), run.tensors(), run.attempts()
+    line = run.history().steps()
+    line = line[line["rank"] == line["rank"].min()]
+    stat_rows, scopes, nonfinite = _scan_stats(run, steps)
+    distinct = tensors.drop_duplicates(["vpp_stage", "name"], keep="last")
+    signal_rows = sum(piece.num_rows for piece in run._scan("signals"))
+    latest = attempts[attempts["attempt"] == attempts["attempt"].max()]
+    return Summary(
+        path=str(run.path),
+        attempts=len({*attempts["attempt"], *steps["attempt"]}),
+        ranks=sorted({*attempts["rank"].tolist(), *steps["rank"].tolist()}),
+        finished=bool(len(latest) and latest["finished"].all()),
+        steps=len(line),
+        tensors=len(distinct),
+        elements=sum(int(np.prod(shape)) for shape in distinct["shape"]),
+        scopes=scopes,
+        rows={"stats": stat_rows, "signals": signal_rows, "steps": len(steps), "tensors": len(tensors)},
+        bytes_on_disk=_bytes_on_disk(run),
+        optimizers=[_optimizer(str(name), rows) for name, rows in line.groupby("optimizer", sort=False)],
+        largest_updates=_largest_updates(run, line),
+        first_nonfinite=nonfinite,
+        problems=run.problems,
+    )
+
+
+def _scan_stats(run: Run, steps: pd.DataFrame) -> tuple[int, list[str], Nonfinite | None]:
+    keys = ["attempt", "rank", "optimizer", "step"]
+    skipped = set(steps.loc[steps["skipped"].astype(bool), keys].itertuples(index=False, name=None))
+    count, scopes, first = 0, dict[str, None](), None
+    for piece in run._scan("stats"):
+        count += piece.num_rows
+        scopes |= dict.fromkeys(pc.unique(piece["scope"]).to_pylist())
+        bad = piece.filter(pc.greater(pc.add(piece["nans"], piece["infs"]), 0))
+        rows = (row for batch in bad.to_batches(64) for row in batch.to_pylist())
+        row = next((row for row in rows if tuple(row[key] for key in keys) not in skipped), None)
+        if row is not None and (first is None or (row["attempt"], row["step"]) < (first.attempt, first.step)):
+            first = Nonfinite(**{key: row[key] for key in Nonfinite.__annotations__})
+    return count, list(scopes), first
+
+
+def _optimizer(name: str, rows: pd.DataFrame) -> OptimizerSummary:
+    logged = [column for column in rows if column not in (*SCHEMAS["steps"].names, "rank")][:_MOST_LOGGED]
+    series = {}
+    for column in (*_SERIES, *logged):
+        values = rows[column].dropna().to_numpy(float)
+        finite = values[np.isfinite(values)]
+        if len(values):
+            spread = np.quantile(finite, [0, 0.5, 1]).tolist() if len(finite) else [None] * 3
+            series[str(column)] = Series(float(values[0]), float(values[-1]), *spread)
+    return OptimizerSummary(name, int(rows["step"].min()), int(rows["step"].max()), int(rows["skipped"].sum()), series)
+
+
+def _largest_updates(run: Run, line: pd.DataFrame) -> list[Update]:
+    made = line[~line["skipped"].astype(bool)]
+    if made.empty:
+        return []
+    last = made.iloc[-1]
+    signals = run.signals(steps=int(last["step"]), rank=int(last["rank"]), attempt=int(last["attempt"]))
+    signals = signals[signals["optimizer"] == last["optimizer"]].dropna(subset="update_ratio")
+    top = signals.nlargest(_MOST_UPDATES, "update_ratio")
+    return [Update(*row) for row in zip(*(top[key].tolist() for key in Update.__annotations__), strict=True)]
+
+
+def _bytes_on_disk(run: Run) -> int:
+    total = 0
+    for path in run.path.rglob("*"):
+        with contextlib.suppress(OSError):  # a live run renames files
+            total += path.stat().st_size if path.is_file() else 0
+    return total

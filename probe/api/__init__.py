@@ -1,0 +1,1 @@
+"""Starting a probe: `attach`, and the automatic one of `trainprobe run`."""

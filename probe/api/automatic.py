@@ -1,0 +1,69 @@
+"""The probe of `trainprobe run`: each optimizer joins it when it is first about to step."""
+
+import functools
+import os
+import threading
+import weakref
+from typing import Any
+
+from trainprobe.adapters import triggers
+from trainprobe.core.errors import describe, warn
+from trainprobe.core.settings import Settings
+
+
+class _Automatic:
+    """One for each process. Nothing heavy is imported, and no file is made, until an optimizer steps."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._lock = threading.RLock()
+        self._seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._recorded: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._session: Any = None
+        self._count = 0
+
+    def notice(self, framework: str, optimizer: Any) -> None:
+        if id(optimizer) not in self._seen:
+            with self._lock:
+                self._seen[id(optimizer)] = optimizer
+                try:
+                    self._follow(framework, optimizer)
+                except Exception as error:
+                    if self._settings.strict:
+                        raise
+                    warn(f"a {type(optimizer).__name__} is not recorded: {describe(error)}")
+
+    def _follow(self, name: str, optimizer: Any) -> None:
+        from trainprobe.adapters.catalog import Catalog
+        from trainprobe.adapters.discovery import discover
+        from trainprobe.adapters.framework import framework_named
+        from trainprobe.api.probe import open_session
+        from trainprobe.core.filters import check_filters
+
+        framework = framework_named(name)
+        members = framework.members_of(optimizer)
+        if any(id(one) in self._seen for one in members if one is not optimizer):
+            return  # it wraps one that is being recorded
+        self._seen.update({id(one): one for one in members})
+        model, elsewhere = discover(framework, optimizer)
+        catalog = Catalog(
+            framework, model, elsewhere | (set(self._recorded) - set(map(id, framework.held_by(optimizer))))
+        )
+        source = framework.source(optimizer, str(self._count), catalog, self._settings)
+        self._recorded.update({id(tensor): tensor for tensor in source.roster().parameters})
+        if not self._count:
+            self._session = open_session(self._settings, [], stays_open=True)
+        self._count += 1
+        if self._session is not None and self._session.active:
+            check_filters(self._settings, [source], may_raise=False)
+            self._session.add(source)
+
+
+@functools.cache
+def _for_process(pid: int, settings: Settings) -> _Automatic:
+    return _Automatic(settings)
+
+
+def watch(framework: str, given: dict[str, Any]) -> None:
+    settings = Settings.of(given)
+    triggers.install(framework, lambda optimizer: _for_process(os.getpid(), settings).notice(framework, optimizer))

@@ -1,0 +1,1 @@
+"""The `trainprobe` command. Each subcommand is thin: it parses, calls the library, and prints."""

@@ -1,0 +1,57 @@
+"""`trainprobe demo`."""
+
+import enum
+import importlib
+import importlib.util
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from trainprobe.cli import output
+from trainprobe.cli.summary import summary
+from trainprobe.core.errors import SettingsError
+from trainprobe.core.settings import Settings
+
+
+class FrameworkName(str, enum.Enum):
+    torch = "torch"
+    mindspore = "mindspore"
+
+
+def demo(
+    out: Annotated[Path, typer.Option(help="The folder to record into.")] = Path("runs/demo"),
+    framework: Annotated[
+        FrameworkName | None, typer.Option(case_sensitive=False, help="By default, the first that is installed.")
+    ] = None,
+    steps: Annotated[int, typer.Option(min=1, help="How many steps to train.")] = 200,
+) -> None:
+    """Train a small transformer on Python's own documentation, record it, and show the summary."""
+    from trainprobe.adapters.demo import Corpus
+    from trainprobe.api.probe import attach
+
+    Settings.of(None, {"out": out})
+    wanted = [framework.value] if framework else [name.value for name in FrameworkName]
+    name = next((name for name in wanted if importlib.util.find_spec(name)), None)
+    if name is None:
+        raise SettingsError(f"the demo needs {' or '.join(wanted)}: install trainprobe with its [{wanted[0]}] extra")
+    screen = output.console(stderr=True)
+    corpus = Corpus()
+    screen.print(f"Training on {name}, with {len(corpus.tokens):,} characters of Python's documentation.")
+    screen.print("The first start on a machine compiles the kernel, which takes some seconds.")
+    training = importlib.import_module(f"trainprobe.adapters.{name}.demo").Training(corpus.alphabet)
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    with (
+        attach(training.model, training.optimizer, out=out) as probe,
+        Progress(*columns, console=screen, disable=not screen.is_terminal) as progress,
+    ):
+        task = progress.add_task("", total=steps)
+        for step in range(1, steps + 1):
+            loss = training.step(*corpus.batch())
+            probe.log(loss=loss)
+            progress.update(task, advance=1, description=f"loss {loss:.3f}")
+            if not screen.is_terminal and step % max(steps // 10, 1) == 0:
+                screen.print(f"step {step}/{steps}  loss {loss:.3f}")
+    screen.print()
+    summary(out)

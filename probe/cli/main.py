@@ -1,0 +1,48 @@
+"""The command's entry point, and the one place where errors become a message and an exit code."""
+
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+from trainprobe import __version__
+from trainprobe.cli import demo, run, summary
+from trainprobe.core.errors import RecordingWarning, RunError, SettingsError, printable
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(demo.demo)
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command()(summary.summary)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"trainprobe {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """A flight recorder for neural-network training."""
+
+
+def main() -> None:
+    show_others = warnings.showwarning
+
+    def show(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
+        if issubclass(category, RecordingWarning):
+            print(f"warning: {message}", file=sys.stderr)
+        else:
+            show_others(message, category, *args, **kwargs)
+
+    warnings.showwarning = show
+    if hasattr(sys.stdout, "reconfigure"):  # a name may hold characters that the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="trainprobe")
+    except (RunError, SettingsError) as error:
+        print(f"error: {printable(error)}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,71 @@
+"""`trainprobe run`."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trainprobe.api import startup
+from trainprobe.core.errors import SettingsError, printable
+from trainprobe.core.settings import Settings
+from trainprobe.exporters.layout import default_folder, require_writable
+
+Many = list[str] | None
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="The script and its arguments.")],
+    module: Annotated[bool, typer.Option("-m", help="SCRIPT is the name of a module.")] = False,
+    out: Annotated[str | None, typer.Option(help="The folder to record into.")] = None,
+    config: Annotated[Path | None, typer.Option(help="A TOML or JSON file of settings. Options win over it.")] = None,
+    format: Annotated[Many, typer.Option(help="parquet, csv, or both.")] = None,
+    monitors: Annotated[Many, typer.Option(help="Some of param, optimizer and grad.")] = None,
+    include: Annotated[Many, typer.Option(help="Record only names that match this glob. May be repeated.")] = None,
+    exclude: Annotated[Many, typer.Option(help="Leave out names that match this glob. May be repeated.")] = None,
+    start: Annotated[int | None, typer.Option(help="The first step to record.")] = None,
+    stop: Annotated[int | None, typer.Option(help="The step before which to stop.")] = None,
+    every: Annotated[int | None, typer.Option(help="Record one step in this many.")] = None,
+    ranks: Annotated[Many, typer.Option(help="The ranks that record, such as 0,4.")] = None,
+    first_step: Annotated[int | None, typer.Option(help="The number of the first step.")] = None,
+    accumulation_steps: Annotated[int | None, typer.Option(help="Backward passes meant for each step.")] = None,
+    exact: Annotated[bool | None, typer.Option("--exact", help="Work out signals from every element.")] = None,
+    strict: Annotated[bool | None, typer.Option("--strict", help="Raise when recording fails.")] = None,
+) -> None:
+    """Run a training script, unchanged, and record each optimizer that steps in it."""
+    given = {name: value for name, value in locals().items() if name not in ("command", "module", "config")}
+    given |= {
+        "format": _split(format),
+        "monitors": _split(monitors),
+        "include": include or None,
+        "exclude": exclude or None,
+    }
+    given["ranks"] = [int(rank) if rank.isdecimal() else rank for rank in _split(ranks) or ()] or None
+    settings = Settings.of(config, given)
+    if not module and not os.path.exists(command[0]):
+        hint = (
+            "give the script alone, without the interpreter"
+            if command[0].startswith("python")
+            else "use -m for a module"
+        )
+        raise SettingsError(f"there is no script {command[0]}: {hint}")
+    folder = settings.out or default_folder()
+    require_writable(folder)
+    print(f"trainprobe: recording to {printable(folder)}", file=sys.stderr, flush=True)
+    paths = [str(Path(startup.__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(paths),
+        "TRAINPROBE_RUN": json.dumps(settings.as_json() | {"out": str(folder)}),
+        "TRAINPROBE_RUN_PID": str(os.getpid()),
+    }
+    arguments = [sys.executable, *(["-m"] if module else []), *command]
+    if sys.platform == "win32":
+        raise typer.Exit(subprocess.call(arguments, env=environment))
+    os.execve(sys.executable, arguments, environment)  # the script takes this process over, signals and exit code
+
+
+def _split(values: Many) -> Many:
+    return [part.strip() for value in values or () for part in value.split(",")] or None

@@ -1,0 +1,68 @@
+"""`trainprobe summary`."""
+
+import warnings
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.filesize import decimal
+from rich.text import Text
+
+from trainprobe.cli import output
+from trainprobe.core.errors import RecordingWarning, printable
+
+if TYPE_CHECKING:
+    from trainprobe.analysis.summary import Summary
+
+
+def summary(
+    run: Annotated[Path, typer.Argument(help="The run's folder.", metavar="RUN")],
+    json: Annotated[bool, typer.Option("--json", help="Print for machines.")] = False,
+) -> None:
+    """Show what a run holds and how its training went."""
+    from trainprobe.analysis.run import load
+    from trainprobe.analysis.summary import summarise
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RecordingWarning)  # the summary lists the problems itself
+        data = summarise(load(run))
+    if json:
+        output.print_json(asdict(data))
+    else:
+        _show(data)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _show(data: "Summary") -> None:
+    screen = output.console()
+    state = "finished" if data.finished else "still running, or ended without stop()"
+    screen.print(Text(printable(data.path), "bold"), soft_wrap=True)
+    screen.print(f"{_count(data.attempts, 'attempt')}, {_count(len(data.ranks), 'rank')}; {state}")
+    screen.print(
+        f"{_count(data.steps, 'step')} of {_count(data.tensors, 'tensor')} with {_count(data.elements, 'element')}; "
+        f"{_count(sum(data.rows.values()), 'row')} in {decimal(data.bytes_on_disk)}"
+    )
+    screen.print(printable(f"scopes: {', '.join(data.scopes) or 'none'}"))
+    for one in data.optimizers:
+        skipped = f", {one.skipped:,} skipped" if one.skipped else ""
+        title = printable(f"optimizer {one.optimizer}: steps {one.first_step:,} to {one.last_step:,}{skipped}")
+        rows = [(key, *vars(values).values()) for key, values in one.series.items()]
+        screen.print("", output.table(title, ["", "first", "last", "min", "median", "max"], rows))
+    if data.largest_updates:
+        rows = [
+            (f"{one.name} (stage {one.vpp_stage})" if one.vpp_stage else one.name, one.update_ratio)
+            for one in data.largest_updates
+        ]
+        screen.print("", output.table("largest updates in the last step", ["tensor", "update_ratio"], rows))
+    screen.print()
+    if (first := data.first_nonfinite) is not None:
+        where = f"step {first.step:,}, {first.scope} of {first.name} (attempt {first.attempt}, rank {first.rank})"
+        screen.print(printable(f"first NaN or Inf: {where}: {first.nans:,} NaN, {first.infs:,} Inf"), style="red")
+    elif data.rows["stats"]:
+        screen.print("no NaN or Inf in any recorded tensor, outside skipped steps")
+    for problem in data.problems:
+        screen.print(printable(f"problem: {problem}"), style="yellow")

@@ -1,0 +1,67 @@
+"""`make bench [ONLY=word]`: runs the cases whose section or label has that word, and prints Markdown tables."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+PEERS = ["torch ops", "msprobe", "wandb"]
+SECTIONS = {
+    "speed: added CPU time, as a multiple of the floor": {
+        "torch wide fp32": ("speed", "torch", "wide", "float32", 1, False, PEERS),
+        "torch wide bf16": ("speed", "torch", "wide", "bfloat16", 1, False, PEERS),
+        "torch deep fp32": ("speed", "torch", "deep", "float32", 1, False, PEERS),
+        "mindspore wide fp32": ("speed", "mindspore", "wide", "float32", 1, False, PEERS[:2]),
+        "mindspore deep fp32": ("speed", "mindspore", "deep", "float32", 1, False, PEERS[:2]),
+    },
+    "variants: the same with other settings": {
+        "wide, options": ("speed", "torch", "wide", "float32", 1, False, ["csv", "exact", "unscheduled"]),
+        "deep, options": ("speed", "torch", "deep", "float32", 1, False, ["csv", "exact", "unscheduled"]),
+        "wide, clipped": ("speed", "torch", "wide", "float32", 1, True),
+        "deep, clipped": ("speed", "torch", "deep", "float32", 1, True),
+        "wide, 2 threads": ("speed", "torch", "wide", "float32", 2),
+    },
+    "share of a whole step of 4,096 tokens": {size: ("whole_step", size) for size in ("wide", "deep")},
+    "memory and disk": {size: ("memory", size) for size in ("wide", "deep")},
+    "long run": {"100,000 steps": ("long_run",)},
+}
+LIMITS = {"trainprobe": 2.0, "added %": 1.0, "bytes a row": 32}
+
+
+def measure(case):
+    threads = case[4] if case[0] == "speed" else 1
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, __file__, "--case", json.dumps(case)]
+        environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(f"{case} failed:\n{done.stderr[-3000:]}")
+        return json.loads(Path(folder, "result.json").read_text())
+
+
+def main(word=""):
+    missed = []
+    for title, cases in SECTIONS.items():
+        rows = {label: measure(case) for label, case in cases.items() if word in f"{title} {label}"}
+        columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+        if rows:
+            print(f"\n### {title}\n\n| | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
+        for label, row in rows.items():
+            cells = (f"{row[column]:.3g}" if column in row else "" for column in columns)
+            print(f"| {label} | {' | '.join(cells)} |", flush=True)
+            limits = LIMITS | {"recording MB": row.get("allowed MB")}
+            missed += [f"{label}: {key}" for key in row.keys() & limits.keys() if row[key] > limits[key]]
+    if missed:
+        sys.exit(f"over the limit: {'; '.join(missed)}")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--case"]:
+        import cases
+
+        name, *arguments = json.loads(sys.argv[2])
+        Path("result.json").write_text(json.dumps(getattr(cases, name)(*arguments)))
+    else:
+        main(*sys.argv[1:])

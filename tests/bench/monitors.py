@@ -1,0 +1,86 @@
+"""Each monitor under test, as a context in which a workload's steps are recorded. It yields the step to run."""
+
+import contextlib
+import json
+import os
+
+import torch
+
+import trainprobe
+
+
+@contextlib.contextmanager
+def nothing(workload, folder):
+    yield workload.step
+
+
+def probe_with(**settings):
+    @contextlib.contextmanager
+    def probe(workload, folder):
+        with trainprobe.attach(workload.model, workload.optimizer, out=folder, strict=True, **settings):
+            yield workload.step
+
+    return probe
+
+
+@contextlib.contextmanager
+def torch_ops(workload, folder):
+    """The same statistics from separate operations, with no checksum, signals or file."""
+    tensors = workload.tensors()
+
+    def step():
+        workload.step()
+        for t in tensors:
+            t.aminmax(), t.sum(), torch.linalg.vector_norm(t), t.count_nonzero()
+
+    yield step
+
+
+@contextlib.contextmanager
+def msprobe(workload, folder):
+    from msprobe.core.monitor_v2.trainer import TrainerMonitorV2
+
+    on = {"enabled": True, "ops": ["min", "max", "mean", "norm", "nans"]}
+    framework = "pytorch" if isinstance(workload.model, torch.nn.Module) else "mindspore"
+    monitors = {"param": on, "optimizer": on, "weight_grad": on}
+    config = folder / "config.json"
+    config.write_text(json.dumps({"framework": framework, "output_dir": str(folder / "out"), "monitors": monitors}))
+    monitor = TrainerMonitorV2(str(config))
+    monitor.start(model=workload.model, optimizer=workload.optimizer)
+
+    def step():
+        workload.step()
+        monitor.step()
+
+    yield step
+    monitor.stop()
+    assert any(folder.rglob("*.csv")), "msprobe wrote nothing"
+
+
+@contextlib.contextmanager
+def wandb_watch(workload, folder):
+    """Parameters and gradients only: it does not see optimizer state. Its helper process is not counted."""
+    os.environ |= {"WANDB_MODE": "offline", "WANDB_SILENT": "true", "WANDB_ERROR_REPORTING": "false"}
+    import wandb
+
+    run = wandb.init(mode="offline", dir=folder)
+    run.watch(workload.model, log="all", log_freq=1)
+
+    def step():
+        workload.step()
+        run.log({})
+
+    yield step
+    run.unwatch()
+    run.finish()
+
+
+MONITORS = {
+    "trainprobe": probe_with(),
+    "csv": probe_with(format="csv"),
+    "exact": probe_with(exact=True),
+    "unscheduled": probe_with(start=10**9),
+    "torch ops": torch_ops,
+    "msprobe": msprobe,
+    "wandb": wandb_watch,
+}
