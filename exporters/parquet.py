@@ -46,12 +46,12 @@ class ParquetExporter:
     def _open(self, schema: pa.Schema) -> pq.ParquetWriter:
         # Floats hold 24 significant bits or fewer, so split into byte streams they compress to half.
         floats = [field.name for field in schema if pa.types.is_floating(field.type)]
-        noise = [name for name in schema.names if name.startswith("checksum")]
-        plain = [field.name for field in schema if not pa.types.is_nested(field.type)]
+        texts = [field.name for field in schema if pa.types.is_dictionary(field.type) or pa.types.is_string(field.type)]
+        counts = [field.name for field in schema if pa.types.is_integer(field.type) and "checksum" not in field.name]
         writer = pq.ParquetWriter(
             pa.PythonFile(self._file, "w"),
             schema,
-            use_dictionary=[name for name in plain if name not in floats + noise],
+            use_dictionary=texts + counts,
             use_byte_stream_split=floats,
             compression="zstd",
             compression_level=1,

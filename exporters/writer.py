@@ -19,7 +19,7 @@ from trainprobe.exporters.layout import unwritable
 from trainprobe.exporters.resume import EarlierSteps
 from trainprobe.exporters.store import REMOVED, Store
 
-INTERVAL_S = 0.25
+INTERVAL_S = 0.4
 QUEUE_BYTES = 16 << 20
 PATIENCE_S = 10.0  # how long `close` waits for a thread that makes no progress
 _FRAME_BYTES = 2 << 20

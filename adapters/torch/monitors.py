@@ -63,7 +63,7 @@ class TorchOptimizerMonitor(_TorchMonitor, OptimizerMonitor):
         inner = {id(p): group for one in source.inner() for group in own_groups(one) for p in group["params"][:1]}
         groups = [{**group, **inner.get(id(next(iter(group["params"]), None)), {})} for group in source.param_groups()]
         beta1, beta2, eps, shared_step = np.array([*map(_constants, groups), [None] * 4], np.float64)[roster.groups].T
-        steps = source.counters(roster.parameters)
+        steps = source.last_counters
         steps = np.where(np.isnan(steps) | np.isinf(shared_step), shared_step, steps)
         with np.errstate(all="ignore"):
             return np.array([1 - beta1**steps, 1 - beta2**steps, eps])

@@ -46,6 +46,7 @@ class TorchSource(HostSource):
         self._backward = BackwardWatch(self._on_backward)
         self._watched: Roster | None = None
         self._latest: Roster | None = None
+        self.last_counters: Floats = np.empty(0)  # as `note` read them, just before the monitors are asked
         self.enrol()
 
     def inner(self) -> list[Any]:
@@ -122,7 +123,7 @@ class TorchSource(HostSource):
     def layout(self, tensor: Any) -> Layout:
         return layout_of(tensor)
 
-    def counters(self, parameters: list[Any]) -> Floats:
+    def _counters(self, parameters: list[Any]) -> Floats:
         """Each parameter's own count of updates, or NaN."""
         counts = first_of(self.optimizers(), parameters, ("step",))
         if set(map(type, counts)) == {torch.Tensor}:
@@ -131,7 +132,8 @@ class TorchSource(HostSource):
 
     def counter(self) -> int | None:
         shared = np.array([number_or_none(group.get("step")) for group in self.param_groups()], np.float64)
-        counts = np.append(self.counters((self._latest or self.roster()).parameters), shared)
+        self.last_counters = self._counters((self._latest or self.roster()).parameters)
+        counts = np.append(self.last_counters, shared)
         counts = counts[np.isfinite(counts)]
         return int(counts.max()) if len(counts) else None
 

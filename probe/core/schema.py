@@ -3,6 +3,7 @@
 `rank` is in none of these schemas, since on disk it is the name of a folder.
 """
 
+import numpy as np
 import pyarrow as pa
 
 FORMAT_VERSION = 1
@@ -71,7 +72,11 @@ SCHEMAS = {
 
 
 def with_rank(table: pa.Table, rank: int) -> pa.Table:
-    return table.add_column(1, "rank", pa.repeat(pa.scalar(rank, pa.int32()), table.num_rows))
+    ranks = pa.py_buffer(np.full(table.num_rows, rank, np.int32))  # pyarrow.array would import pandas
+    column = pa.Array.from_buffers(pa.int32(), table.num_rows, [None, ranks])
+    return pa.Table.from_arrays(
+        [table.column(0), column, *table.columns[1:]], schema=table.schema.insert(1, pa.field("rank", pa.int32()))
+    )
 
 
 def conform(table: pa.Table, name: str) -> pa.Table:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.core.runtime import rtsys
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -59,7 +60,10 @@ class _Forgiving:
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
-            return self._cache.load_overload(signature, context)
+            # The public method first imports the whole compiler, which takes 0.6 s and 50 MB. Loading machine
+            # code needs only the runtime's symbols.
+            rtsys.initialize(context)
+            return self._cache._load_overload(signature, context)
         except Exception:  # noqa: BLE001 - unpickling damaged bytes can raise anything
             with contextlib.suppress(OSError):
                 self._cache.flush()

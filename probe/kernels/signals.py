@@ -3,7 +3,8 @@
 They read a sample of each large tensor: the tensor is cut into equal stretches, and one run of RUN
 neighbours is taken from each, at a place that depends on the element count alone. Runs, since memory is
 fetched by the cache line; scattered places, since a fixed stride would see the same few columns of a matrix.
-A complex element counts as its two parts. Results are NaN where nothing could be measured.
+A batch of fp32 or bf16 is first worked in float32, and again in float64 only if that overflowed, underflowed
+or met a NaN. A complex element counts as its two parts. Results are NaN where nothing could be measured.
 """
 
 import math
@@ -14,12 +15,12 @@ import numpy as np
 from trainprobe.kernels import elements, simd
 from trainprobe.kernels import table as t
 from trainprobe.kernels.checksum import splitmix
-from trainprobe.kernels.jit import entry, helper, i32, i64, reduction
+from trainprobe.kernels.jit import entry, f64, helper, i32, i64, reduction
 
 SAMPLE = 4096
 RUN = 16
 _RUNS = SAMPLE // RUN
-_BATCH = 512
+_BATCH = 1024
 _BATCH_BYTES = 16 * _BATCH
 _FAR = 2.0**600
 
@@ -63,6 +64,30 @@ def _fetch(tensor: tuple[int, int, int, int], exact: bool, start: int, count: in
 def _values(tensor: tuple[int, int, int, int], exact: bool, start: int, count: int, target: int) -> int:
     staging = simd.scratch(_BATCH_BYTES)
     return elements.decode(_fetch(tensor, exact, start, count, staging), tensor[2], count, target)
+
+
+@helper
+def _is_single(kind: int) -> bool:
+    return kind == t.F32 or kind == t.BF16
+
+
+@helper
+def _singles(address: int, kind: int, count: int, target: int) -> Any:
+    """Elements of fp32 in place, or those of bf16 widened into `target`."""
+    if kind == t.BF16:
+        for i in range(count):
+            simd.pointer(target, np.uint32)[i] = simd.pointer(address, np.uint16)[i] << 16
+    return simd.pointer(target if kind == t.BF16 else address, np.float32)
+
+
+@helper
+def _fetch_singles(tensor: tuple[int, int, int, int], exact: bool, start: int, count: int, target: int) -> Any:
+    return _singles(_fetch(tensor, exact, start, count, target + 4 * _BATCH), tensor[2], count, target)
+
+
+@helper
+def _is_sound(squares: float) -> bool:
+    return 1e-25 < squares < 1e37
 
 
 @entry
@@ -110,6 +135,15 @@ def _squared_change(before: Any, after: Any, count: int, scale: float) -> tuple[
     return squares, finite
 
 
+@reduction
+def _single_squared_change(before: Any, after: Any, count: int) -> float:
+    squares = np.float32(0)
+    for i in range(count):
+        change = after[i] - before[i]
+        squares += change * change
+    return f64(squares)
+
+
 @entry
 def update(columns: Any, layouts: Any, exact: bool, samples: Any, out: Any) -> None:
     """Compare each tensor with its kept sample. The rows of `out` are the update's norm and `unmoved`."""
@@ -120,12 +154,19 @@ def update(columns: Any, layouts: Any, exact: bool, samples: Any, out: Any) -> N
         _, numel, kind, _ = tensor
         comparable = samples[t.NUMEL, index] == numel and samples[t.KIND, index] == kind
         size, sampled = t.ITEM_SIZE[kind], _sampled(numel, exact) if comparable else 0
-        norm, finite, unmoved = 0.0, 0, 0
+        norm, single_squares, finite, unmoved = 0.0, 0.0, 0, 0
         for start in range(0, sampled, _BATCH):
             count = min(_BATCH, sampled - start)
             kept = samples[t.ADDRESS, index] + start * size
             now = _fetch(tensor, exact, start, count, staging)
             unmoved += _same_bits(kept, now, size, count)
+            if _is_single(kind):
+                was, becomes = _singles(kept, kind, count, before), _singles(now, kind, count, after)
+                squares = _single_squared_change(was, becomes, count)
+                if _is_sound(squares):
+                    single_squares += squares
+                    finite += count
+                    continue
             elements.decode(kept, kind, count, before)
             parts = elements.decode(now, kind, count, after)
             scale = 1.0
@@ -133,21 +174,22 @@ def update(columns: Any, layouts: Any, exact: bool, samples: Any, out: Any) -> N
             if size >= 8 and not 1e-200 < squares < 1e200:
                 scale = _FAR if squares < 1 else 1 / _FAR
                 squares, usable = _squared_change(old, new, parts, scale)
-            norm = math.hypot(norm, math.sqrt(squares) / scale) if start else math.sqrt(squares) / scale
+            norm = math.hypot(norm, math.sqrt(squares) / scale)
             finite += usable
+        norm = math.hypot(norm, math.sqrt(single_squares))
         out[0, index] = norm * math.sqrt(numel / sampled) if finite else math.nan
         out[1, index] = unmoved / sampled
 
 
 @helper
-def _count_signs(first: Any, second: Any, count: int) -> tuple[int, int]:
-    signed = agreeing = 0
+def _count_signs(first: Any, second: Any, count: int, zero: Any, infinity: Any) -> tuple[int, int]:
+    signed = agreeing = i32(0)
     for i in range(count):
         one, other = abs(first[i]), abs(second[i])
-        usable = (one > 0) & (one < math.inf) & (other > 0) & (other < math.inf)
-        signed += usable
-        agreeing += usable & ((first[i] > 0) == (second[i] > 0))
-    return signed, agreeing
+        usable = (one > zero) & (one < infinity) & (other > zero) & (other < infinity)
+        signed = i32(signed + usable)
+        agreeing = i32(agreeing + (usable & ((first[i] > zero) == (second[i] > zero))))
+    return i64(signed), i64(agreeing)
 
 
 @helper
@@ -168,9 +210,14 @@ def agreement(
         signed = agreeing = 0
         for start in range(0, sampled, _BATCH):
             count = min(_BATCH, sampled - start)
-            _values(gradient, exact, start, count, first)
-            parts = _values(momentum, exact, start, count, second)
-            counts = _count_signs(simd.pointer(first, np.float64), simd.pointer(second, np.float64), parts)
+            if _is_single(gradient[2]) and _is_single(momentum[2]):
+                ours = _fetch_singles(gradient, exact, start, count, first)
+                theirs = _fetch_singles(momentum, exact, start, count, second)
+                counts = _count_signs(ours, theirs, count, np.float32(0), np.float32(math.inf))
+            else:
+                _values(gradient, exact, start, count, first)
+                parts = _values(momentum, exact, start, count, second)
+                counts = _count_signs(simd.pointer(first, np.float64), simd.pointer(second, np.float64), parts, 0.0, math.inf)
             signed += counts[0]
             agreeing += counts[1]
         out[index] = agreeing / signed
@@ -194,6 +241,18 @@ def _adam_sums(
     return update_squares, updates, gradient_squares, gradients
 
 
+@reduction
+def _single_adam_sums(g: Any, m: Any, v: Any, count: int, v_scale: Any, eps: Any) -> tuple[float, float]:
+    update_squares = gradient_squares = roots = np.float32(0)
+    for i in range(count):
+        root = np.sqrt(v[i] * v_scale)
+        step, ratio = m[i] / (root + eps), g[i] / (eps if root < eps else root)
+        update_squares += step * step
+        gradient_squares += ratio * ratio
+        roots += root
+    return (f64(update_squares), f64(gradient_squares)) if roots < math.inf else (math.nan, math.nan)
+
+
 @entry
 def adam(tables: Any, divisor: float, constants: Any, exact: bool, out: Any) -> None:
     """The RMS of Adam's update and of the gradient over its root second moment, as the rows of `out`.
@@ -209,23 +268,31 @@ def adam(tables: Any, divisor: float, constants: Any, exact: bool, out: Any) -> 
         second = elements.locate(seconds, second_layouts, index)
         sampled = _sampled(first[1], exact) if _alike(first, second) and _alike(first, gradient) else 0
         g_scale = 1 / divisor if gradient[2] == t.F32 or gradient[2] == t.F64 else 1.0
+        m_scale, v_scale, eps = 1 / constants[0, index], 1 / constants[1, index], constants[2, index]
+        # With a smaller epsilon, a second moment that float32 flushes to zero would matter.
+        single = _is_single(gradient[2]) and _is_single(first[2]) and _is_single(second[2]) and eps >= 1e-12
         update_squares = gradient_squares = 0.0
         update_count = gradient_count = 0
         for start in range(0, sampled, _BATCH):
             count = min(_BATCH, sampled - start)
-            _values(gradient, exact, start, count, g)
-            _values(first, exact, start, count, m)
-            parts = _values(second, exact, start, count, v)
-            sums = _adam_sums(
-                simd.pointer(g, np.float64),
-                simd.pointer(m, np.float64),
-                simd.pointer(v, np.float64),
-                parts,
-                g_scale,
-                1 / constants[0, index],
-                1 / constants[1, index],
-                constants[2, index],
-            )
+            quick = math.nan, math.nan
+            if single:
+                quick = _single_adam_sums(
+                    _fetch_singles(gradient, exact, start, count, g),
+                    _fetch_singles(first, exact, start, count, m),
+                    _fetch_singles(second, exact, start, count, v),
+                    count,
+                    np.float32(v_scale),
+                    np.float32(eps),
+                )
+            if _is_sound(quick[0]) and _is_sound(quick[1]):
+                sums = quick[0] * m_scale * m_scale, count, quick[1] * g_scale * g_scale, count
+            else:
+                _values(gradient, exact, start, count, g)
+                _values(first, exact, start, count, m)
+                parts = _values(second, exact, start, count, v)
+                gs, ms, vs = simd.pointer(g, np.float64), simd.pointer(m, np.float64), simd.pointer(v, np.float64)
+                sums = _adam_sums(gs, ms, vs, parts, g_scale, m_scale, v_scale, eps)
             update_squares += sums[0]
             update_count += sums[1]
             gradient_squares += sums[2]

@@ -43,8 +43,8 @@ def measure(case):
 
 def main(word=""):
     missed = []
-    for title, cases in SECTIONS.items():
-        rows = {label: measure(case) for label, case in cases.items() if word in f"{title} {label}"}
+    for title, section in SECTIONS.items():
+        rows = {label: measure(case) for label, case in section.items() if word in f"{title} {label}"}
         columns = list(dict.fromkeys(column for row in rows.values() for column in row))
         if rows:
             print(f"\n### {title}\n\n| | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
