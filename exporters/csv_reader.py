@@ -108,7 +108,8 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
 
 def _rows(lines: list[str], header: int, separator: str) -> Iterator[tuple[int, list[str], bool]]:
     """Each row that is not blank, with its line and whether the file ends in it without a line break."""
-    reader = csv.reader(lines[header:], delimiter=separator, skipinitialspace=True)
+    padded = f"{separator} " in lines[header - 1]  # else a leading space is part of a name
+    reader = csv.reader(lines[header:], delimiter=separator, skipinitialspace=padded)
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):

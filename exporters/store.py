@@ -64,6 +64,7 @@ class Store:
         spans = [self._spans.pop(number, {}) for number in numbers]
         for optimizer, (first, last) in (item for span in spans for item in span.items()):
             self.manifest.gaps.add(Gap(optimizer, first, last, REMOVED))
+            self._open = [(r, state) for r, state in self._open if r.optimizer != optimizer or r.step != last]
         if everything:
             self.manifest.parts.clear()
             self._manifest_is_stale = True

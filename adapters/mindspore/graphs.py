@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import mindspore as ms
 from mindspore import ops
 from mindspore.common.initializer import initializer
+from mindspore.graph._utils.pijit_context import PIJitCaptureContext
 from mindspore.graph.api import _CellGraphExecutor, _JitExecutor
 
 from trainprobe.adapters.patch import intercept
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from trainprobe.adapters.mindspore.source import MindSporeSource
 
 _TOO_EARLY = "the graph was compiled before attach(); attach before the first step"
+_BYTECODE = "jit(capture_mode='bytecode') hides gradients; the default capture mode does not"
 _SEVERAL = "one call of a graph made several updates, as in dataset sink mode"
 
 
@@ -67,6 +69,15 @@ def _hook_for(side: _Side, copies_gradients: bool) -> Callable[..., Any]:
     return hook
 
 
+class _Call(threading.local):
+    """The compiled call that this thread is in."""
+
+    open = False
+    compiling = False
+    capture: Any = None
+    begun: tuple[str, tuple[int, int], int] | None = None
+
+
 class GraphWatch:
     def __init__(self, source: "MindSporeSource", copies_gradients: bool) -> None:
         self._source = source
@@ -75,38 +86,73 @@ class GraphWatch:
         self._key = f"trainprobe.{id(self)}"
         self._hooked: dict[str, bool] = {}  # the graphs that make a step, and whether the hook is in them
         self._idle: set[str] = set()
-        self._call = threading.local()
+        self._call = _Call()
 
     def install(self, undo: ExitStack) -> None:
         undo.callback(intercept(_JitExecutor, "__call__", self._around_call))
         undo.callback(intercept(ms.nn.Cell, "compile_and_run", self._around_call))
+        undo.callback(intercept(PIJitCaptureContext, "__enter__", self._around_capture))
+        undo.callback(intercept(PIJitCaptureContext, "__exit__", self._around_capture_end))
         for executor in (_JitExecutor, _CellGraphExecutor):
             undo.callback(intercept(executor, "compile", self._around_compile))
 
     def _around_call(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        source, state = self._source, self._call
-        if source.stepping or getattr(state, "open", False):
+        if not self._open():
             return call(*args, **kwargs)
-        state.open, state.begun, finished = True, None, False
+        finished = False
         try:
             result = call(*args, **kwargs)
             finished = True
             return result
         finally:
-            begun, state.open, state.begun = state.begun, False, None
-            if begun is not None:
-                try:
-                    with source.recorder:
-                        if finished:
-                            self._after(*begun)
-                finally:
-                    source.leave()
+            self._close(finished)
+
+    def _around_capture(self, call: Callable[..., Any], context: Any) -> None:
+        """Bytecode capture leaves hooks out of its graphs, so its steps show only in their effects."""
+        if self._open():
+            self._call.capture = context
+            self._begin(f"{_BYTECODE}.{id(context)}")
+        call(context)
+
+    def _around_capture_end(self, call: Callable[..., Any], context: Any, error: Any, *more: Any) -> None:
+        call(context, error, *more)
+        if self._call.capture is context:
+            self._call.capture = None
+            self._close(error is None)
+
+    @property
+    def capturing(self) -> bool:
+        return self._call.capture is not None
+
+    def _open(self) -> bool:
+        """False inside a step or another compiled call."""
+        if self._source.stepping or self._call.open:
+            return False
+        self._call.open = True
+        return True
+
+    def _begin(self, graph: str) -> None:
+        if self._call.open and self._call.begun is None and graph not in self._idle:
+            with self._source.recorder:
+                before = self._progress(graph)
+                self._source.enter(keep_momentum=True)
+                self._call.begun = graph, before, self._source.calls
+
+    def _close(self, finished: bool) -> None:
+        begun, self._call.open, self._call.begun = self._call.begun, False, None
+        if begun is not None:
+            try:
+                with self._source.recorder:
+                    if finished and begun[2] == self._source.calls:  # else Python has called the optimizer itself
+                        self._after(*begun[:2])
+            finally:
+                self._source.leave()
 
     def _around_compile(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """MindSpore calls `compile` before each run of a graph, to find it in its cache."""
         source, state = self._source, self._call
         optimizer = source.optimizer
-        if source.stepping or optimizer is None or getattr(state, "compiling", False):
+        if source.stepping or optimizer is None or state.compiling or self.capturing:
             return call(*args, **kwargs)
         self._side.compiled_in, state.compiling = False, True
         optimizer._forward_hook[self._key] = self._hook
@@ -119,11 +165,7 @@ class GraphWatch:
         if self._side.compiled_in:
             self._hooked[graph] = True
             self._idle.discard(graph)
-        if getattr(state, "open", False) and state.begun is None and graph not in self._idle:
-            with source.recorder:
-                before = self._progress(graph)
-                source.enter(keep_momentum=True)
-                state.begun = graph, before
+        self._begin(graph)
         return result
 
     def _progress(self, graph: str) -> tuple[int, int]:
@@ -141,7 +183,7 @@ class GraphWatch:
             return
         source.updated = True
         if not self._hooked.setdefault(graph, False):
-            source.recorder.without_gradients(_TOO_EARLY)
+            source.recorder.without_gradients(_BYTECODE if graph.startswith(_BYTECODE) else _TOO_EARLY)
         elif now[1] != before[1]:
             source.recorder.without_gradients("in a graph, a gradient must be dense and of its parameter's type")
         else:

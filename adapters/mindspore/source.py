@@ -54,6 +54,7 @@ class MindSporeSource(HostSource):
         self.monitors = _MONITORS
         self.gradients: Sequence[Any] = ()
         self.stepping = False  # inside a call of the optimizer from Python
+        self.calls = 0
         self._watches_gradients = "grad" in settings.monitors
         self._groups: tuple[Any, list[list[Any]], list[int]] = (None, [], [])
         self._places: tuple[Roster | None, Int64s] = (None, np.empty(0, np.int64))
@@ -96,8 +97,8 @@ class MindSporeSource(HostSource):
         self._counter_seen = self.counter()
         undo.callback(intercept(type(self.optimizer), "__call__", self._around_step))
         undo.callback(intercept(type(_pynative_executor), "grad", self._around_backward))
-        undo.callback(intercept(clip_func._ClipByGlobalNorm, "__call__", self._around_clip))
-        GraphWatch(self, self._watches_gradients).install(undo)
+        self._graphs = GraphWatch(self, self._watches_gradients)
+        self._graphs.install(undo)
 
     def _around_step(self, call: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if optimizer is not self.optimizer or self.stepping:
@@ -105,6 +106,7 @@ class MindSporeSource(HostSource):
         if jit_context() and not self.depth:
             self.recorder.warn_of(_TRACED)
         self.stepping = True
+        self.calls += 1
         try:
             self.enter()
             try:
@@ -130,6 +132,8 @@ class MindSporeSource(HostSource):
             groups = self.groups()
             if groups and any(weight is groups[0][0] or weight is groups[-1][-1] for weight in weights):
                 self._passes += 1
+                if not self._sees_backward and not self._graphs.capturing:  # there a patch would change the graph
+                    self.recorder.undo.callback(intercept(clip_func._ClipByGlobalNorm, "__call__", self._around_clip))
                 self._sees_backward, self._norm_before_clip = True, None
         return call(*args)
 

@@ -82,4 +82,6 @@ def layout_of(tensor: Any) -> Layout:
         if tensor.is_contiguous()
         else tuple(tensor.stride())
     )
-    return Layout(shape, strides, _type_name(tensor.dtype), str(tensor.device).lower(), bool(tensor.requires_grad))
+    return Layout(
+        shape, strides, _type_name(tensor.dtype), str(tensor.device).lower(), getattr(tensor, "requires_grad", False)
+    )

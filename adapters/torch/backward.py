@@ -5,6 +5,7 @@ hooks run after a gradient is accumulated, outside any compiled graph, and are n
 """
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,11 @@ def _nodes_made() -> int:
     return int(torch._C._autograd._get_sequence_nr())
 
 
+class _Nodes(threading.local):
+    at_mark = 0
+    per_pass = 0.0
+
+
 class BackwardWatch:
     def __init__(self, on_pass: Callable[[], None]) -> None:
         self._on_pass = on_pass
@@ -25,8 +31,8 @@ class BackwardWatch:
         self._counts: list[int] = []
         self.passes = 0  # since the last step
         self._passes_at_mark = 0
-        self._nodes_at_mark = _nodes_made()
-        self._nodes_per_pass = 0.0
+        self._nodes = _Nodes()
+        self._nodes.at_mark = _nodes_made()
 
     def watch(self, parameters: Sequence[Any]) -> None:
         self.close()
@@ -57,15 +63,15 @@ class BackwardWatch:
 
     def mark(self) -> None:
         nodes = _nodes_made()
-        if nodes > self._nodes_at_mark:
-            self._nodes_per_pass = (nodes - self._nodes_at_mark) / max(self.passes - self._passes_at_mark, 1)
-        self._nodes_at_mark, self._passes_at_mark = nodes, self.passes
+        if nodes > self._nodes.at_mark:
+            self._nodes.per_pass = (nodes - self._nodes.at_mark) / max(self.passes - self._passes_at_mark, 1)
+        self._nodes.at_mark, self._passes_at_mark = nodes, self.passes
 
     def busy(self) -> bool | None:
         """A forward pass shows in the operations recorded; the few of `loss.mean()` after a step do not count."""
         if self.passes > self._passes_at_mark:
             return True
-        made = _nodes_made() - self._nodes_at_mark
-        if not self._nodes_per_pass:
+        made = _nodes_made() - self._nodes.at_mark
+        if not self._nodes.per_pass:
             return True if made > 0 else None
-        return made >= 0.75 * self._nodes_per_pass
+        return made >= 0.75 * self._nodes.per_pass

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from trainprobe.core.recorder import Recorder
     from trainprobe.core.session import Session
 
+_ANY_THREAD = 0
+
 
 class Logbook:
     def __init__(self, session: "Session") -> None:
@@ -27,12 +29,9 @@ class Logbook:
 
     def log(self, values: Mapping[Any, Any]) -> None:
         thread = threading.get_ident()
-        everyone = self._session.recorders
-        alone = len(everyone) == 1
-        last: Recorder | None = self._last if alone else getattr(self._thread, "last", None)
-        ours = [r for r in everyone if r.thread in (thread, None)] or everyone
-        if last is None and not any(r.thread in (thread, None) for r in everyone):
-            last = self._last
+        here = self._session.recorders_here()
+        ours, alone = here or self._session.recorders, len(self._session.recorders) == 1
+        last: Recorder | None = getattr(self._thread, "last", None) if here and not alone else self._last
         busy = {True if r.in_step else r.source.busy() for r in ours}
         if last is None and True not in busy:
             self._leading.update(values)
@@ -42,7 +41,7 @@ class Logbook:
             if last is None or True in busy or (None in busy and key in self._leading)
         }
         if ahead and (not ours or any(recorder.due for recorder in ours)):
-            self._waiting.setdefault(0 if alone else thread, {}).update(self.numbers(ahead))
+            self._waiting.setdefault(thread if here and not alone else _ANY_THREAD, {}).update(self.numbers(ahead))
         if last is not None and (row := last.last_row) is not None and len(ahead) < len(values):
             row.values = {**row.values, **self.numbers({k: v for k, v in values.items() if k not in ahead})}
 
@@ -57,7 +56,7 @@ class Logbook:
 
     def step_ended(self, recorder: "Recorder") -> None:
         self._last = self._thread.last = recorder
-        waiting = self._waiting.pop(0, {}) | self._waiting.pop(threading.get_ident(), {})
+        waiting = self._waiting.pop(_ANY_THREAD, {}) | self._waiting.pop(threading.get_ident(), {})
         if waiting and recorder.last_row is not None:
             recorder.last_row.values = {**recorder.last_row.values, **waiting}
 

@@ -99,18 +99,23 @@ class Session:
             self._raise_failure()
         return self.active
 
+    def recorders_here(self) -> list[Recorder]:
+        """Those whose steps this thread makes. One that has yet to step may be any thread's."""
+        thread, recorders = threading.get_ident(), self.recorders
+        threads = {recorder.thread for recorder in recorders}
+        wanted = {thread} if thread in threads and threads - {thread, None} else {thread, None}
+        return [recorder for recorder in recorders if recorder.thread in wanted]
+
     def step_ended(self, recorder: Recorder) -> None:
         self.logbook.step_ended(recorder)
-        for other in self.recorders:
-            if other.thread in (recorder.thread, None):
-                other.source.mark()
+        for other in self.recorders_here():
+            other.source.mark()
         process.guard_termination()
 
     @contextlib.contextmanager
     def by_hand(self) -> Iterator[None]:
         """One step, of the optimizers that are seen to step within it, or else of all."""
-        thread = threading.get_ident()
-        recorders = [recorder for recorder in self.recorders if recorder.thread in (thread, None)] or self.recorders
+        recorders = self.recorders_here() or self.recorders
         finished = False
         try:
             for recorder in recorders:

@@ -217,7 +217,9 @@ def agreement(
             else:
                 _values(gradient, exact, start, count, first)
                 parts = _values(momentum, exact, start, count, second)
-                counts = _count_signs(simd.pointer(first, np.float64), simd.pointer(second, np.float64), parts, 0.0, math.inf)
+                counts = _count_signs(
+                    simd.pointer(first, np.float64), simd.pointer(second, np.float64), parts, 0.0, math.inf
+                )
             signed += counts[0]
             agreeing += counts[1]
         out[index] = agreeing / signed

@@ -1,0 +1,180 @@
+import os
+
+import accelerate
+import lightning
+import pytest
+import torch
+import transformers
+from doc_blocks import assert_recorded, recipes, run_block
+from torch import nn
+from torch_runs import TorchWitness, WitnessedAdamW, check, loss_of, mlp
+
+import trainprobe
+from trainprobe.adapters import lightning as lightning_adapter
+from trainprobe.adapters import transformers as transformers_adapter
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::UserWarning:torch")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate():
+    environment = dict(os.environ)
+    yield
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    accelerate.state.GradientState._reset_state()
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+def checksums(witness):
+    return {key: row["checksum"] for key, row in witness.rows.items()}
+
+
+def gpt_trainer(folder, *callbacks):
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=50, n_positions=8, n_embd=16, n_layer=1, n_head=2)
+    model, tokens = transformers.GPT2LMHeadModel(config), torch.randint(50, (32, 8))
+    arguments = transformers.TrainingArguments(
+        folder,
+        max_steps=4,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        logging_steps=1,
+        save_steps=2,
+        use_cpu=True,
+        report_to=[],
+        disable_tqdm=True,
+    )
+    optimizer, data = WitnessedAdamW(model), [{"input_ids": row, "labels": row} for row in tokens]
+    trainer = transformers.Trainer(
+        model, arguments, train_dataset=data, optimizers=(optimizer, None), callbacks=list(callbacks)
+    )
+    return trainer, optimizer.witness
+
+
+def test_transformers_trainer(tmp_path):
+    bare, bare_witness = gpt_trainer(tmp_path / "bare")
+    bare.train()
+    trainer, witness = gpt_trainer(tmp_path / "job", transformers_adapter.ProbeCallback(strict=True))
+    trainer.train()
+    run = trainprobe.load(tmp_path / "job" / "trainprobe")
+    witness.assert_equals(run.stats())
+    assert checksums(witness) == checksums(bare_witness)
+    steps, history = run.steps(), trainer.state.log_history[:4]
+    assert steps.loss.tolist() == [entry["loss"] for entry in history]
+    assert steps.trainer_step.tolist() == [entry["step"] for entry in history]
+    assert steps.lr.tolist() == [entry["learning_rate"] for entry in history]
+    assert steps.grad_norm_before_clip.tolist() == pytest.approx([entry["grad_norm"] for entry in history], rel=1e-5)
+    assert steps.backward_passes.tolist() == [2] * 4
+    assert run.tensors("transformer.wte.weight").aliases[0] == ["lm_head.weight"]
+
+    resumed, _ = gpt_trainer(tmp_path / "job", transformers_adapter.ProbeCallback(strict=True))
+    resumed.train(resume_from_checkpoint=str(tmp_path / "job" / "checkpoint-2"))
+    assert run.history().steps()[["attempt", "step"]].values.tolist() == [[0, 0], [0, 1], [1, 2], [1, 3]]
+
+
+class Regression(lightning.LightningModule):
+    def __init__(self, fails_at=None):
+        super().__init__()
+        self.net, self.losses, self.fails_at = mlp(), [], fails_at
+
+    def training_step(self, batch, index):
+        if index == self.fails_at:
+            raise KeyError
+        loss = loss_of(self.net)
+        self.losses.append(loss.item())
+        return loss
+
+    def configure_optimizers(self):
+        self.adam = WitnessedAdamW(self)
+        return [self.adam], [torch.optim.lr_scheduler.StepLR(self.adam, 1)]
+
+
+def fit(module, *callbacks, **options):
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", callbacks=list(callbacks), **quiet, **options)
+    trainer.fit(module, torch.utils.data.DataLoader(range(5)))
+    return module
+
+
+def test_lightning(out):
+    options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1}
+    bare = fit(Regression(), **options)
+    module = fit(Regression(), lightning_adapter.ProbeCallback(out=out, strict=True), **options)
+    run = trainprobe.load(out)
+    module.adam.witness.assert_equals(run.stats())
+    assert checksums(module.adam.witness) == checksums(bare.adam.witness)
+    steps, (a, b, c, d, e) = run.steps(), module.losses
+    assert steps.loss.tolist() == pytest.approx([(a + b) / 2, (c + d) / 2, e])
+    assert (steps.trainer_step.tolist(), steps.backward_passes.tolist()) == ([1, 2, 3], [2, 2, 1])
+    assert (steps.grad_norm_before_clip > steps.grad_norm).all()
+
+
+def test_lightning_with_manual_optimization_and_two_optimizers(out):
+    class Gan(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization, self.maker, self.judge = False, mlp(), nn.Linear(3, 1)
+
+        def configure_optimizers(self):
+            made = [torch.optim.Adam(part.parameters()) for part in (self.judge, self.maker)]
+            self.witnesses = [
+                TorchWitness(getattr(self, name).named_parameters(name), optimizer)
+                for name, optimizer in zip(("judge", "maker"), made, strict=True)
+            ]
+            return made
+
+        def training_step(self, batch, index):
+            for sign, optimizer, witness in zip((1, -1), self.optimizers(), self.witnesses, strict=True):
+                optimizer.zero_grad()
+                self.manual_backward(sign * self.judge(self.maker(torch.randn(4, 6))).mean())
+                witness.update(optimizer.step)
+
+    module = fit(Gan(), lightning_adapter.ProbeCallback(out=out, strict=True))
+    for label, witness in enumerate(module.witnesses):
+        witness.assert_equals(trainprobe.load(out).stats(optimizer=str(label)))
+
+
+def test_a_callback_checks_its_settings_at_once_and_stops_on_an_exception(out):
+    with pytest.raises(trainprobe.SettingsError, match="'every'"):
+        lightning_adapter.ProbeCallback(evry=2)
+    with pytest.raises(KeyError):
+        fit(Regression(fails_at=2), lightning_adapter.ProbeCallback(out=out))
+    run = trainprobe.load(out)
+    assert (len(run.steps()), run.attempts().finished.tolist()) == (2, [True])
+
+
+def test_what_accelerate_prepares(out):
+    def program(attach):
+        accelerator, model = (
+            accelerate.Accelerator(cpu=True, gradient_accumulation_steps=3, mixed_precision="bf16"),
+            mlp(),
+        )
+        inner = WitnessedAdamW(model)
+        model, optimizer = accelerator.prepare(model, inner)
+        attach(model, optimizer)
+        for _ in range(6):
+            with accelerator.accumulate(model):
+                accelerator.backward(loss_of(model))
+                if accelerator.sync_gradients:
+                    accelerator.clip_grad_norm_(model.parameters(), 0.1)
+                optimizer.step()
+                optimizer.zero_grad()
+        return inner.witness
+
+    steps = check(out, program)[0].steps()
+    assert steps.backward_passes.tolist() == [3, 3]
+    assert (steps.grad_norm_before_clip > 0.2).all()
+
+
+@pytest.mark.parametrize("block", recipes("trainers"), ids=["transformers", "lightning", "accelerate"])
+def test_recipes(block):
+    model = mlp()
+    names = {"lightning": lightning, "module": Regression(), "model": model, "optimizer": WitnessedAdamW(model)}
+    names |= {"data": torch.utils.data.DataLoader(range(4)), "loss_of": lambda _: loss_of(model)}
+    if "accelerator" in block:
+        names["accelerator"] = accelerate.Accelerator(cpu=True)
+    else:
+        names["trainer"] = gpt_trainer("job")[0]
+    run_block(block, **names)
+    assert_recorded(4)

@@ -1,0 +1,42 @@
+import copy
+import re
+from dataclasses import fields
+
+import pytest
+import torch
+from doc_blocks import ROOT, assert_recorded, blocks, recipes, run_block
+from torch_runs import mlp, train
+
+from trainprobe.core.schema import SCHEMAS
+from trainprobe.core.settings import Settings
+
+
+def a_loop():
+    model = mlp()
+    optimizer, data = torch.optim.Adam(model.parameters()), list(torch.randn(3, 8, 6))
+    return {
+        **{"torch": torch, "copy": copy, "model": model, "optimizer": optimizer, "data": data, "batch": data[0]},
+        "loss_of": lambda batch: model(batch).square().mean(),
+        "train_step": lambda batch: train(model, optimizer, 1)[0],
+    }
+
+
+@pytest.mark.parametrize("block", recipes("torch"), ids=lambda block: block[:24])
+def test_recipes(block):
+    run_block(block, **a_loop())
+    assert_recorded(3)
+
+
+def test_the_readme_the_guide_and_the_format_page():
+    run_block(*blocks("README.md"), **a_loop())
+    assert_recorded(3)
+    assert len(run_block(*blocks("docs/format.md"))["stats"]) == 60
+    assert run_block(*blocks("docs/guide.md"), **a_loop())["rows"].name.tolist() == ["0.weight", "3.weight"]
+
+
+def test_every_setting_and_column_is_described():
+    def described(page):
+        return set(re.findall(r"`(\w+)`", (ROOT / "docs" / page).read_text(encoding="utf-8")))
+
+    assert {setting.name for setting in fields(Settings)} <= described("settings.md")
+    assert {name for schema in SCHEMAS.values() for name in schema.names} <= described("tables.md")
