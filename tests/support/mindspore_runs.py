@@ -46,7 +46,7 @@ class Setup(oracle.Witness):
         self.step += 1
 
     def checksums(self):
-    return {key: row["checksum"] for key, row in self.rows.items()}
+        return {key: row["checksum"] for key, row in self.rows.items()}
 
 
 def compiled(setup):
@@ -59,5 +59,3 @@ def compiled(setup):
         return loss, gradients
 
     return step
-
-
