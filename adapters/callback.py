@@ -5,8 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainprobe.api.probe import Probe, open_probe
-from trainprobe.core.settings import Settings
+from trainprobe.api.probe import Probe, checked_settings, open_probe
 
 
 class TrainerCallback:
@@ -14,7 +13,7 @@ class TrainerCallback:
 
     def __init__(self, **settings: Any) -> None:
         super().__init__()
-        self._settings = Settings.of(settings.pop("config", None), settings)
+        self._settings = checked_settings(settings.pop("config", None), settings)
         self.probe: Probe | None = None
 
     def __getstate__(self) -> dict[str, Any]:

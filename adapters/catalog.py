@@ -24,6 +24,7 @@ class _Named:
     stage: int
     root: int
     names: list[str] = field(default_factory=list)
+    owner: Callable[[], Any] | None = None  # the module that it belongs to
     fallback: str = ""  # for a tensor with no name that no optimizer holds
 
 
@@ -49,6 +50,8 @@ class Catalog:
         self._modules: dict[int, Slot] = {}
         self._watched: list[dict[str, Any]] = []
         self._members: list[Any] = []
+        self._moody: set[int] = set()  # the roots that have dropout or batch norm
+        self._trained: dict[str, list[Callable[[], Any]]] = {}
         if model is not None:
             self._take(model, "", 0, 0)
         self._scan()
@@ -67,6 +70,13 @@ class Catalog:
             if not self._rosters:
                 self._build()
             return self._rosters[label]
+
+    def in_eval_mode(self, label: str) -> bool | None:
+        """Whether each module that the optimizer trains is in eval mode; None if its model has no layer that cares."""
+        modules = [module for reference in self._trained.get(label, ())[:1] if (module := reference()) is not None]
+        if not modules or modules[0].training:
+            return False if modules else None
+        return not any(getattr(reference(), "training", False) for reference in self._trained[label])
 
     def module_slot(self, module: Any) -> Slot | None:
         return self._modules.get(id(module))
@@ -154,7 +164,9 @@ class Catalog:
         self._modules.setdefault(id(module), Slot(prefix[:-1] or type(module).__name__, stage))
         for name, tensor in parameters.items():
             if tensor is not None:
-                self._name(tensor, prefix + name, stage, root)
+                self._name(tensor, prefix + name, stage, root).owner = weakref.ref(module)
+        if self._framework.depends_on_mode(module):
+            self._moody.add(root)
         hidden = self._framework.wrapped_child(module, at_root)
         for name, child in children.items():
             if self._framework.is_module(child) and id(child) not in above:
@@ -162,10 +174,11 @@ class Catalog:
                 inner = prefix if silent else f"{prefix}{name}."
                 self._walk(child, inner, stage, root, at_root and silent, above | {id(module)})
 
-    def _name(self, tensor: Any, name: str, stage: int, root: int) -> None:
+    def _name(self, tensor: Any, name: str, stage: int, root: int) -> _Named:
         named = self._named.setdefault(id(tensor), _Named(tensor, stage, root, fallback=f"param{len(self._named)}"))
         if name and (name not in named.names or stage != named.stage):
             named.names.append(name)
+        return named
 
     def _build(self) -> None:
         self._held = {label: [list(group) for group in groups()] for label, groups in self._holders.items()}
@@ -198,3 +211,4 @@ class Catalog:
                 roster.parameters.append(named.tensor)
                 roster.slots.append(Slot(name, named.stage, tuple(aliases), None if place is None else place[1]))
             self._rosters[label] = roster
+            self._trained[label] = [n.owner for n in ours if n.owner and id(n.tensor) in held and n.root in self._moody]

@@ -8,6 +8,7 @@ from trainprobe.core.batch import Int64s
 
 WIDTH, HEADS, BLOCKS, CONTEXT, BATCH = 64, 4, 2, 48, 16
 LEARNING_RATE = 3e-3
+FAULT_STEP = 30  # where a fault that can begin in mid-run does
 
 
 class Corpus:

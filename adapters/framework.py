@@ -33,6 +33,10 @@ class Framework(ABC):
         """The child whose name is left out of parameter names, if `module` is only a wrapper around it."""
 
     @abstractmethod
+    def depends_on_mode(self, module: Any) -> bool:
+        """Whether the module itself works differently in training, as dropout and batch norm do."""
+
+    @abstractmethod
     def is_optimizer(self, candidate: Any) -> bool: ...
 
     @abstractmethod

@@ -30,7 +30,6 @@ class ProbeCallback(TrainerCallback, *_bases()):  # type: ignore[misc]
             out=Path(trainer.default_root_dir, "trainprobe"),
             # With several optimizers, `global_step` counts the steps of them all.
             first_step=trainer.global_step if len(trainer.optimizers) == 1 else None,
-            accumulation_steps=trainer.accumulate_grad_batches if module.automatic_optimization else None,
         )
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:

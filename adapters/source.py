@@ -1,14 +1,17 @@
 """What the sources of both frameworks share."""
 
+import sys
+import threading
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from trainprobe.adapters.catalog import Catalog, Groups
+from trainprobe.adapters.catalog import Catalog
 from trainprobe.core.errors import SettingsError, describe
 from trainprobe.core.logbook import number_or_none
 from trainprobe.core.protocols import Roster, Source
@@ -39,10 +42,6 @@ class HostSource(Source):
     def enrol(self) -> None:
         groups = weakref.WeakMethod(self.groups)
         self.catalog.enrol(self.label, lambda: method() if (method := groups()) else [])
-
-    @abstractmethod
-    def groups(self) -> Groups:
-        """The parameters that the optimizer holds now."""
 
     def roster(self) -> Roster:
         return self.catalog.roster(self.label)
@@ -106,6 +105,22 @@ class HostSource(Source):
 
     def fingerprint(self, table: HostTable, tensors: Sequence[Any]) -> object:
         return table.columns[[NUMEL, KIND, LAYOUT]].tobytes(), table.layouts.tobytes()
+
+
+def call_site(thread: int | None) -> int:
+    """Stands for the chain of calls that a thread is in. A GPU's backward pass runs in a thread of its own."""
+    frame: FrameType | None = (
+        sys._getframe() if thread in (None, threading.get_ident()) else sys._current_frames().get(thread or 0)
+    )
+    lines = []
+    while frame is not None:
+        lines.append((id(frame.f_code), frame.f_lineno))
+        frame = frame.f_back
+    return hash(tuple(lines))
+
+
+def class_name(optimizer: Any) -> str:
+    return f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"
 
 
 def reference_to(optimizer: Any) -> Callable[[], Any]:

@@ -20,7 +20,6 @@ class ProbeCallback(TrainerCallback, transformers.TrainerCallback):  # type: ign
             kwargs["optimizer"],
             out=Path(args.output_dir, "trainprobe"),
             first_step=state.global_step,
-            accumulation_steps=args.gradient_accumulation_steps,
         )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from trainprobe.adapters.patch import intercept
+from trainprobe.core.patch import intercept
 
 Notice = Callable[[Any], None]
 

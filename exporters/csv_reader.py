@@ -43,7 +43,7 @@ def _read_as_written(data: bytes, schema: pa.Schema, rank: int) -> pa.Table | No
         ).select(schema.names)
     except pa.ArrowInvalid:
         return None
-    if any(table[name].null_count for name in _NEVER_NULL.intersection(schema.names)):
+    if any(table[name].null_count for name in _never_null(schema)):
         return None
     for index, field in enumerate(schema):
         if pa.types.is_string(field.type):
@@ -59,11 +59,12 @@ def _read_as_saved(text: str, schema: pa.Schema, rank: int, faults: list[str]) -
     for name in names:
         if name and names.count(name) > 1:
             raise TextError(first, f"column {name!r} occurs twice")
-    for name in _NEVER_NULL.intersection(schema.names).difference(names):
+    for name in _never_null(schema).difference(names):
         raise TextError(first, f"column {name!r} is missing")
     unknown = [name for name in names if name and name not in (*schema.names, "rank")]
     if unknown and not set(schema.names) <= set(names):
         raise TextError(first, f"unknown column {unknown[0]!r}. {nearest(unknown[0], schema.names)}")
+    required = _never_null(schema)
     parsers = [(names.index(f.name), f.name, _parser(f.type, separator)) for f in schema if f.name in names]
     columns: dict[str, list[Any]] = {name: [] for _, name, _ in parsers}
     width = max(position for position, name in enumerate(names) if name) + 1
@@ -77,12 +78,16 @@ def _read_as_saved(text: str, schema: pa.Schema, rank: int, faults: list[str]) -
             for position, name, parse in parsers:
                 try:
                     columns[name].append(parse(cells[position]))
-                    if columns[name][-1] is None and name in _NEVER_NULL:
+                    if columns[name][-1] is None and name in required:
                         columns[name][-1] = _empty_text(schema.field(name).type)
                 except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
                     hint = f": {error}" if isinstance(error, _Unclear) else ""
                     raise TextError(line, f"{cells[position][:40]!r} is not a value for {name!r}{hint}") from None
     return pa.table({name: pa.array(values, schema.field(name).type) for name, values in columns.items()})
+
+
+def _never_null(schema: pa.Schema) -> set[str]:
+    return _KEYS if "rule" in schema.names else _NEVER_NULL.intersection(schema.names)  # a finding may name no tensor
 
 
 def _empty_text(kind: pa.DataType) -> str:

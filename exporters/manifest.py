@@ -136,13 +136,13 @@ class Manifest:
 
     def _encoded(self, attempt: int) -> bytes:
         state = {"finished": self.finished, "parts": self.parts, "gaps": [asdict(gap) for gap in self.gaps.snapshot()]}
-        return json.dumps({**self._content, "attempt": attempt, **state}, indent=1).encode()
+        return json.dumps({**self._content, "attempt": attempt, **state}, indent=1, default=float).encode()
 
     def save(self) -> None:
         replace_file(self.path, self._encoded(self.attempt))
         if not (self._root / layout.MANIFEST).exists():
             first = {key: self._content[key] for key in ("format_version", "started", "settings", "environment")}
-            replace_file(self._root / layout.MANIFEST, json.dumps(first, indent=1).encode())
+            replace_file(self._root / layout.MANIFEST, json.dumps(first, indent=1, default=float).encode())
 
 
 def _environment() -> dict[str, Any]:

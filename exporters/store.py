@@ -2,13 +2,14 @@
 
 import contextlib
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import pyarrow as pa
 
 from trainprobe.core.arrow import Encoder
-from trainprobe.core.batch import Gap, StepBatch, StepRow, TensorRow, Vocabulary
+from trainprobe.core.batch import Finding, Gap, StepBatch, StepRow, TensorRow, Vocabulary
 from trainprobe.core.launch import Launch
 from trainprobe.core.settings import Settings
 from trainprobe.exporters.journal import OPEN_STEPS
@@ -38,6 +39,7 @@ class Store:
         self._open: list[tuple[StepRow, object]] = []  # each with its state in the present journal
         self._tensors: dict[tuple[str, int, str], TensorRow] = {}
         self._tensors_due: list[TensorRow] = []
+        self.findings: deque[Finding] = deque()  # any thread may add to it
         self._spans: dict[int, dict[str, tuple[int, int]]] = {}  # each part's first and last steps
         # Given up when the disk is full, so that the manifest has room to say so.
         self._reserve: Path | None = unfinished(self.manifest.path.with_suffix(".reserve"))
@@ -91,6 +93,8 @@ class Store:
         tables = {"tensors": self._encoder.rows("tensors", self._tensors_due)} if self._tensors_due else {}
         if batches:
             tables |= {"stats": self._encoder.stats(batches), "signals": self._encoder.signals(batches)}
+        if findings := [self.findings[index] for index in range(len(self.findings))]:
+            tables["findings"] = self._encoder.rows("findings", findings)
         if closed:
             tables["steps"] = self._encoder.rows("steps", closed)
         if changed := [row for row, old, new in still_open if old != new]:
@@ -99,6 +103,8 @@ class Store:
             span = self._spans.setdefault(self._write(tables), {})
             for row in (batch.row for batch in batches):
                 span[row.optimizer] = span.get(row.optimizer, (row.step,))[0], row.step
+        for _ in findings:
+            self.findings.popleft()
         self._open, self._tensors_due = [(row, new) for row, _, new in still_open], []
 
     def _write(self, tables: Mapping[str, pa.Table]) -> int:

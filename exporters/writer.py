@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from trainprobe.core.batch import Gap, StepBatch, TensorRow, Vocabulary
+from trainprobe.core.batch import Finding, Gap, StepBatch, TensorRow, Vocabulary
 from trainprobe.core.errors import describe, warn
 from trainprobe.core.launch import Launch
 from trainprobe.core.settings import Settings
@@ -75,6 +75,9 @@ class RunWriter:
 
     def note(self, gap: Gap) -> None:
         self._store.manifest.gaps.add(gap)
+
+    def found(self, finding: Finding) -> None:
+        self._store.findings.append(finding)
 
     def take_failure(self) -> str | None:
         failure, self._failure = self._failure, None

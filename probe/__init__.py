@@ -8,11 +8,13 @@ from trainprobe.core.errors import RecordingError, RecordingWarning, RunError, S
 if TYPE_CHECKING:
     from trainprobe.analysis.run import Run, load
     from trainprobe.api.probe import Probe, attach
+    from trainprobe.core.batch import Finding
     from trainprobe.core.monitors import GradMonitor, OptimizerMonitor, ParamMonitor
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Finding",
     "GradMonitor",
     "OptimizerMonitor",
     "ParamMonitor",
@@ -28,6 +30,7 @@ __all__ = [
 
 # Loaded on first use: a training process needs no pandas, and a reader no Numba.
 _HOMES = {
+    "Finding": "core.batch",
     **dict.fromkeys(["Run", "load"], "analysis.run"),
     **dict.fromkeys(["Probe", "attach"], "api.probe"),
     **dict.fromkeys(["GradMonitor", "OptimizerMonitor", "ParamMonitor"], "core.monitors"),

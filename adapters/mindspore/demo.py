@@ -6,8 +6,9 @@ import mindspore as ms
 import numpy as np
 from mindspore import nn, ops
 
-from trainprobe.adapters.demo import BLOCKS, CONTEXT, HEADS, LEARNING_RATE, WIDTH
+from trainprobe.adapters.demo import BLOCKS, CONTEXT, FAULT_STEP, HEADS, LEARNING_RATE, WIDTH
 from trainprobe.core.batch import Int64s
+from trainprobe.core.errors import SettingsError
 
 
 class Block(nn.Cell):  # type: ignore[misc]
@@ -49,17 +50,30 @@ class Transformer(nn.Cell):  # type: ignore[misc]
 
 
 class Training:
-    def __init__(self, alphabet: int) -> None:
+    def __init__(self, alphabet: int, fault: str | None) -> None:
+        if fault == "update_lost_to_rounding":
+            raise SettingsError("this fault needs bf16 training, which MindSpore lacks on CPU: use --framework torch")
         ms.set_seed(0)
-        self.model = Transformer(alphabet)
-        self.optimizer = nn.Adam(self.model.trainable_params(), LEARNING_RATE)
-        self._loss_and_gradients = ms.value_and_grad(self._loss, None, self.optimizer.parameters)
+        self.model, self._fault, self._steps = Transformer(alphabet), fault, 0
+        self._weights = self.model.trainable_params()
+        rate = {"update_too_large": 1.0, "lr_zero": 0.0}.get(fault or "", LEARNING_RATE)
+        self.optimizer = nn.Adam(self._weights[: -1 if fault == "not_in_optimizer" else None], rate)
+        if fault == "no_gradient":
+            self.model.tokens.register_forward_hook(lambda cell, inputs, output: ops.stop_gradient(output))
+        self._loss_and_gradients = ms.value_and_grad(self._loss, None, self._weights)
+        self._gradients: Any = None
 
     def _loss(self, inputs: Any, targets: Any) -> Any:
         logits = self.model(inputs)
-        return ops.cross_entropy(logits.reshape(-1, logits.shape[-1]), targets.reshape(-1))
+        losses = ops.cross_entropy(logits.reshape(-1, logits.shape[-1]), targets.reshape(-1), reduction="none")
+        counted = ops.ones_like(losses) * float(not (self._fault == "nonfinite" and self._steps == FAULT_STEP))
+        return (losses * counted).sum() / counted.sum()  # 0/0 for a batch that is all padding
 
     def step(self, inputs: Int64s, targets: Int64s) -> float:
         loss, gradients = self._loss_and_gradients(ms.Tensor(inputs, ms.int32), ms.Tensor(targets, ms.int32))
-        self.optimizer(ops.clip_by_global_norm(gradients, 1.0))
+        gradients = ops.clip_by_global_norm(gradients[: len(self.optimizer.parameters)], 1.0)
+        if self._fault == "grads_not_cleared" and self._steps:
+            gradients = tuple(map(ops.add, self._gradients, gradients))
+        self.optimizer(gradients)
+        self._gradients, self._steps = gradients, self._steps + 1
         return float(loss.item())

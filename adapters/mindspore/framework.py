@@ -28,6 +28,11 @@ class _MindSpore(Framework):
             return next((name for name in ("network", "_backbone", "_network", "net") if name in module._cells), None)
         return None
 
+    def depends_on_mode(self, module: Any) -> bool:
+        names = [kind.__name__ for kind in type(module).__mro__]
+        drops = any(name.startswith("Dropout") for name in names) and getattr(module, "p", None) != 0
+        return drops or any("BatchNorm" in name for name in names)
+
     def is_optimizer(self, candidate: Any) -> bool:
         return issubclass(type(candidate), OPTIMIZERS)
 

@@ -17,7 +17,7 @@ from mindspore.common.initializer import initializer
 from mindspore.graph._utils.pijit_context import PIJitCaptureContext
 from mindspore.graph.api import _CellGraphExecutor, _JitExecutor
 
-from trainprobe.adapters.patch import intercept
+from trainprobe.core.patch import intercept
 
 if TYPE_CHECKING:
     from trainprobe.adapters.mindspore.source import MindSporeSource

@@ -47,5 +47,5 @@ class MindSporeOptimizerMonitor(_MindSporeMonitor, OptimizerMonitor):
         return [bool(group.get("maximize")) for group in groups]
 
     def adam_constants(self, source: "MindSporeSource", roster: Roster) -> Floats:
-        constants = optimizers.adam_constants(source.inner, len(source.groups()))
+        constants = source.bias_corrections()
         return np.array([*constants, [None] * 3], np.float64)[roster.groups].T

@@ -106,17 +106,13 @@ def momentum_scope(optimizer: Any) -> str:
     return "momentum_buf" if hasattr(optimizer, "momentum_buf") else EXP_AVG
 
 
-def adam_constants(optimizer: Any, groups: int) -> list[list[float | None]]:
-    """For each group, the two bias corrections (1 where the optimizer makes none) and epsilon."""
-    steps = counter(optimizer) or 0
+def constants(optimizer: Any, firsts: Sequence[int]) -> list[list[float | None]]:
+    """Each group's two betas, epsilon and weight decay."""
     if isinstance(optimizer, optim.Optimizer):
-        given = [(*group.get("betas", (None, None)), group.get("eps")) for group in optimizer.param_groups]
+        groups = optimizer.param_groups
+        given = [(*group.get("betas", (None, None)), group.get("eps"), group.get("weight_decay")) for group in groups]
     else:
-        given = [tuple(getattr(optimizer, name, None) for name in ("beta1", "beta2", "eps"))] * groups
-    corrects = not isinstance(optimizer, nn.AdamWeightDecay)
-    constants: list[list[float | None]] = []
-    for beta1, beta2, eps in (map(number_or_none, values) for values in given):
-        known = beta1 is not None and beta2 is not None
-        corrections = [1 - beta**steps if corrects else 1.0 for beta in (beta1, beta2) if beta is not None]
-        constants.append([*corrections, eps] if known else [None] * 3)
-    return constants
+        shared = [getattr(optimizer, name, None) for name in ("beta1", "beta2", "eps")]
+        decay = optimizer.weight_decay
+        given = [(*shared, decay[first] if isinstance(decay, tuple) else decay) for first in firsts]
+    return [list(map(number_or_none, values)) for values in given]

@@ -4,6 +4,7 @@ An optimizer is a cell, with no step hooks. Its forward hooks would be pickled w
 graphs, so the call of the cell is patched instead.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import chain
@@ -17,6 +18,7 @@ from mindspore.ops.function import clip_func
 
 from trainprobe.adapters.catalog import Catalog, Groups
 from trainprobe.adapters.mindspore import optimizers
+from trainprobe.adapters.mindspore.backward import Passes
 from trainprobe.adapters.mindspore.graphs import GraphWatch
 from trainprobe.adapters.mindspore.monitors import (
     MindSporeGradMonitor,
@@ -24,8 +26,8 @@ from trainprobe.adapters.mindspore.monitors import (
     MindSporeParamMonitor,
 )
 from trainprobe.adapters.mindspore.tensors import host_tensor, layout_of, plain_columns
-from trainprobe.adapters.patch import intercept
-from trainprobe.adapters.source import HostSource, diagnostics_of, not_an_optimizer, reference_to
+from trainprobe.core.patch import intercept
+from trainprobe.adapters.source import HostSource, class_name, diagnostics_of, not_an_optimizer, reference_to
 from trainprobe.core.batch import Layout, StepRow
 from trainprobe.core.protocols import Found, Roster
 from trainprobe.core.recorder import Recorder
@@ -58,8 +60,8 @@ class MindSporeSource(HostSource):
         self._watches_gradients = "grad" in settings.monitors
         self._groups: tuple[Any, list[list[Any]], list[int]] = (None, [], [])
         self._places: tuple[Roster | None, Int64s] = (None, np.empty(0, np.int64))
-        self._passes = self._passes_at_mark = 0
-        self._sees_backward = False
+        self._passes = Passes()
+        self._watched = 0  # the index of the parameter whose gradients tell the passes apart
         self._norm_before_clip: float | None = None
         self._counter_seen: int | None = None
         self.enrol()
@@ -75,6 +77,8 @@ class MindSporeSource(HostSource):
             groups: list[list[Any]] = [[] for _ in range(max(numbers) + 1)]
             for number, parameter in zip(numbers, inner.parameters, strict=True):
                 groups[number].append(parameter)
+            sizes = [parameter.size for parameter in inner.parameters]
+            self._watched = min(range(len(sizes)), key=lambda i: (sizes[i] < 16, abs(sizes[i] - 1024)))
             self._groups = inner.parameters, groups, [numbers.index(number) for number in range(len(groups))]
         return self._groups[1]
 
@@ -123,23 +127,29 @@ class MindSporeSource(HostSource):
         self.gradients = gradients
         try:
             self.recorder.gradients(late=late)
+            with self.recorder:
+                if self.recorder.recording and self._passes.count:
+                    self._passes.before_update(gradients[self._watched])
         finally:
             self.gradients = ()
 
     def _around_backward(self, call: Callable[..., Any], /, *args: Any) -> Any:
+        result = call(*args)
         with self.recorder:
             weights = args[3] if isinstance(args[3], tuple | list) else [args[3]]
-            groups = self.groups()
-            if groups and any(weight is groups[0][0] or weight is groups[-1][-1] for weight in weights):
-                self._passes += 1
-                if not self._sees_backward and not self._graphs.capturing:  # there a patch would change the graph
+            watched = self.inner.parameters[self._watched] if self.groups() else None
+            index = next((index for index, weight in enumerate(weights) if weight is watched), None)
+            if watched is not None and index is not None:
+                if not self._passes.seen_any and not self._graphs.capturing:  # there a patch would change the graph
                     self.recorder.undo.callback(intercept(clip_func._ClipByGlobalNorm, "__call__", self._around_clip))
-                self._sees_backward, self._norm_before_clip = True, None
-        return call(*args)
+                plain = isinstance(result, tuple) and len(result) == len(weights) and not self._graphs.capturing
+                self._passes.add(result[index] if plain and self.recorder.due else None)
+                self._norm_before_clip = None
+        return result
 
     def _around_clip(self, call: Callable[..., Any], cell: Any, gradients: Any) -> Any:
         with self.recorder:
-            if self.recorder.due and self._passes and isinstance(gradients, tuple | list):
+            if self.recorder.due and self._passes.count and isinstance(gradients, tuple | list):
                 shapes = [getattr(gradient, "shape", None) for gradient in gradients]
                 if self._norm_before_clip is None and shapes == [p.shape for p in self.inner.parameters]:
                     self._norm_before_clip = self.recorder.norm_of(gradients)
@@ -157,14 +167,14 @@ class MindSporeSource(HostSource):
             self.leave()
 
     def reset(self) -> None:
-        self._passes = self._passes_at_mark = 0
+        self._passes.reset()
         self._norm_before_clip = None
 
     def mark(self) -> None:
-        self._passes_at_mark = self._passes
+        self._passes.mark()
 
     def busy(self) -> bool | None:
-        return self._passes > self._passes_at_mark if self._sees_backward else None
+        return self._passes.busy()
 
     def why_unseen(self) -> str | None:
         if self.optimizer is None or self.counter() == self._counter_seen:
@@ -187,6 +197,14 @@ class MindSporeSource(HostSource):
         """What the optimizer itself divides gradients by."""
         return float(getattr(self.optimizer, "loss_scale", 1.0))
 
+    def bias_corrections(self) -> list[list[float | None]]:
+        """For each group, Adam's two corrections (1 where the optimizer makes none) and epsilon."""
+        steps = math.inf if isinstance(self.inner, ms.nn.AdamWeightDecay) else self.counter() or 0
+        return [
+            [None] * 3 if beta1 is None or beta2 is None else [1 - beta1**steps, 1 - beta2**steps, eps]
+            for beta1, beta2, eps, _ in optimizers.constants(self.inner, self._groups[2])
+        ]
+
     def learning_rates(self) -> list[float | None]:
         if not self.groups():
             return []
@@ -200,6 +218,11 @@ class MindSporeSource(HostSource):
         scale = self.loss_scale()
         row.loss_scale = None if scale == 1 else scale
         row.grad_norm_before_clip = None if self._norm_before_clip is None else self._norm_before_clip / scale
-        row.backward_passes = self._passes or None
+        row.clipped_while_scaled = True if scale != 1 and self._norm_before_clip is not None else None
+        row.eval_mode = self.catalog.in_eval_mode(self.label)
+        self._passes.note(row)
+        if (inner := self.inner) is not None:
+            row.optimizer_class, constants = class_name(inner), optimizers.constants(inner, self._groups[2])
+            _, row.group_beta2s, row.group_epsilons, row.group_weight_decays = zip(*constants, strict=True)
         row.optimizer_steps = self.counter()
         return diagnostics_of([self._wrapper()])

@@ -1,15 +1,21 @@
-"""Counting backward passes, and telling whether the next step's work has begun.
+"""Following backward passes: how many there are, which of them reach the step, and when a step's work begins.
 
-A Python hook on every parameter would cost as much as the rest of the probe, so a few carry one. These
-hooks run after a gradient is accumulated, outside any compiled graph, and are neither pickled nor copied.
+A Python hook on every parameter would cost as much as the rest of the probe, so a few carry hooks. They run
+around the accumulation of a gradient, outside any compiled graph, and are neither pickled nor copied.
 """
 
-import functools
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
+
+from trainprobe.adapters.source import call_site
+from trainprobe.core.batch import StepRow
+
+if TYPE_CHECKING:
+    from trainprobe.adapters.torch.source import TorchSource
 
 _WATCHED = 8
 
@@ -19,18 +25,83 @@ def _nodes_made() -> int:
     return int(torch._C._autograd._get_sequence_nr())
 
 
+def _holds_something(gradient: torch.Tensor | None) -> bool:
+    if gradient is None:
+        return False
+    local = getattr(gradient, "_local_tensor", gradient)
+    return bool((local._values() if local.is_sparse else local).any())
+
+
 class _Nodes(threading.local):
     at_mark = 0
     per_pass = 0.0
 
 
+class _Sentinel:
+    """One watched parameter's passes since the last step."""
+
+    def __init__(self, watch: "BackwardWatch", parameter: torch.Tensor) -> None:
+        self._watch, self.parameter = watch, parameter
+        self.reset()
+        self.passes = watch.passes
+        before = torch.utils.hooks.unserializable_hook(lambda _: self._before())
+        self._handles = parameter.register_hook(before), parameter.register_post_accumulate_grad_hook(self._after)
+
+    def reset(self) -> None:
+        self.passes = self.kept = self.discarded = 0
+        self.carried = self.filled = self._adds = False
+        self._site: object = None
+        self._gradient: weakref.ref[torch.Tensor] | None = None
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+            if not getattr(self.parameter, name):
+                setattr(self.parameter, name, None)
+
+    def _before(self) -> None:
+        recorder = self._watch.source.recorder
+        with recorder:
+            self._adds = recorder.due and _holds_something(self.parameter.grad)
+
+    def _after(self, parameter: torch.Tensor) -> None:
+        watch = self._watch
+        with watch.source.recorder:
+            self.passes += 1
+            if self.passes > watch.passes:
+                watch.begin_pass(self.passes)
+            if not watch.source.recorder.due:
+                return
+            if self._adds:
+                self.carried |= self.passes == 1 and watch.has_stepped
+            elif self.filled or self.carried:
+                # A pass from elsewhere in the program has a purpose of its own: SAM, a GAN, an attack on the input.
+                self.discarded += self.kept if watch.site is not None and watch.site == self._site else 0
+                self.kept, self.carried = 0, False
+            self.kept += 1
+            self.filled = self._adds or _holds_something(parameter.grad)
+            self._site, self._gradient = watch.site, (parameter.grad is not None and weakref.ref(parameter.grad)) or None
+
+    def outcome(self) -> tuple[int, int, bool] | None:
+        """The passes kept and discarded, and whether older ones came along. None if the program set the gradient."""
+        gradient = self.parameter.grad
+        if self.filled and not _holds_something(gradient):
+            return 0, self.kept + self.discarded, False
+        if self._gradient is None or self._gradient() is not gradient:
+            return None
+        return self.kept, self.discarded, self.carried
+
+
 class BackwardWatch:
-    def __init__(self, on_pass: Callable[[], None]) -> None:
-        self._on_pass = on_pass
-        self._hooks: list[tuple[torch.Tensor, Any]] = []
-        self._counts: list[int] = []
+    def __init__(self, source: "TorchSource") -> None:
+        self.source = source
+        self._sentinels: list[_Sentinel] = []
         self.passes = 0  # since the last step
-        self._passes_at_mark = 0
+        self.site: object = None  # where the latest pass came from
+        self.has_stepped = False
+        self._outcome: tuple[int, int, bool] | None = None
+        self._marks = self._passes_at_mark = 0
         self._nodes = _Nodes()
         self._nodes.at_mark = _nodes_made()
 
@@ -38,34 +109,41 @@ class BackwardWatch:
         self.close()
         able = [p for p in parameters if p.requires_grad and p.is_leaf and not torch.nn.parameter.is_lazy(p)]
         count = min(len(able), _WATCHED)
-        chosen = [able[index * (len(able) - 1) // max(count - 1, 1)] for index in range(count)]
-        self._counts = [self.passes] * count
-        for index, tensor in enumerate(chosen):
-            self._hooks.append(
-                (tensor, tensor.register_post_accumulate_grad_hook(functools.partial(self._count, index)))
-            )
+        self._sentinels = [_Sentinel(self, able[i * (len(able) - 1) // max(count - 1, 1)]) for i in range(count)]
 
     def close(self) -> None:
-        for tensor, handle in self._hooks:
-            handle.remove()
-            if not tensor._post_accumulate_grad_hooks:
-                tensor._post_accumulate_grad_hooks = None  # type: ignore[assignment]
-        self._hooks = []
+        for sentinel in self._sentinels:
+            sentinel.close()
+        self._sentinels = []
 
-    def _count(self, index: int, _: torch.Tensor) -> None:
-        self._counts[index] += 1
-        if self._counts[index] > self.passes:
-            self.passes = self._counts[index]
-            self._on_pass()
+    def begin_pass(self, passes: int) -> None:
+        self.passes = passes
+        # A closure's passes are the optimizer's own affair. One before another optimizer's step was for that step.
+        recorder = self.source.recorder
+        self.site = None if self.source.updated and recorder.in_step else (self._marks, call_site(recorder.thread))
+        self.source.on_backward()
+
+    def before_update(self) -> None:
+        """Ask the parameters that saw every pass. Most must agree, since one gradient can be zero by chance."""
+        outcomes = [one.outcome() for one in self._sentinels if one.passes == self.passes > 0 and one.filled]
+        self._outcome = max(outcomes, key=outcomes.count, default=None)
+
+    def note(self, row: StepRow) -> None:
+        row.backward_passes = self.passes or None
+        if self._outcome is not None:
+            row.passes_kept, row.passes_discarded, row.grads_carried = self._outcome
 
     def reset(self) -> None:
-        self._counts, self.passes, self._passes_at_mark = [0] * len(self._counts), 0, 0
+        self.passes, self._passes_at_mark, self._outcome, self.has_stepped = 0, 0, None, True
+        for sentinel in self._sentinels:
+            sentinel.reset()
 
     def mark(self) -> None:
         nodes = _nodes_made()
         if nodes > self._nodes.at_mark:
             self._nodes.per_pass = (nodes - self._nodes.at_mark) / max(self.passes - self._passes_at_mark, 1)
         self._nodes.at_mark, self._passes_at_mark = nodes, self.passes
+        self._marks += 1
 
     def busy(self) -> bool | None:
         """A forward pass shows in the operations recorded; the few of `loss.mean()` after a step do not count."""

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from trainprobe.adapters.demo import BLOCKS, CONTEXT, HEADS, LEARNING_RATE, WIDTH
+from trainprobe.adapters.demo import BLOCKS, CONTEXT, FAULT_STEP, HEADS, LEARNING_RATE, WIDTH
 from trainprobe.core.batch import Int64s
 
 
@@ -41,16 +41,29 @@ class Transformer(nn.Module):
 
 
 class Training:
-    def __init__(self, alphabet: int) -> None:
+    def __init__(self, alphabet: int, fault: str | None) -> None:
         torch.manual_seed(0)
-        self.model = Transformer(alphabet)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), LEARNING_RATE)
+        self.model, self._fault, self._steps = Transformer(alphabet), fault, 0
+        rate = {"update_too_large": 1.0, "lr_zero": 0.0, "update_lost_to_rounding": 1e-5}.get(
+            fault or "", LEARNING_RATE
+        )
+        if fault == "update_lost_to_rounding":
+            self.model.bfloat16()
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), rate)
+        if fault == "not_in_optimizer":
+            self.model.head = nn.Linear(WIDTH, alphabet, bias=False)
+        if fault == "no_gradient":
+            self.model.tokens.register_forward_hook(lambda module, inputs, output: output.detach())
 
     def step(self, inputs: Int64s, targets: Int64s) -> float:
-        logits = self.model(torch.from_numpy(inputs))
-        loss = functional.cross_entropy(logits.flatten(0, 1), torch.from_numpy(targets).flatten())
-        self.optimizer.zero_grad()
+        logits = self.model(torch.from_numpy(inputs)).float()
+        losses = functional.cross_entropy(logits.flatten(0, 1), torch.from_numpy(targets).flatten(), reduction="none")
+        counted = torch.full_like(losses, not (self._fault == "nonfinite" and self._steps == FAULT_STEP))
+        loss = (losses * counted).sum() / counted.sum()  # 0/0 for a batch that is all padding
+        if self._fault != "grads_not_cleared":
+            self.optimizer.zero_grad()
         loss.backward()
         nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         self.optimizer.step()
+        self._steps += 1
         return loss.item()

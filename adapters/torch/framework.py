@@ -32,6 +32,10 @@ class _Torch(Framework):
         wraps = at_root and not len(module._parameters) and names[:1] in (["module"], ["_forward_module"])
         return names[0] if wraps and set(names[1:]) <= {"_original_module"} else None
 
+    def depends_on_mode(self, module: Any) -> bool:
+        rate = module.p if isinstance(module, torch.nn.modules.dropout._DropoutNd) else vars(module).get("dropout")
+        return isinstance(module, torch.nn.modules.batchnorm._BatchNorm) or (isinstance(rate, float) and rate > 0)
+
     def is_optimizer(self, candidate: Any) -> bool:
         return issubclass(type(candidate), torch.optim.Optimizer)
 

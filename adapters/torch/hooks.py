@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from trainprobe.adapters.patch import intercept
+from trainprobe.core.patch import intercept
 from trainprobe.adapters.torch.optimizers import has_hooks, own_groups
 from trainprobe.core.step import WHOLE, Flags
 
@@ -146,6 +146,7 @@ class StepHooks:
             if _hooked_calls(frame) - (hooked and thread == self._thread) < sum(self._open):
                 self._unwind()
         if self._open and thread != self._thread:
+            source.recorder.overlapped = True
             source.recorder.miss(1, "two threads stepped the same optimizer at once")
             return False
         self._thread = thread
@@ -169,6 +170,8 @@ class StepHooks:
         with source.recorder:
             if not late:
                 source.recorder.read_learning_rates()
+                if source.recorder.recording and part <= 0:
+                    source.backward.before_update()
             source.recorder.gradients(part, self._within(part), late)
 
     def _within(self, part: int) -> Flags | None:

@@ -1,6 +1,5 @@
 """Where PyTorch keeps parameters, gradients and optimizer state."""
 
-import math
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -8,10 +7,8 @@ import numpy as np
 import torch
 
 from trainprobe.adapters.framework import framework_named, settled
-from trainprobe.adapters.torch.optimizers import own_groups
 from trainprobe.adapters.torch.state import find_state, first_of
 from trainprobe.core.batch import Floats
-from trainprobe.core.logbook import number_or_none
 from trainprobe.core.monitors import GradMonitor, Monitor, OptimizerMonitor, ParamMonitor
 from trainprobe.core.protocols import Found, Roster, Source
 from trainprobe.core.schema import EXP_AVG, GRAD
@@ -59,19 +56,9 @@ class TorchOptimizerMonitor(_TorchMonitor, OptimizerMonitor):
         return [bool(group.get("maximize")) for group in source.param_groups()]
 
     def adam_constants(self, source: "TorchSource", roster: Roster) -> Floats:
-        # A wrapper's own groups may lack the constants of the optimizer inside it.
-        inner = {id(p): group for one in source.inner() for group in own_groups(one) for p in group["params"][:1]}
-        groups = [{**group, **inner.get(id(next(iter(group["params"]), None)), {})} for group in source.param_groups()]
-        beta1, beta2, eps, shared_step = np.array([*map(_constants, groups), [None] * 4], np.float64)[roster.groups].T
+        constants = np.array([*source.group_constants(), [None] * 5], np.float64)
+        beta1, beta2, eps, _, shared_step = constants[roster.groups].T
         steps = source.last_counters
         steps = np.where(np.isnan(steps) | np.isinf(shared_step), shared_step, steps)
         with np.errstate(all="ignore"):
             return np.array([1 - beta1**steps, 1 - beta2**steps, eps])
-
-
-def _constants(group: dict[str, Any]) -> list[float | None]:
-    """The two betas, epsilon, and the group's own step count: infinite if it does without bias correction."""
-    betas = group.get("betas")
-    betas = betas[:2] if isinstance(betas, tuple | list) and len(betas) > 1 else [None, None]
-    corrects = group.get("correct_bias", group.get("bias_correction", True))
-    return [number_or_none(value) for value in (*betas, group.get("eps"), group.get("step") if corrects else math.inf)]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.utils import clip_grad
 
-from trainprobe.adapters.patch import intercept
+from trainprobe.core.patch import intercept
 from trainprobe.adapters.torch.monitors import gradients_of
 from trainprobe.adapters.torch.optimizers import unwrapped
 from trainprobe.core.batch import StepRow
@@ -55,6 +55,7 @@ class Scaling:
 
     def note(self, row: StepRow) -> None:
         row.loss_scale, row.grad_norm_before_clip = self._scale, self._norm_before_clip
+        row.clipped_while_scaled = self._clipped_while_scaled if self._clipped and self._scale else None
         if self._clipped_while_scaled and self._norm_before_clip is not None:
             row.grad_norm_before_clip = self._norm_before_clip / self._scale if self._scale else None
 

@@ -1,5 +1,6 @@
 """One PyTorch optimizer, or a wrapper around some, as the session sees it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from operator import attrgetter
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from trainprobe.adapters.catalog import Catalog, Groups
-from trainprobe.adapters.source import HostSource, diagnostics_of, not_an_optimizer, reference_to
+from trainprobe.adapters.source import HostSource, class_name, diagnostics_of, not_an_optimizer, reference_to
 from trainprobe.adapters.torch.backward import BackwardWatch
 from trainprobe.adapters.torch.hooks import StepHooks
 from trainprobe.adapters.torch.monitors import TorchGradMonitor, TorchOptimizerMonitor, TorchParamMonitor, gradients_of
@@ -43,7 +44,7 @@ class TorchSource(HostSource):
         self._wrappers, self._inner = ([reference_to(one) for one in level] for level in (wrappers, inner))
         self.hooks = StepHooks(self)
         self.scaling = Scaling(self)
-        self._backward = BackwardWatch(self._on_backward)
+        self.backward = BackwardWatch(self)
         self._watched: Roster | None = None
         self._latest: Roster | None = None
         self.last_counters: Floats = np.empty(0)  # as `note` read them, just before the monitors are asked
@@ -80,14 +81,13 @@ class TorchSource(HostSource):
         self.recorder = recorder
         self.hooks.install(undo)
         self.scaling.install(undo)
-        undo.callback(self._backward.close)
+        undo.callback(self.backward.close)
         self._watched = self.roster()
-        self._backward.watch(self.held())
+        self.backward.watch(self.held())
 
-    def _on_backward(self) -> None:
-        with self.recorder:
-            self.scaling.forget_clipping()
-            self.hooks.after_backward()
+    def on_backward(self) -> None:
+        self.scaling.forget_clipping()
+        self.hooks.after_backward()
 
     def open_by_hand(self) -> None:
         self.hooks.open_by_hand()
@@ -98,18 +98,18 @@ class TorchSource(HostSource):
     def reset(self) -> None:
         with self.recorder:
             self.scaling.reset()
-            missed = not self._backward.passes
-            self._backward.reset()
+            missed = not self.backward.passes
+            self.backward.reset()
             if missed or self._latest is not self._watched:  # watch parameters that are in use
                 self._watched, held = self._latest, self.held()
                 used = [p for p, grad in zip(held, gradients_of(held), strict=True) if grad is not None]
-                self._backward.watch(used or held)
+                self.backward.watch(used or held)
 
     def mark(self) -> None:
-        self._backward.mark()
+        self.backward.mark()
 
     def busy(self) -> bool | None:
-        return self._backward.busy()
+        return self.backward.busy()
 
     def plain_columns(self, tensors: Sequence[Any]) -> Int64s:
         return plain_columns(tensors)
@@ -137,12 +137,31 @@ class TorchSource(HostSource):
         counts = counts[np.isfinite(counts)]
         return int(counts.max()) if len(counts) else None
 
+    def group_constants(self) -> list[list[float | None]]:
+        """Each group's betas, epsilon, weight decay and own step count: infinite if it makes no bias correction."""
+        # A wrapper's own groups may lack the constants of the optimizer inside it.
+        inner = {id(p): group for one in self.inner() for group in own_groups(one) for p in group["params"][:1]}
+        constants = []
+        for own in self.param_groups() or [{"params": []}]:
+            group = {**own, **inner.get(id(next(iter(own["params"]), None)), {})}
+            betas = group.get("betas")
+            betas = betas[:2] if isinstance(betas, tuple | list) and len(betas) > 1 else [None, None]
+            count = group.get("step") if group.get("correct_bias", group.get("bias_correction", True)) else math.inf
+            constants.append(list(map(number_or_none, (*betas, group.get("eps"), group.get("weight_decay"), count))))
+        return constants
+
     def learning_rates(self) -> list[float | None]:
         return [number_or_none(group.get("lr")) for group in self.param_groups()]
 
     def note(self, row: StepRow) -> Mapping[str, Any]:
         self.scaling.note(row)
-        row.backward_passes = self._backward.passes or None
+        self.backward.note(row)
+        row.eval_mode = self.catalog.in_eval_mode(self.label)
+        if inner := self.inner():
+            row.optimizer_class = " ".join(dict.fromkeys(map(class_name, inner)))
+            _, row.group_beta2s, row.group_epsilons, row.group_weight_decays, _ = zip(
+                *self.group_constants(), strict=True
+            )
         row.optimizer_steps = self.counter()
         if torch.cuda.is_initialized():
             row.device_memory_bytes = torch.cuda.memory_allocated()

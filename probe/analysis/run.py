@@ -2,7 +2,7 @@
 
 import numbers
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from trainprobe.analysis.diagnosis import diagnose
 from trainprobe.core.errors import RunError, warn
 from trainprobe.core.frames import to_frame
 from trainprobe.core.schema import SCHEMAS, with_rank
@@ -81,6 +82,11 @@ class Run:
         self, name: Texts = None, *, optimizer: Texts = None, rank: Numbers = None, attempt: Numbers = None
     ) -> pd.DataFrame:
         return self._frame("tensors", None, rank, attempt, name=name, optimizer=optimizer)
+
+    def findings(self, rules: Mapping[str, Any] | bool | None = None) -> pd.DataFrame:
+        """What the rules find in the stored rows, earliest first. `rules` replaces the run's own setting."""
+        rows = [asdict(finding) for finding in diagnose(self, rules).findings]
+        return to_frame(pa.Table.from_pylist(rows, with_rank(SCHEMAS["findings"].empty_table(), 0).schema), "findings")
 
     def gaps(self) -> pd.DataFrame:
         """The steps, or single tensors, that were due but could not be recorded, and why."""

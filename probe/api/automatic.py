@@ -1,6 +1,5 @@
 """The probe of `trainprobe run`: each optimizer joins it when it is first about to step."""
 
-import functools
 import os
 import threading
 import weakref
@@ -59,11 +58,14 @@ class _Automatic:
             self._session.add(source)
 
 
-@functools.cache
-def _for_process(pid: int, settings: Settings) -> _Automatic:
-    return _Automatic(settings)
+_by_process: dict[int, _Automatic] = {}
 
 
 def watch(framework: str, given: dict[str, Any]) -> None:
     settings = Settings.of(given)
-    triggers.install(framework, lambda optimizer: _for_process(os.getpid(), settings).notice(framework, optimizer))
+
+    def notice(optimizer: Any) -> None:
+        automatic = _by_process.get(os.getpid()) or _by_process.setdefault(os.getpid(), _Automatic(settings))
+        automatic.notice(framework, optimizer)
+
+    triggers.install(framework, notice)

@@ -16,6 +16,8 @@ from trainprobe.core.session import Session
 from trainprobe.core.settings import Config, Settings
 from trainprobe.exporters.layout import default_folder
 from trainprobe.exporters.writer import RunWriter
+from trainprobe.rules.catalogue import RuleSet
+from trainprobe.rules.engine import Engine
 
 # Each session that is running, with the `out` that it was given.
 _running: "weakref.WeakKeyDictionary[Session, Path | None]" = weakref.WeakKeyDictionary()
@@ -81,7 +83,13 @@ def attach(model: Any = None, optimizer: Any = None, *, config: Config = None, *
     `model` is a module or cell, a list of them (pipeline chunks), a dict of them, named tensors, or None.
     `optimizer` is an optimizer, a wrapper around some, a list or dict of them, or None.
     """
-    return open_probe(model, optimizer, Settings.of(config, settings))
+    return open_probe(model, optimizer, checked_settings(config, settings))
+
+
+def checked_settings(config: Config, keywords: Mapping[str, Any]) -> Settings:
+    settings = Settings.of(config, keywords)
+    RuleSet(settings.rules)
+    return settings
 
 
 def open_probe(model: Any, optimizer: Any, settings: Settings) -> Probe:
@@ -109,7 +117,13 @@ def open_session(settings: Settings, sources: list[Source], stays_open: bool = F
             return None
     check_filters(settings, sources)
     assert settings.out is not None
-    session = Session(settings, RunWriter(settings.out, settings, launch), stays_open)
+    rules, writer = RuleSet(settings.rules), RunWriter(settings.out, settings, launch)
+
+    def failed(message: str) -> None:
+        session.complain(message, message)
+
+    judge = Engine(rules, settings.accumulation_steps, writer.vocabulary, writer.attempt, launch.rank, failed)
+    session = Session(settings, writer, judge if rules.thresholds or rules.own else None, stays_open)
     session.start(sources)
     return session
 

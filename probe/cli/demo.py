@@ -10,6 +10,7 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from trainprobe.cli import output
+from trainprobe.cli.diagnose import show
 from trainprobe.cli.summary import summary
 from trainprobe.core.errors import SettingsError
 from trainprobe.core.settings import Settings
@@ -20,15 +21,30 @@ class FrameworkName(str, enum.Enum):
     mindspore = "mindspore"
 
 
+class Fault(str, enum.Enum):
+    """Real mistakes that the demo can make, each named after the rule that should catch it."""
+
+    nonfinite = "nonfinite"
+    not_in_optimizer = "not_in_optimizer"
+    no_gradient = "no_gradient"
+    grads_not_cleared = "grads_not_cleared"
+    update_too_large = "update_too_large"
+    lr_zero = "lr_zero"
+    update_lost_to_rounding = "update_lost_to_rounding"
+
+
 def demo(
     out: Annotated[Path, typer.Option(help="The folder to record into.")] = Path("runs/demo"),
     framework: Annotated[
         FrameworkName | None, typer.Option(case_sensitive=False, help="By default, the first that is installed.")
     ] = None,
     steps: Annotated[int, typer.Option(min=1, help="How many steps to train.")] = 200,
+    fault: Annotated[Fault | None, typer.Option(help="Make this mistake, and see it caught.")] = None,
 ) -> None:
     """Train a small transformer on Python's own documentation, record it, and show the summary."""
     from trainprobe.adapters.demo import Corpus
+    from trainprobe.analysis import diagnosis
+    from trainprobe.analysis.run import load
     from trainprobe.api.probe import attach
 
     Settings.of(None, {"out": out})
@@ -40,7 +56,9 @@ def demo(
     corpus = Corpus()
     screen.print(f"Training on {name}, with {len(corpus.tokens):,} characters of Python's documentation.")
     screen.print("The first start on a machine compiles the kernel, which takes some seconds.")
-    training = importlib.import_module(f"trainprobe.adapters.{name}.demo").Training(corpus.alphabet)
+    training = importlib.import_module(f"trainprobe.adapters.{name}.demo").Training(
+        corpus.alphabet, fault and fault.value
+    )
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     with (
         attach(training.model, training.optimizer, out=out) as probe,
@@ -55,3 +73,5 @@ def demo(
                 screen.print(f"step {step}/{steps}  loss {loss:.3f}")
     screen.print()
     summary(out)
+    print()
+    show(diagnosis.diagnose(load(out), latest=True))

@@ -7,13 +7,14 @@ from typing import Annotated, Any
 import typer
 
 from trainprobe import __version__
-from trainprobe.cli import demo, run, summary
+from trainprobe.cli import demo, diagnose, run, summary
 from trainprobe.core.errors import RecordingWarning, RunError, SettingsError, printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(demo.demo)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(summary.summary)
+app.command()(diagnose.diagnose)
 
 
 def _print_version(asked: bool) -> None:

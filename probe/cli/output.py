@@ -1,15 +1,17 @@
 """Printing for people and for machines. Text from a run is never taken for markup or terminal commands."""
 
+import contextlib
 import json
 import math
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from trainprobe.core.errors import printable
+from trainprobe.core.errors import RecordingWarning, printable
 
 
 def console(stderr: bool = False) -> Console:
@@ -32,6 +34,19 @@ def table(title: str, headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> 
     for row in rows:
         grid.add_row(*map(cell, row))
     return grid
+
+
+@contextlib.contextmanager
+def problems_kept_quiet() -> Iterator[None]:
+    """For a command that lists a run's problems itself."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?!rule |the run's own rules)", RecordingWarning)
+        yield
+
+
+def print_problems(problems: Iterable[str]) -> None:
+    for problem in problems:
+        console().print(printable(f"problem: {problem}"), style="yellow", soft_wrap=True)
 
 
 def print_json(data: Any) -> None:

@@ -13,6 +13,7 @@ from trainprobe.api import startup
 from trainprobe.core.errors import SettingsError, printable
 from trainprobe.core.settings import Settings
 from trainprobe.exporters.layout import default_folder, require_writable
+from trainprobe.rules.catalogue import RuleSet
 
 Many = list[str] | None
 
@@ -52,6 +53,7 @@ def run(
             else "use -m for a module"
         )
         raise SettingsError(f"there is no script {command[0]}: {hint}")
+    RuleSet(settings.rules)
     folder = settings.out or default_folder()
     require_writable(folder)
     print(f"trainprobe: recording to {printable(folder)}", file=sys.stderr, flush=True)

@@ -1,6 +1,5 @@
 """`trainprobe summary`."""
 
-import warnings
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,7 +9,7 @@ from rich.filesize import decimal
 from rich.text import Text
 
 from trainprobe.cli import output
-from trainprobe.core.errors import RecordingWarning, printable
+from trainprobe.core.errors import printable
 
 if TYPE_CHECKING:
     from trainprobe.analysis.summary import Summary
@@ -24,8 +23,7 @@ def summary(
     from trainprobe.analysis.run import load
     from trainprobe.analysis.summary import summarise
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RecordingWarning)  # the summary lists the problems itself
+    with output.problems_kept_quiet():
         data = summarise(load(run))
     if json:
         output.print_json(asdict(data))
@@ -64,5 +62,4 @@ def _show(data: "Summary") -> None:
         screen.print(printable(f"first NaN or Inf: {where}: {first.nans:,} NaN, {first.infs:,} Inf"), style="red")
     elif data.rows["stats"]:
         screen.print("no NaN or Inf in any recorded tensor, outside skipped steps")
-    for problem in data.problems:
-        screen.print(printable(f"problem: {problem}"), style="yellow")
+    output.print_problems(data.problems)

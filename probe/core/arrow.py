@@ -13,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from trainprobe.core import schema
-from trainprobe.core.batch import Labels, StepBatch, StepRow, TensorRow, Vocabulary
+from trainprobe.core.batch import Finding, Labels, StepBatch, StepRow, TensorRow, Vocabulary
 from trainprobe.core.text import storable
 
 
@@ -46,7 +46,7 @@ def array_of(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
     offsets = pa.py_buffer(np.cumsum([0, *(len(value or ()) for value in values)], dtype=np.int32))
     if pa.types.is_string(kind):
         return pa.Array.from_buffers(kind, len(values), [mask, offsets, pa.py_buffer(b"".join(values))])
-    items = list(itertools.chain.from_iterable(value or () for value in values))
+    items = list(itertools.chain.from_iterable(v.items() if isinstance(v, dict) else v or () for v in values))
     if pa.types.is_map(kind):
         parts = [array_of([key for key, _ in items], kind.key_type), array_of([v for _, v in items], kind.item_type)]
         child = pa.Array.from_buffers(kind.field(0).type, len(items), [None], children=parts)
@@ -88,7 +88,7 @@ class Encoder:
         ]
         return _table(columns, "signals")
 
-    def rows(self, table: str, rows: Sequence[StepRow | TensorRow]) -> pa.Table:
+    def rows(self, table: str, rows: Sequence[StepRow | TensorRow | Finding]) -> pa.Table:
         """A table whose columns, after `attempt`, are attributes of its rows."""
         _, *fields = schema.SCHEMAS[table]
         columns = [array_of([getattr(row, field.name) for row in rows], field.type) for field in fields]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.core.errors import printable
 from trainprobe.core.text import storable
 
 Int32s = NDArray[np.int32]
@@ -57,6 +58,17 @@ class StepRow:
     backward_passes: int | None = None
     optimizer_steps: int | None = None
     trainer_step: int | None = None
+    optimizer_class: str | None = None
+    group_beta2s: Sequence[float | None] | None = None
+    group_epsilons: Sequence[float | None] | None = None
+    group_weight_decays: Sequence[float | None] | None = None
+    passes_kept: int | None = None
+    passes_discarded: int | None = None
+    grads_carried: bool | None = None
+    clipped_while_scaled: bool | None = None
+    eval_mode: bool | None = None
+    concurrent: bool = False
+    resumed: bool = False
     host_memory_bytes: int | None = None
     device_memory_bytes: int | None = None
     checksum_pre: int | None = None
@@ -121,6 +133,38 @@ class StepBatch:
     def nbytes(self) -> int:
         arrays = (self.stat_keys, self.stats, self.signal_keys, self.signals, self.sampled)
         return 2048 + sum(array.nbytes for array in arrays)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A row of `findings`."""
+
+    optimizer: str
+    step: int
+    vpp_stage: int | None
+    name: str | None
+    scope: str | None
+    rule: str
+    severity: str
+    message: str
+    advice: str
+    figures: dict[str, float]
+    attempt: int = 0
+    rank: int = 0
+
+    @property
+    def label(self) -> str:
+        return printable(f"{self.severity} [{self.rule}]")
+
+    @property
+    def line(self) -> str:
+        """Where and what, fit for a terminal."""
+        places = [f"rank {self.rank}"] * (self.rank > 0) + [f"optimizer {self.optimizer}"] * (self.optimizer != "0")
+        places += [f"step {self.step}", *[f"stage {self.vpp_stage}"] * bool(self.vpp_stage), *filter(None, [self.name])]
+        return printable(f"{', '.join(places)}: {self.message}")
+
+    def __str__(self) -> str:
+        return f"{self.label} {self.line}"
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Arrow tables as the pandas DataFrames that users get."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -14,9 +16,17 @@ _NULLABLE_INTEGERS = {
 
 
 def to_frame(table: pa.Table, name: str) -> pd.DataFrame:
-    columns = {}
+    columns: dict[str, pd.Series[Any]] = {}
     for field, column in zip(table.schema, table.columns, strict=True):
-        if field.name in _NULLABLE_INTEGERS:
+        if (
+            name == "steps"
+            and pa.types.is_boolean(field.type)
+            and field.name not in ("skipped", "concurrent", "resumed")
+        ):
+            columns[field.name] = pd.Series(column.to_pylist(), dtype="boolean")
+        elif field.name == "figures":
+            columns[field.name] = pd.Series([dict(pairs or ()) for pairs in column.to_pylist()], dtype=object)
+        elif field.name in _NULLABLE_INTEGERS or (name, field.name) == ("findings", "vpp_stage"):
             values = column.fill_null(0).to_numpy()
             columns[field.name] = pd.Series(pd.arrays.IntegerArray(values.copy(), _nulls(column)))
         elif name == "steps" and pa.types.is_floating(field.type):

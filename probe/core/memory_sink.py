@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from trainprobe.core.arrow import Encoder
-from trainprobe.core.batch import Gap, StepBatch, Vocabulary
+from trainprobe.core.batch import Finding, Gap, StepBatch, Vocabulary
 from trainprobe.core.launch import current_launch
 from trainprobe.core.schema import SCHEMAS, conform, with_rank
 
@@ -32,6 +32,9 @@ class MemorySink:
 
     def note(self, gap: Gap) -> None:
         """The session's warning is all the record there is."""
+
+    def found(self, finding: Finding) -> None:
+        """A monitor alone runs no rules."""
 
     def take_failure(self) -> str | None:
         return None

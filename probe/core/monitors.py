@@ -23,7 +23,7 @@ class Monitor(ABC):
     kind: ClassVar[str]
 
     def __init__(self, model: Any = None, optimizer: Any = None, **settings: Any) -> None:
-        for name in sorted(settings.keys() & {"out", "format", "monitors", "ranks"}):
+        for name in sorted(settings.keys() & {"out", "format", "monitors", "ranks", "rules", "on_finding"}):
             raise SettingsError(f"setting {name!r} belongs to attach(): a monitor alone keeps its rows in memory")
         self._model, self._optimizer = model, optimizer
         self._settings = Settings.of(settings.pop("config", None), settings | {"monitors": self.kind})

@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any
 from trainprobe.core.errors import RecordingError, warn
 
 if TYPE_CHECKING:
+    from trainprobe.core.recorder import Recorder
     from trainprobe.core.session import Session
 
 _GRACE_S = 0.5
@@ -81,6 +82,10 @@ def enlist(session: "Session") -> None:
         if multiprocessing.parent_process() is not None:  # such a child leaves through os._exit
             multiprocessing.util.Finalize(None, _stop_all, exitpriority=0)
     guard_termination()
+
+
+def recorders() -> list["Recorder"]:
+    return [recorder for session in _sessions[:] for recorder in session.recorders]
 
 
 def discharge(session: "Session") -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from trainprobe.core.batch import Floats, Gap, Int64s, Layout, StepBatch, StepRow, Vocabulary
+from trainprobe.core.batch import Finding, Floats, Gap, Int64s, Layout, StepBatch, StepRow, Vocabulary
 
 if TYPE_CHECKING:
     from trainprobe.core.monitors import Monitor
@@ -118,6 +118,10 @@ class Source(ABC):
     def roster(self) -> Roster: ...
 
     @abstractmethod
+    def groups(self) -> Sequence[Sequence[Any]]:
+        """The parameters that the optimizer holds now."""
+
+    @abstractmethod
     def table(self, tensors: Sequence[Any], divisor: float) -> tuple[Table, dict[int, str]]:
         """The tensors as the meter takes them, less those that cannot be read: their positions, and why."""
 
@@ -163,6 +167,7 @@ class Sink(Protocol):
 
     def write(self, batch: StepBatch) -> None: ...
     def note(self, gap: Gap) -> None: ...
+    def found(self, finding: Finding) -> None: ...
     def take_failure(self) -> str | None: ...
     def resumed_step(self, optimizer: str, counter: int | None, checksum: Callable[[], int]) -> int | None: ...
     def flush(self) -> None: ...

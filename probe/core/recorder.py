@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from trainprobe.core import process
 from trainprobe.core.batch import Gap, StepRow, TensorRow
 from trainprobe.core.errors import RecordingError, describe
 from trainprobe.core.protocols import Source
@@ -29,6 +30,8 @@ class Recorder:
         self.thread: int | None = None
         self.in_step = False
         self.ended = 0
+        self.overlapped = False  # whether another thread has stepped the same parameters during this step
+        self._resumed = False  # whether the first update is yet to come, and follows those of an earlier optimizer
         self._missed: list[tuple[int, str]] = []
         self._session = session
         self._settings = session.settings
@@ -44,7 +47,7 @@ class Recorder:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
-        if not isinstance(error, Exception):
+        if not isinstance(error, Exception) or error is self._session.findings.raised:
             return False
         self._step = None
         self._fault = self._fault or describe(error)
@@ -71,6 +74,9 @@ class Recorder:
         with self:
             if self._next is None:
                 self._next = self._first_number()
+            if not self.ended:
+                self._resumed = self._settings.records(self._next) and (self._next > 1 or self._takes_over())
+            self._look_for_overlap()
             if self._settings.records(self._next):
                 row = StepRow(self.source.label, self._next)
                 self._step = Step(self.source, self._current_plan(), self._settings, row, self._omit)
@@ -138,13 +144,30 @@ class Recorder:
             self.ended += 1
         with self:
             self._session.step_ended(self)
+        self._session.findings.deliver()
 
     def _finish(self, step: Step) -> StepRow:
         step.row.time = time.time()
         step.row.host_memory_bytes = self._session.host_memory()
         step.row.values = self._session.logbook.numbers(self.source.note(step.row))
-        self._session.sink.write(step.end(self._changed_tensors(step)))
+        step.row.concurrent, step.row.resumed = self.overlapped, self._resumed
+        batch = step.end(self._changed_tensors(step))
+        self._session.sink.write(batch)
+        self._resumed &= step.row.skipped
+        self._session.findings.step(batch)
         return step.row
+
+    def _takes_over(self) -> bool:
+        """Whether the program has made this optimizer in place of one that it has dropped."""
+        return bool(self._session.weights_left) and self.checksum() in self._session.weights_left
+
+    def _look_for_overlap(self) -> None:
+        self.overlapped = False
+        for other in process.recorders():
+            if other.in_step and other.thread != self.thread:
+                ours, theirs = ({id(p) for group in one.source.groups() for p in group} for one in (self, other))
+                if not ours.isdisjoint(theirs):
+                    self.overlapped = other.overlapped = True
 
     def _first_number(self) -> int:
         counter = self.source.counter()

@@ -51,6 +51,14 @@ SCHEMAS = {
             ("device_memory_bytes", pa.int64()),
             ("checksum_pre", pa.int64()),
             ("checksum_post", pa.int64()),
+            ("optimizer_class", pa.string()),
+            *((name, pa.list_(pa.float64())) for name in ("group_beta2s", "group_epsilons", "group_weight_decays")),
+            ("passes_kept", pa.int64()),
+            ("passes_discarded", pa.int64()),
+            *(
+                (name, pa.bool_())
+                for name in ("grads_carried", "clipped_while_scaled", "eval_mode", "concurrent", "resumed")
+            ),
             ("logged", pa.map_(pa.string(), pa.float64())),
         ]
     ),
@@ -66,6 +74,14 @@ SCHEMAS = {
             ("group", pa.int32()),
             ("aliases", pa.list_(pa.string())),
             ("placement", pa.string()),
+        ]
+    ),
+    "findings": pa.schema(
+        [
+            *_STEP,
+            *_TENSOR,
+            *((name, pa.string()) for name in ("scope", "rule", "severity", "message", "advice")),
+            ("figures", pa.map_(pa.string(), pa.float64())),
         ]
     ),
 }

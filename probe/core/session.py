@@ -3,12 +3,14 @@
 import contextlib
 import os
 import threading
+from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 
 import psutil
 
 from trainprobe.core import process
 from trainprobe.core.errors import RecordingError, describe, warn
+from trainprobe.core.findings import Judge, LiveFindings
 from trainprobe.core.logbook import Logbook
 from trainprobe.core.protocols import Sink, Source
 from trainprobe.core.recorder import Recorder
@@ -18,12 +20,14 @@ _MOST_WARNINGS = 100
 
 
 class Session:
-    def __init__(self, settings: Settings, sink: Sink, stays_open: bool = False) -> None:
+    def __init__(self, settings: Settings, sink: Sink, judge: Judge | None = None, stays_open: bool = False) -> None:
         """Unless it `stays_open` for more sources, a session ends when the program has dropped them all."""
         self.settings = settings
         self.sink = sink
         self.logbook = Logbook(self)
+        self.findings = LiveFindings(judge, sink, settings.on_finding)
         self.recorders: list[Recorder] = []  # replaced, never changed: other threads may be reading it
+        self.weights_left: deque[int | None] = deque(maxlen=64)  # by the optimizers that are gone
         self.active = False
         self._stays_open = stays_open
         self._pid = os.getpid()
@@ -56,9 +60,12 @@ class Session:
         """May run in any thread, from the garbage collector, so it waits for nothing."""
         self.recorders = [other for other in self.recorders if other is not recorder]
         recorder.undo.close()
+        if recorder.last_row is not None and recorder.ended > 1:
+            self.weights_left.append(recorder.last_row.checksum_post)
         if not self.recorders and not self._stays_open and self.active:
             self.active = False
             self.logbook = Logbook(self)
+            self.findings.finish()
             self.sink.close(wait=False)
 
     def stop(self) -> None:
@@ -69,6 +76,7 @@ class Session:
             unseen = [recorder.source for recorder in self.recorders if not recorder.ended]
             self._release()
         try:
+            self.findings.finish()
             self.logbook.close()
             for source in unseen:
                 if advice := source.why_unseen():
@@ -76,6 +84,7 @@ class Session:
         finally:
             self.sink.close()
             process.discharge(self)
+        self.findings.deliver()
         self._raise_failure()
 
     def _release(self) -> None:

@@ -13,6 +13,7 @@ from trainprobe.core.errors import SettingsError, nearest
 
 FORMATS = ("parquet", "csv")
 MONITORS = ("param", "optimizer", "grad")
+OWN_RULE = "a function of the program"  # stands for one in a manifest
 
 Config = Mapping[str, Any] | str | os.PathLike[str] | None
 Check = Callable[[Any], Any]
@@ -68,6 +69,21 @@ def _some(each: Check, may_be_empty: bool = False) -> Check:
     return check
 
 
+def _rules(value: Any) -> dict[str, Any] | bool:
+    """Only the form: the rules themselves check their ids and thresholds."""
+    if isinstance(value, bool):
+        return value
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise ValueError(f"expected false, or a table such as {{'lr_zero': False}}, got {value!r}")
+    return {key if callable(given) else key.strip().lower(): given for key, given in value.items()}
+
+
+def _function(value: Any) -> Any:
+    if not callable(value):
+        raise ValueError(f"expected a function that takes a finding, got {value!r}")
+    return value
+
+
 def _setting(default: Any, check: Check) -> Any:
     return field(default=default, metadata={"check": check})
 
@@ -86,6 +102,8 @@ class Settings:
     first_step: int | None = _setting(None, _whole(0))
     accumulation_steps: int | None = _setting(None, _whole(1))
     exact: bool = _setting(False, _flag)
+    rules: Mapping[str, Any] | bool = _setting(True, _rules)
+    on_finding: Callable[[Any], Any] | None = _setting(None, _function)  # noqa: RUF009
     strict: bool = _setting(False, _flag)
 
     @staticmethod
@@ -116,7 +134,9 @@ class Settings:
 
     def as_json(self) -> dict[str, Any]:
         values = {setting.name: getattr(self, setting.name) for setting in fields(self)}
-        return values | {"out": None if self.out is None else str(self.out)}
+        if not isinstance(self.rules, bool):
+            values["rules"] = {key: OWN_RULE if callable(given) else given for key, given in self.rules.items()}
+        return values | {"out": None if self.out is None else str(self.out), "on_finding": None}
 
 
 def matches(names: Iterable[str], patterns: Iterable[str]) -> bool:

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from trainprobe.adapters.patch import intercept
+from trainprobe.core.patch import intercept
 
 
 def adding(letter):

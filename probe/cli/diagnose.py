@@ -1,0 +1,57 @@
+"""`trainprobe diagnose`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.text import Text
+
+from trainprobe.cli import output
+from trainprobe.core.errors import printable
+from trainprobe.core.settings import Settings
+
+if TYPE_CHECKING:
+    from trainprobe.analysis.diagnosis import Diagnosis
+
+_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold"}
+
+
+def diagnose(
+    run: Annotated[Path, typer.Argument(help="The run's folder.", metavar="RUN")],
+    json: Annotated[bool, typer.Option("--json", help="Print for machines.")] = False,
+    config: Annotated[Path | None, typer.Option(help="A config file, whose rules replace the run's own.")] = None,
+) -> None:
+    """Name what went wrong in a run, and what could not be checked. Exits with 1 on a warning or an error."""
+    from trainprobe.analysis import diagnosis
+    from trainprobe.analysis.run import load
+
+    with output.problems_kept_quiet():
+        verdict = diagnosis.diagnose(load(run), None if config is None else Settings.of(config).rules)
+    if json:
+        output.print_json(asdict(verdict))
+    else:
+        show(verdict)
+    raise typer.Exit(any(finding.severity != "info" for finding in verdict.findings))
+
+
+def show(verdict: "Diagnosis") -> None:
+    screen = output.console()
+    for finding in verdict.findings:
+        place = f"attempt {finding.attempt}, " if finding.attempt else ""
+        screen.print(
+            Text.assemble((finding.label, _STYLES[finding.severity]), " ", place, finding.line), soft_wrap=True
+        )
+        if finding.advice:
+            screen.print(f"  {printable(finding.advice)}", soft_wrap=True)
+    if not verdict.findings:
+        screen.print(f"No findings in {verdict.steps:,} steps." if verdict.steps else "The run has no step to check.")
+    several = len({one.optimizer for one in verdict.unchecked}) > 1
+    reasons: dict[str, dict[str, None]] = {}
+    for one in verdict.unchecked:
+        reasons.setdefault(f"optimizer {one.optimizer}: " * several + one.reason, {})[one.rule] = None
+    if reasons:
+        screen.print("\nNot checked:")
+    for reason, rules in reasons.items():
+        screen.print(printable(f"  {', '.join(rules)}: {reason}"), style="dim", soft_wrap=True)
+    output.print_problems(verdict.problems)

@@ -1,0 +1,1 @@
+"""Diagnosis. Rules read only what is stored, so a live run and its files get the same verdict."""

@@ -1,0 +1,31 @@
+"""What rules need a run to hold, so that the ones that were blind can be named."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from trainprobe.core import schema
+from trainprobe.rules.view import StepView
+
+_PLAIN = {schema.PARAM_PRE, schema.GRAD, schema.PARAM_POST}
+
+# For each need: whether a step meets it, and what it means if none does.
+EVIDENCE: dict[str, tuple[Callable[[StepView], object], str]] = {
+    "param": (lambda step: step.pre.present.any(), "no parameters were recorded: the param monitor is off"),
+    "grad": (lambda step: step.grad.present.any(), "no gradients were recorded"),
+    "state": (lambda step: set(step.scope_names) - _PLAIN, "no optimizer state was recorded"),
+    "adam": (
+        lambda step: not np.isnan(step.signals[schema.ADAM_GRAD_RMS]).all(),
+        "the optimizer is not Adam, or the grad or optimizer monitor is off",
+    ),
+    "loss": (lambda step: step.row.loss is not None, "no loss was logged: call probe.log(loss=loss)"),
+    "lr": (lambda step: step.row.lr is not None, "no learning rate is known"),
+    "scaler": (lambda step: step.row.loss_scale is not None, "no loss scaler was seen"),
+    "passes": (
+        lambda step: step.row.passes_kept is not None,
+        "backward passes could not be followed, as in a MindSpore graph or with gradients set by hand",
+    ),
+    "consecutive": (lambda step: step.follows_previous, "no two steps in a row were recorded"),
+    "model": (lambda step: not step.tensors.unnamed.all(), "no model was given"),
+    "accumulation": (lambda step: False, "accumulation_steps was not given"),
+}

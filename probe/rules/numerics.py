@@ -1,0 +1,125 @@
+"""Numbers that leave their range: NaN, Inf, and the loss scale."""
+
+import math
+from collections import deque
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from trainprobe.core import schema
+from trainprobe.core.batch import Finding
+from trainprobe.rules.rule import SYMPTOMS, Rule
+from trainprobe.rules.view import StepView
+
+_ADVICE = {
+    schema.PARAM_PRE: "It was so before the update: check the initialisation, the checkpoint, and code that edits weights.",
+    schema.GRAD: "Check this batch, and the forward pass for log(0), 0/0, sqrt(0) or an overflow. In fp16, use a loss scaler.",
+    schema.PARAM_POST: "The gradient was finite, so the update made it: check the learning rate, and epsilon in fp16.",
+    "loss": "The gradients were finite: look for an empty batch, or a term of the loss that has no gradient.",
+}
+
+
+@dataclass
+class Nonfinite(Rule):
+    id = "nonfinite"
+    severity = "error"
+    advice = "The gradient was finite, so the state overflowed or was damaged: clip gradients, and keep state in fp32."
+    sees_skipped = True
+
+    def check(self, step: StepView) -> Finding | None:
+        stats, (stages, names, scopes) = step.batch.stats, step.batch.stat_keys
+        bad = np.flatnonzero(stats[schema.NANS] + stats[schema.INFS])
+        if not len(bad):
+            return None
+        vocabulary, tensors = step.tensors.vocabulary, step.tensors
+        idle = {(row.vpp_stage, row.name) for row, held in zip(tensors.rows, tensors.held, strict=True) if not held}
+        rows = []
+        for row in bad.tolist():
+            scope, tensor = vocabulary.scopes.texts[scopes[row]], (int(stages[row]), vocabulary.names.texts[names[row]])
+            unused = scope == schema.GRAD and (step.row.skipped or tensor in idle)
+            mask = tensor in idle and not stats[schema.NANS, row]  # a frozen attention mask holds -inf
+            if not unused and not mask:
+                rows.append((scope, tensor, row))
+        if not rows:
+            return None
+        # Rows are in the order of the step, but a backward pass reaches the last layer first.
+        same = [found for found in rows if found[0] == rows[0][0]]
+        scope, (stage, name), row = same[-1] if same[0][0] == schema.GRAD else same[0]
+        nans, infs, numel = (int(stats[key, row]) for key in (schema.NANS, schema.INFS, schema.NUMEL))
+        more = f", the first of {len(same)} such tensors" if len(same) > 1 else ""
+        message = f"{scope} has {nans:,} NaN and {infs:,} Inf among {numel:,} elements{more}"
+        found = self.finding(step, message, None, scope, nans=nans, infs=infs, numel=numel, tensors=len(same))
+        return replace(found, vpp_stage=stage, name=name, advice=_ADVICE.get(scope, self.advice))
+
+    def check_logged(self, step: StepView) -> Finding | None:
+        loss = step.row.loss
+        if loss is None or math.isfinite(loss) or step.row.skipped:
+            return None
+        return replace(self.finding(step, f"the loss is {loss}", None, "loss", loss=loss), advice=_ADVICE["loss"])
+
+
+@dataclass
+class LossScaleCollapse(Rule):
+    id = "loss_scale_collapse"
+    severity = "error"
+    advice = "The overflow is not the scale's doing: look for NaN or Inf in the forward pass, or use bf16."
+    needs = ("scaler",)
+    explains = SYMPTOMS
+    sees_skipped = True
+
+    skips: int = 10
+    window: int = 40
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._recent: deque[bool] = deque(maxlen=self.window)
+        self._scales: deque[float | None] = deque(maxlen=self.skips)
+
+    def check(self, step: StepView) -> Finding | None:
+        row = step.row
+        run = self.streak(row.skipped)
+        self._scales.append(row.loss_scale)
+        if self._recent or not row.skipped:  # until its first success, a scaler is still looking for its scale
+            self._recent.append(row.skipped)
+        if not row.skipped:
+            return None
+        spent = row.loss_scale is not None and row.loss_scale < 1 and run >= 3
+        stuck = run >= self.skips and (bool(self._recent) or self._scales[0] == row.loss_scale)
+        if not (spent or stuck or sum(self._recent) > 0.4 * self.window):
+            return None
+        bad = np.flatnonzero(step.grad.nans + step.grad.infs)
+        count = (
+            f"{run} steps in a row" if spent or stuck else f"{sum(self._recent)} of the last {len(self._recent)} steps"
+        )
+        message = f"the scaler has skipped {count}" + (
+            f", and its scale is {row.loss_scale:g}" if row.loss_scale else ""
+        )
+        place = int(bad[-1]) if len(bad) else None
+        return self.finding(step, message, place, schema.GRAD, skipped_in_a_row=run, loss_scale=row.loss_scale)
+
+
+@dataclass
+class ClippedBeforeUnscale(Rule):
+    id = "clipped_before_unscale"
+    severity = "error"
+    advice = "Unscale before clipping: call scaler.unscale_(optimizer) first, or multiply the limit by the scale."
+    needs = ("scaler", "grad")
+    explains = SYMPTOMS
+
+    largest_limit: float = 100.0  # a higher one was meant for scaled gradients
+    steps: int = 3
+
+    def check(self, step: StepView) -> Finding | None:
+        row, before = step.row, step.previous.row if step.previous else None
+        if not row.grad_norm or not row.loss_scale or row.loss_scale < 8:
+            return None
+        limit = row.grad_norm * row.loss_scale
+        if row.grad_norm_before_clip is not None:
+            wrong = bool(row.clipped_while_scaled) and row.grad_norm < min(row.grad_norm_before_clip / 2, 0.1)
+        else:  # clipping by hand shows only in a norm that does not move
+            last = (before.grad_norm or 0) * (before.loss_scale or 0) if before else 0
+            wrong = self.streak(abs(limit - last) < 1e-4 * limit and row.grad_norm < 0.005) >= self.steps - 1
+        if not wrong or limit > self.largest_limit:
+            return None
+        message = f"gradients were clipped to a norm of {limit:.3g} while scaled by {row.loss_scale:g}, which leaves {row.grad_norm:.3g}"
+        return self.finding(step, message, None, schema.GRAD, grad_norm=row.grad_norm, loss_scale=row.loss_scale)

@@ -1,0 +1,188 @@
+"""One step as rules see it: an array for each statistic, with a place for each tensor."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainprobe.core import schema
+from trainprobe.core.arrow import Encoder
+from trainprobe.core.batch import Floats, Int32s, Int64s, StepBatch, TensorRow, Vocabulary
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Flags = NDArray[np.bool_]
+
+_PRECISION = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+_NAN_BITS = np.array(np.nan).view(np.int64)
+
+
+class Tensors:
+    """The parameters that one optimizer's steps have described. Each keeps its place, and new ones come last."""
+
+    def __init__(self, vocabulary: Vocabulary, rows: Sequence[TensorRow] = ()) -> None:
+        self.vocabulary = vocabulary
+        self.rows = list({(row.vpp_stage, row.name): row for row in rows}.values())
+        self.names = [row.name for row in self.rows]
+        self.group = np.array([-1 if row.group is None else row.group for row in self.rows], np.int64)
+        self.trainable = np.array([row.trainable for row in self.rows], bool)
+        # With no optimizer, a step by hand is taken to update whatever is trainable.
+        self.held: Flags = self.group >= 0 if (self.group >= 0).any() else self.trainable
+        self.matrix = np.array(
+            [sum(size > 1 for size in row.shape) > 1 or len(row.shape) == 2 for row in self.rows], bool
+        )
+        self.fan_in = np.array([max(np.prod(row.shape[1:]), 1) for row in self.rows], np.float64)
+        self.precision = np.array([_PRECISION.get(row.dtype, np.nan) for row in self.rows], np.float64)
+        self.unnamed = np.array([bool(re.fullmatch(r"group\d+\.param\d+", name)) for name in self.names], bool)
+        self._places = {(row.vpp_stage, vocabulary.names.code(row.name)): i for i, row in enumerate(self.rows)}
+        self._located: dict[int, tuple[Int32s, dict[int, tuple[Any, Any]]]] = {}
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def locate(self, keys: Int32s) -> dict[int, tuple[Any, Any]]:
+        """For each scope in `keys`, its rows and their tensors' places. Most steps repeat the last one's keys."""
+        known = self._located.get(len(keys))
+        if known is None or not np.array_equal(known[0], keys):
+            places = np.array([self._places.get(key, -1) for key in zip(*keys[:2].tolist(), strict=True)], np.int64)
+            scopes = keys[2] if len(keys) > 2 else np.zeros(len(places), np.int32)
+            found: dict[int, tuple[Any, Any]] = {}
+            for scope in dict.fromkeys(scopes.tolist()):
+                rows = np.flatnonzero((scopes == scope) & (places >= 0))
+                whole = len(rows) == len(self) > 0 and (places[rows] == rows - rows[0]).all()
+                found[scope] = (slice(rows[0], rows[-1] + 1), None) if whole else (rows, places[rows])
+            known = self._located[len(keys)] = keys, found
+        return known[1]
+
+    def spread(self, values: NDArray[Any], where: tuple[Any, Any] | None, absent: Any) -> NDArray[Any]:
+        if where is not None and where[1] is None:
+            return values[:, where[0]]
+        result = np.empty((len(values), len(self)), values.dtype)
+        result[:] = absent
+        if where is not None:
+            result[:, where[1]] = values[:, where[0]]
+        return result
+
+
+class Scope:
+    """The statistics of one scope. A tensor that has no row has a `numel` of 0 and NaN for its floats."""
+
+    ABSENT = np.array([[_NAN_BITS if schema.MIN <= row <= schema.NORM else 0] for row in range(9)], np.int64)
+
+    def __init__(self, values: Int64s) -> None:
+        self.numel, self.nans, self.infs, self.zeros, self.checksum = values[0], *values[schema.NANS :]
+        self.min, self.max, self.mean, self.norm = (row.view(np.float64) for row in values[schema.MIN : schema.NANS])
+
+    @cached_property
+    def present(self) -> Flags:
+        return self.numel > 0
+
+    @cached_property
+    def nonzero(self) -> Flags:
+        return self.zeros < self.numel
+
+    @cached_property
+    def rms(self) -> Floats:
+        return self.norm / np.sqrt(self.numel)
+
+    @cached_property
+    def used_rms(self) -> Floats:
+        """Over the elements that are not zero, so that an embedding's idle rows do not count."""
+        return self.norm / np.sqrt(self.numel - self.zeros)
+
+    @cached_property
+    def largest(self) -> Floats:
+        return np.maximum(self.max, -self.min)
+
+
+class StepView:
+    """`previous` is the last recorded step before this one that was not skipped."""
+
+    def __init__(self, batch: StepBatch, tensors: Tensors, previous: "StepView | None") -> None:
+        self.batch, self.row, self.tensors, self.previous = batch, batch.row, tensors, previous
+        self._scopes: dict[str, Scope] = {}
+
+    def scope(self, name: str) -> Scope:
+        if name not in self._scopes:
+            where = self._located.get(self.tensors.vocabulary.scopes.code(name))
+            self._scopes[name] = Scope(self.tensors.spread(self.batch.stats, where, Scope.ABSENT))
+        return self._scopes[name]
+
+    @cached_property
+    def _located(self) -> dict[int, tuple[Any, Any]]:
+        return self.tensors.locate(self.batch.stat_keys)
+
+    @property
+    def scope_names(self) -> list[str]:
+        return [self.tensors.vocabulary.scopes.texts[code] for code in self._located]
+
+    @property
+    def pre(self) -> Scope:
+        return self.scope(schema.PARAM_PRE)
+
+    @property
+    def post(self) -> Scope:
+        return self.scope(schema.PARAM_POST)
+
+    @property
+    def grad(self) -> Scope:
+        return self.scope(schema.GRAD)
+
+    @cached_property
+    def signals(self) -> Floats:
+        """The rows of `schema.SIGNAL_VALUES`."""
+        return self.tensors.spread(self.batch.signals, self.tensors.locate(self.batch.signal_keys).get(0), np.nan)
+
+    @cached_property
+    def learning(self) -> Flags:
+        """The parameters that the optimizer holds and has a gradient for."""
+        return self.tensors.held & self.grad.nonzero
+
+    @cached_property
+    def lr(self) -> Floats:
+        return self.by_group(self.row.group_lrs)
+
+    @property
+    def follows_previous(self) -> bool:
+        return self.previous is not None and self.previous.row.step + 1 == self.row.step
+
+    @property
+    def raw_grad_norm(self) -> float | None:
+        return self.row.grad_norm if self.row.grad_norm_before_clip is None else self.row.grad_norm_before_clip
+
+    def by_group(self, values: Sequence[float | None] | None) -> Floats:
+        """Each tensor's value from a list with one for each group; NaN where there is none."""
+        table = np.array([*(values or ()), None], np.float64)
+        return table[np.minimum(self.tensors.group, len(table) - 1)]
+
+
+class RecordedStep:
+    """What a user's own rule is given: one step's rows, with the columns of docs/tables.md."""
+
+    def __init__(self, view: StepView, attempt: int, rank: int) -> None:
+        self._view, self._rank = view, rank
+        self._encoder = Encoder(view.tensors.vocabulary, attempt)
+        self.step, self.optimizer = view.row.step, view.row.optimizer
+
+    @cached_property
+    def row(self) -> dict[str, Any]:
+        """Its row of `steps`, with the logged values."""
+        names = (name for name in schema.SCHEMAS["steps"].names if name not in ("attempt", "logged"))
+        return {**self._view.row.values, **{name: getattr(self._view.row, name) for name in names}}
+
+    @cached_property
+    def stats(self) -> "pd.DataFrame":
+        return self._frame(self._encoder.stats([self._view.batch]), "stats")
+
+    @cached_property
+    def signals(self) -> "pd.DataFrame":
+        return self._frame(self._encoder.signals([self._view.batch]), "signals")
+
+    def _frame(self, table: Any, name: str) -> "pd.DataFrame":
+        from trainprobe.core.frames import to_frame  # pandas is loaded only by those who ask for it
+
+        return to_frame(schema.with_rank(schema.conform(table, name), self._rank), name)
