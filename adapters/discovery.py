@@ -6,20 +6,33 @@ from typing import Any
 from trainprobe.adapters.framework import Framework
 
 
-def discover(framework: Framework, optimizer: Any) -> tuple[Any, set[int]]:
+def live_objects(framework: Framework) -> list[Any]:
+    """Every module and optimizer in the process."""
+    frozen = gc.get_freeze_count()
+    gc.unfreeze()  # frozen objects are not listed
+    everything = gc.get_objects()
+    if frozen:
+        gc.freeze()
+    kinds: dict[type, bool] = {}
+    for candidate in everything:
+        if type(candidate) not in kinds:  # not isinstance, which would wake proxies and lazy modules
+            kinds[type(candidate)] = framework.is_module(candidate) or framework.is_optimizer(candidate)
+    return [candidate for candidate in everything if kinds[type(candidate)]]
+
+
+def outermost(framework: Framework, optimizer: Any, objects: list[Any]) -> Any:
+    """The optimizer that wraps this one, if any does: it may go on to change the weights."""
+    families = [(other, framework.members_of(other)) for other in objects if framework.is_optimizer(other)]
+    around = [(len(members), other) for other, members in families if any(one is optimizer for one in members)]
+    return max(around, key=lambda pair: pair[0], default=(0, optimizer))[1]
+
+
+def discover(framework: Framework, optimizer: Any, objects: list[Any]) -> tuple[Any, set[int]]:
     """The model as `attach` would take it, and the ids of the parameters that only other optimizers hold.
 
     The model is the outermost module around the optimizer's parameters. If that takes several, their class
     names go in front of the parameters' names.
     """
-    kinds: dict[type, bool] = {}
-    objects = []
-    for candidate in gc.get_objects():
-        kind = type(candidate)  # not isinstance, which would wake proxies and lazy modules
-        if kind not in kinds:
-            kinds[kind] = framework.is_module(candidate) or framework.is_optimizer(candidate)
-        if kinds[kind]:
-            objects.append(candidate)
     ours = set(map(id, framework.held_by(optimizer)))
     others = {id(tensor) for other in objects if framework.is_optimizer(other) for tensor in framework.held_by(other)}
     modules = {id(module): module for module in objects if framework.is_module(module) and _is_built(framework, module)}

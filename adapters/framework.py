@@ -48,7 +48,7 @@ class Framework(ABC):
         """The parameters of an object of the framework's own optimizer classes."""
 
     @abstractmethod
-    def source(self, optimizer: Any, label: str, catalog: "Catalog", settings: Settings) -> Source: ...
+    def sources_of(self, optimizer: Any, label: str, catalog: "Catalog", settings: Settings) -> list[Source]: ...
 
     def is_module(self, candidate: Any) -> bool:
         return issubclass(type(candidate), self.module_type) and not self.is_optimizer(candidate)
@@ -57,7 +57,7 @@ class Framework(ABC):
         from trainprobe.adapters.catalog import Catalog
 
         catalog = Catalog(self, model)
-        sources = [self.source(one, label, catalog, settings) for label, one in _labelled(optimizer)]
+        sources = [s for label, one in _labelled(optimizer) for s in self.sources_of(one, label, catalog, settings)]
         if not any(source.roster().parameters for source in sources):
             raise SettingsError("model: there is no parameter to record, in the model or in the optimizer")
         return sources

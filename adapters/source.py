@@ -71,6 +71,19 @@ class HostSource(Source):
     def reset(self) -> None:
         """Forget what was gathered for the step that has ended."""
 
+    def diagnostics(self, optimizers: Sequence[Any]) -> dict[str, float]:
+        """The numbers that optimizers offer through a `diagnostics` method or attribute."""
+        numbers: dict[str, float] = {}
+        for optimizer in optimizers:
+            try:
+                offer = getattr(optimizer, "diagnostics", None)
+                numbers.update(_numbers_in(offer() if callable(offer) else offer, "", 0))
+            except Exception as error:  # noqa: BLE001 - the user's code, which must not cost the step its rows
+                self.recorder.warn_of(
+                    f"{type(optimizer).__name__}.diagnostics raised {type(error).__name__} and is left out"
+                )
+        return numbers
+
     def stepped_by_hand(self) -> bool:
         return self.updated
 
@@ -132,12 +145,6 @@ def reference_to(optimizer: Any) -> Callable[[], Any]:
 
 def not_an_optimizer(given: Any, framework: str) -> SettingsError:
     return SettingsError(f"optimizer: expected a {framework} optimizer or a wrapper of one, got {type(given).__name__}")
-
-
-def diagnostics_of(optimizers: Sequence[Any]) -> dict[str, float]:
-    """The numbers that optimizers offer through a `diagnostics` method or attribute."""
-    offers = (getattr(optimizer, "diagnostics", None) for optimizer in optimizers)
-    return dict(item for offer in offers for item in _numbers_in(offer() if callable(offer) else offer, "", 0))
 
 
 def _numbers_in(value: Any, path: str, depth: int) -> Iterator[tuple[str, float]]:

@@ -30,11 +30,7 @@ def _for_torch(notice: Notice) -> None:
 
     def around_scaler_step(call: Callable[..., Any], scaler: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A scaler often skips the very first steps, and then the optimizer is not called."""
-        if (
-            id(optimizer) in scaled
-            or not isinstance(optimizer, torch.optim.Optimizer)
-            or hasattr(optimizer, "optimizer")
-        ):
+        if id(optimizer) in scaled or not isinstance(optimizer, torch.optim.Optimizer):
             return call(scaler, optimizer, *args, **kwargs)
         scaled[id(optimizer)] = optimizer
         before_step(optimizer)

@@ -79,9 +79,9 @@ class Manifest:
         except NewerFormat as error:
             raise SettingsError(f"setting 'out': {root} holds a run that cannot be continued: {error}") from None
         except ValueError as error:
-            raise SettingsError(
-                f"setting 'out': {root / layout.MANIFEST} is not a trainprobe manifest ({error})"
-            ) from None
+            if not attempts_in(root):  # else it is ours, and damaged
+                message = f"setting 'out': {root / layout.MANIFEST} is not a trainprobe manifest ({error})"
+                raise SettingsError(message) from None
         self.attempt = self._claim()
         self.save()
 

@@ -43,4 +43,8 @@ class EarlierSteps:
         if not counter and (before[steps == 0] == weights).any():
             return 0
         matches = steps[(after == weights) & ((counters == counter) if counter else True)]
-        return int(matches[-1]) + 1 if len(matches) else None
+        if len(matches):
+            return int(matches[-1]) + 1
+        # That step was not recorded. Count on from the last that was, since skipped steps leave the counter behind.
+        earlier = np.flatnonzero((counters > 0) & (counters <= (counter or 0)))
+        return int(steps[earlier[-1]] + 1 + counter - counters[earlier[-1]]) if counter and len(earlier) else None

@@ -59,7 +59,7 @@ class Passes:
             return
         if _is_made_of(applied, total):
             self._outcome = self.count, 0, False
-        elif _is_made_of(applied, last):
+        elif _is_made_of(applied, last) and np.isfinite(total).all():  # an overflow is dropped on purpose
             self._outcome = 1, (self.count - 1) * (len(self._sites) == 1), False  # else it is SAM, or the like
         elif earlier is not None and _is_made_of(applied - earlier, total):
             self._outcome = self.count, 0, True

@@ -6,8 +6,10 @@ import mindspore as ms
 
 from trainprobe.adapters.catalog import Catalog
 from trainprobe.adapters.framework import Framework
-from trainprobe.adapters.mindspore.optimizers import OPTIMIZERS
+from trainprobe.adapters.mindspore.optimizers import OPTIMIZERS, inside
 from trainprobe.adapters.mindspore.source import MindSporeSource
+from trainprobe.adapters.source import not_an_optimizer
+from trainprobe.core.protocols import Source
 from trainprobe.core.settings import Settings
 
 
@@ -42,8 +44,15 @@ class _MindSpore(Framework):
     def held_by(self, optimizer: Any) -> list[Any]:
         return list(getattr(optimizer, "parameters", ()))
 
-    def source(self, optimizer: Any, label: str, catalog: Catalog, settings: Settings) -> MindSporeSource:
-        return MindSporeSource(optimizer, label, catalog, settings)
+    def sources_of(self, optimizer: Any, label: str, catalog: Catalog, settings: Settings) -> list[Source]:
+        """Each optimizer inside a wrapper takes its own tuple of gradients, and so is a source of its own."""
+        inner = [optimizer] if optimizer is None or self.is_optimizer(optimizer) else inside(optimizer)
+        if not inner:
+            raise not_an_optimizer(optimizer, self.name)
+        labels = [label] if len(inner) == 1 else [f"{label}.{index}" for index in range(len(inner))]
+        return [
+            MindSporeSource(one, optimizer, name, catalog, settings) for one, name in zip(inner, labels, strict=True)
+        ]
 
 
 FRAMEWORK = _MindSpore()

@@ -15,7 +15,7 @@ import mindspore as ms
 from mindspore import ops
 from mindspore.common.initializer import initializer
 from mindspore.graph._utils.pijit_context import PIJitCaptureContext
-from mindspore.graph.api import _CellGraphExecutor, _JitExecutor
+from mindspore.graph.api import _CellGraphExecutor, _JitExecutor, ms_compile_cache
 
 from trainprobe.core.patch import intercept
 
@@ -85,7 +85,9 @@ class GraphWatch:
         self._hook = _hook_for(self._side, copies_gradients)
         self._key = f"trainprobe.{id(self)}"
         self._hooked: dict[str, bool] = {}  # the graphs that make a step, and whether the hook is in them
-        self._idle: set[str] = set()
+        self._idle: set[str] = (
+            set()
+        )  # those compiled in our sight without the optimizer; an older one may step any time
         self._call = _Call()
 
     def install(self, undo: ExitStack) -> None:
@@ -111,7 +113,12 @@ class GraphWatch:
         """Bytecode capture leaves hooks out of its graphs, so its steps show only in their effects."""
         if self._open():
             self._call.capture = context
-            self._begin(f"{_BYTECODE}.{id(context)}")
+            try:
+                self._begin(f"{_BYTECODE}.{id(context)}")
+            except BaseException:
+                self._call.capture = None
+                self._close(finished=False)
+                raise
         call(context)
 
     def _around_capture_end(self, call: Callable[..., Any], context: Any, error: Any, *more: Any) -> None:
@@ -154,17 +161,19 @@ class GraphWatch:
         optimizer = source.optimizer
         if source.stepping or optimizer is None or state.compiling or self.capturing:
             return call(*args, **kwargs)
-        self._side.compiled_in, state.compiling = False, True
+        self._side.compiled_in, state.compiling, cached = False, True, len(ms_compile_cache)
         optimizer._forward_hook[self._key] = self._hook
         try:
             result = call(*args, **kwargs)
         finally:
             state.compiling = False
             optimizer._forward_hook.pop(self._key, None)
-        graph = result if isinstance(result, str) else result[0]
+        graph, is_new = (result, len(ms_compile_cache) > cached) if isinstance(result, str) else result
         if self._side.compiled_in:
             self._hooked[graph] = True
             self._idle.discard(graph)
+        elif is_new:
+            self._idle.add(graph)
         self._begin(graph)
         return result
 
@@ -178,8 +187,6 @@ class GraphWatch:
     def _after(self, graph: str, before: tuple[int, int]) -> None:
         source, now = self._source, self._progress(graph)
         if now == before:
-            if graph not in self._hooked:
-                self._idle.add(graph)
             return
         source.updated = True
         if not self._hooked.setdefault(graph, False):

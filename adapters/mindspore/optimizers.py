@@ -29,6 +29,14 @@ def innermost(optimizer: Any) -> Any:
     return optimizer if isinstance(optimizer, OPTIMIZERS) else None
 
 
+def inside(wrapper: Any) -> list[Any]:
+    """The optimizers in the attributes of an object that is none itself."""
+    values = [*getattr(wrapper, "__dict__", {}).values(), *getattr(wrapper, "_cells", {}).values()]
+    values += [item for value in values if isinstance(value, list | tuple | nn.CellList) for item in value]
+    values += [item for value in values if isinstance(value, dict) for item in value.values()]
+    return list({id(value): value for value in values if isinstance(value, OPTIMIZERS)}.values())
+
+
 def group_numbers(optimizer: Any) -> list[int]:
     """Each parameter's group. `nn` optimizers forget their groups, so there a group is one set of settings."""
     if isinstance(optimizer, optim.Optimizer):
@@ -56,7 +64,8 @@ def _rate(rate: Any, optimizer: Any) -> float | None:
     if not isinstance(rate, nn.Cell):
         return number_or_none(rate)
     if not type(rate).__module__.startswith("mindspore.nn.optim") or not isinstance(listed, ms.Parameter):
-        return number_or_none(rate(optimizer.global_step))
+        # A schedule that keeps state would be moved on by one more call.
+        return None if any(True for _ in rate.get_parameters()) else number_or_none(rate(optimizer.global_step))
     values, step = listed.asnumpy(), int(optimizer.global_step.item())
     return float(values) if not values.ndim else float(values[step]) if step < len(values) else None
 

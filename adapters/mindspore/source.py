@@ -26,9 +26,9 @@ from trainprobe.adapters.mindspore.monitors import (
     MindSporeParamMonitor,
 )
 from trainprobe.adapters.mindspore.tensors import host_tensor, layout_of, plain_columns
-from trainprobe.core.patch import intercept
-from trainprobe.adapters.source import HostSource, class_name, diagnostics_of, not_an_optimizer, reference_to
+from trainprobe.adapters.source import HostSource, class_name, reference_to
 from trainprobe.core.batch import Layout, StepRow
+from trainprobe.core.patch import intercept
 from trainprobe.core.protocols import Found, Roster
 from trainprobe.core.recorder import Recorder
 from trainprobe.core.settings import Settings
@@ -40,16 +40,7 @@ _TRACED = "after its first call, a step under jit(capture_mode='trace') is seen 
 
 
 class MindSporeSource(HostSource):
-    def __init__(self, optimizer: Any, label: str, catalog: Catalog, settings: Settings) -> None:
-        if optimizer is not None and not isinstance(optimizer, optimizers.OPTIMIZERS):
-            held = [value for value in getattr(optimizer, "__dict__", {}).values() if isinstance(value, ms.nn.Cell)]
-            held += getattr(optimizer, "_cells", {}).values()
-            held = [value for value in held if isinstance(value, optimizers.OPTIMIZERS)]
-            if len(held) != 1:
-                raise not_an_optimizer(optimizer, "MindSpore")
-            wrapper, optimizer = optimizer, held[0]
-        else:
-            wrapper = optimizer
+    def __init__(self, optimizer: Any, wrapper: Any, label: str, catalog: Catalog, settings: Settings) -> None:
         super().__init__(optimizer, label, catalog)
         self._wrapper = reference_to(wrapper)
         self.meter = HostMeter(settings.exact, usable_cores)
@@ -101,6 +92,10 @@ class MindSporeSource(HostSource):
         self._counter_seen = self.counter()
         undo.callback(intercept(type(self.optimizer), "__call__", self._around_step))
         undo.callback(intercept(type(_pynative_executor), "grad", self._around_backward))
+        wrapper = self._wrapper()
+        for name in ("step", "__call__") if wrapper is not self.optimizer else ():
+            if any(name in vars(kind) for kind in type(wrapper).__mro__):
+                undo.callback(intercept(type(wrapper), name, self._around_wrapper))
         self._graphs = GraphWatch(self, self._watches_gradients)
         self._graphs.install(undo)
 
@@ -122,6 +117,16 @@ class MindSporeSource(HostSource):
         finally:
             self.stepping = False
         return result
+
+    def _around_wrapper(self, call: Callable[..., Any], wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A wrapper may change the weights again after its optimizer has."""
+        if wrapper is not self._wrapper():
+            return call(wrapper, *args, **kwargs)
+        self.enter(keep_momentum=True)
+        try:
+            return call(wrapper, *args, **kwargs)
+        finally:
+            self.leave()
 
     def read_gradients(self, gradients: Sequence[Any], late: bool) -> None:
         self.gradients = gradients
@@ -225,4 +230,4 @@ class MindSporeSource(HostSource):
             row.optimizer_class, constants = class_name(inner), optimizers.constants(inner, self._groups[2])
             _, row.group_beta2s, row.group_epsilons, row.group_weight_decays = zip(*constants, strict=True)
         row.optimizer_steps = self.counter()
-        return diagnostics_of([self._wrapper()])
+        return self.diagnostics([self._wrapper()])

@@ -61,11 +61,15 @@ class _Sentinel:
                 setattr(self.parameter, name, None)
 
     def _before(self) -> None:
+        if torch.compiler.is_compiling():  # compiled autograd traces hooks, and its passes go unseen
+            return
         recorder = self._watch.source.recorder
         with recorder:
             self._adds = recorder.due and _holds_something(self.parameter.grad)
 
     def _after(self, parameter: torch.Tensor) -> None:
+        if torch.compiler.is_compiling():
+            return
         watch = self._watch
         with watch.source.recorder:
             self.passes += 1
@@ -81,7 +85,10 @@ class _Sentinel:
                 self.kept, self.carried = 0, False
             self.kept += 1
             self.filled = self._adds or _holds_something(parameter.grad)
-            self._site, self._gradient = watch.site, (parameter.grad is not None and weakref.ref(parameter.grad)) or None
+            self._site, self._gradient = (
+                watch.site,
+                (parameter.grad is not None and weakref.ref(parameter.grad)) or None,
+            )
 
     def outcome(self) -> tuple[int, int, bool] | None:
         """The passes kept and discarded, and whether older ones came along. None if the program set the gradient."""
@@ -141,15 +148,14 @@ class BackwardWatch:
     def mark(self) -> None:
         nodes = _nodes_made()
         if nodes > self._nodes.at_mark:
-            self._nodes.per_pass = (nodes - self._nodes.at_mark) / max(self.passes - self._passes_at_mark, 1)
+            latest = (nodes - self._nodes.at_mark) / max(self.passes - self._passes_at_mark, 1)
+            self._nodes.per_pass = min(latest, self._nodes.per_pass or latest)
         self._nodes.at_mark, self._passes_at_mark = nodes, self.passes
         self._marks += 1
 
     def busy(self) -> bool | None:
-        """A forward pass shows in the operations recorded; the few of `loss.mean()` after a step do not count."""
+        """A forward pass shows in the operations recorded. A few may as well be a `loss.mean()` after the step."""
         if self.passes > self._passes_at_mark:
             return True
         made = _nodes_made() - self._nodes.at_mark
-        if not self._nodes.per_pass:
-            return True if made > 0 else None
-        return made >= 0.75 * self._nodes.per_pass
+        return True if 0 < 0.75 * self._nodes.per_pass <= made else None if made else False

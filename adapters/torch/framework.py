@@ -8,6 +8,7 @@ from trainprobe.adapters.catalog import Catalog
 from trainprobe.adapters.framework import Framework
 from trainprobe.adapters.torch.optimizers import family, own_groups
 from trainprobe.adapters.torch.source import TorchSource
+from trainprobe.core.protocols import Source
 from trainprobe.core.settings import Settings
 
 _WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel, torch.optim.swa_utils.AveragedModel)
@@ -46,8 +47,8 @@ class _Torch(Framework):
     def held_by(self, optimizer: Any) -> list[Any]:
         return [tensor for group in own_groups(optimizer) for tensor in group["params"]]
 
-    def source(self, optimizer: Any, label: str, catalog: Catalog, settings: Settings) -> TorchSource:
-        return TorchSource(optimizer, label, catalog, settings)
+    def sources_of(self, optimizer: Any, label: str, catalog: Catalog, settings: Settings) -> list[Source]:
+        return [TorchSource(optimizer, label, catalog, settings)]
 
 
 FRAMEWORK = _Torch()

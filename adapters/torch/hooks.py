@@ -2,17 +2,19 @@
 
 import sys
 import threading
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
+from trainprobe.adapters.source import reference_to
+from trainprobe.adapters.torch.optimizers import attributes, has_hooks, own_groups
 from trainprobe.core.patch import intercept
-from trainprobe.adapters.torch.optimizers import has_hooks, own_groups
 from trainprobe.core.step import WHOLE, Flags
 
 if TYPE_CHECKING:
@@ -22,58 +24,79 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _HOOK_CALLER = "wrapper", sys.modules[torch.optim.Optimizer.__module__].__file__
 
 
+class _Closure:
+    """Stands in for a closure, attributes and all, and reads the gradients after each call."""
+
+    def __init__(self, closure: Callable[..., Any], then: Callable[[], None]) -> None:
+        self.__wrapped__, self._then = closure, torch.compiler.disable(then)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = self.__wrapped__(*args, **kwargs)
+        self._then()
+        return result
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+
+@dataclass
+class _Level:
+    """One call within the step under way."""
+
+    hooked: bool  # opened by a hook, so that nothing of ours runs if it raises
+    part: int | None = None  # whose gradients a backward pass inside it changes
+    awaits_closure: bool = False
+
+
 class StepHooks:
-    """The gradient is read where the update takes it: at the innermost `step`, after its closure if it has one."""
+    """The gradient is read where the update takes it: at the innermost `step`, and after any backward pass in it."""
 
     def __init__(self, source: "TorchSource") -> None:
         self._source = source
         self.calls = 0
         self._thread: int | None = None
-        self._hooked: list[tuple[weakref.ref[Any], int]] = []
-        self._open: list[bool] = []  # the levels of the step under way, True for those that hooks opened
-        self._awaits_closure: int | None = None
-        self._inner_steps = False  # whether an inner optimizer's `step` has ever been seen
-        self._wrapper_updates = False  # whether the wrapper has been seen to change the weights by itself
+        self._followed: list[Callable[[], Any]] = []
+        self._hooked: list[tuple[Callable[[], Any], int]] = []
+        self._open: list[_Level] = []
+        self._inner_steps = False  # whether the latest update was made by an inner optimizer's `step`
+        self._wrapper_updates = False  # whether the wrapper made it by itself
         self._checksum: int | None = None
         self._by_hand = 0
 
     def install(self, undo: ExitStack) -> None:
-        source = self._source
-        levels = list(enumerate(source.inner()))
-        if source.optimizer is not None and levels[0][1] is not source.optimizer:
-            levels.append((WHOLE, source.optimizer))
-        for part, optimizer in levels:
-            if has_hooks(optimizer):
-                self._hook(optimizer, part, undo)
-            else:
-                self._patch(optimizer, part, undo)
+        """May be called again, for the optimizers that a wrapper has made since."""
+        for optimizer in (*self._source.inner(), self._source.optimizer):
+            if optimizer is not None and not any(known() is optimizer for known in self._followed):
+                self._followed = [*(known for known in self._followed if known() is not None), reference_to(optimizer)]
+                if has_hooks(optimizer):
+                    self._hook(optimizer, undo)
+                elif hasattr(type(optimizer), "step") or "step" in attributes(optimizer):  # else it only passes it on
+                    self._patch(optimizer, undo)
 
-    def _hook(self, optimizer: Any, part: int, undo: ExitStack) -> None:
-        def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-            return self._before(optimizer, part, args, kwargs, hooked=True)
+    def _hook(self, optimizer: Any, undo: ExitStack) -> None:
+        before = optimizer.register_step_pre_hook(torch.compiler.disable(partial(self._before, hooked=True)))
+        after = optimizer.register_step_post_hook(torch.compiler.disable(lambda *_: self._after(len(self._open) - 1)))
+        undo.callback(_remove, before, after)
+        self._hooked.append((reference_to(optimizer), before.id))
 
-        handle = optimizer.register_step_pre_hook(torch.compiler.disable(before))
-        undo.callback(handle.remove)
-        self._hooked.append((weakref.ref(optimizer), handle.id))
-        undo.callback(optimizer.register_step_post_hook(torch.compiler.disable(lambda *_: self._after(True))).remove)
-
-    def _patch(self, optimizer: Any, part: int, undo: ExitStack) -> None:
+    def _patch(self, optimizer: Any, undo: ExitStack) -> None:
         """The class is patched, since an attribute of the instance would be pickled and copied with it."""
-        identity = id(optimizer)
+        reference = reference_to(optimizer)
         own = "step" in getattr(optimizer, "__dict__", {})  # as after a scheduler has wrapped it
-        before, after = torch.compiler.disable(self._before), torch.compiler.disable(self._after)
+        depth, before = torch.compiler.disable(self._depth), torch.compiler.disable(self._before)
+        after, unwind = torch.compiler.disable(self._after), torch.compiler.disable(self._unwind)
 
         def around(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            if not own and id(args[0]) != identity:
+            if not own and args[0] is not reference():
                 return call(*args, **kwargs)
-            args, kwargs = before(None, part, (None, *args) if own else args, kwargs, hooked=False)
-            finished = False
+            level = depth()
             try:
+                args, kwargs = before(reference(), (None, *args) if own else args, kwargs, hooked=False)
                 result = call(*args[own:], **kwargs)
-                finished = True
+                after(level)
                 return result
             finally:
-                after(finished)
+                unwind(level)
 
         undo.callback(intercept(optimizer if own else type(optimizer), "step", around))
 
@@ -83,94 +106,102 @@ class StepHooks:
             if (optimizer := reference()) is not None and key in optimizer._optimizer_step_pre_hooks:
                 optimizer._optimizer_step_pre_hooks.move_to_end(key)
 
-    def _before(
-        self, optimizer: Any, part: int, args: tuple[Any, ...], kwargs: dict[str, Any], hooked: bool
-    ) -> Arguments:
-        source = self._source
-        with source.recorder:
-            if not self._enter(hooked):
+    def _before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], hooked: bool) -> Arguments:
+        source, recorder = self._source, self._source.recorder
+        with recorder:
+            level = self._enter(hooked)
+            if level is None or not recorder.active:
                 return args, kwargs
             self.calls += 1
+            part = next((index for index, inner in enumerate(source.inner()) if inner is optimizer), WHOLE)
             if part != WHOLE:
-                source.updated = self._inner_steps = True
-            elif self._inner_steps:
+                source.updated, self._inner_steps, self._wrapper_updates = True, True, False
+            else:
+                source.look_inside()
+                self.install(recorder.undo)
+                self._checksum = recorder.checksum_before
+                if self._inner_steps:
+                    return args, kwargs
+                if self._checksum is None and not self._wrapper_updates:
+                    self._checksum = recorder.checksum()
+            if not recorder.recording:
                 return args, kwargs
-            elif not self._wrapper_updates:
-                self._checksum = source.recorder.checksum()
-            if not source.recorder.recording:
-                return args, kwargs
-            source.scaling.before_update(optimizer or args[0])
+            source.scaling.before_update(optimizer)
             by_position = len(args) > 1 and callable(args[1]) and not isinstance(args[1], torch.nn.Module)
-            if not by_position and not callable(kwargs.get("closure")):
+            level.part, level.awaits_closure = part, by_position or callable(kwargs.get("closure"))
+            if not level.awaits_closure:
                 self._read(part)
             elif by_position:
-                args = (args[0], self._reading_after(args[1], part), *args[2:])
+                args = (args[0], _Closure(args[1], partial(self._after_closure, level, part)), *args[2:])
             else:
-                kwargs = {**kwargs, "closure": self._reading_after(kwargs["closure"], part)}
+                kwargs = {**kwargs, "closure": _Closure(kwargs["closure"], partial(self._after_closure, level, part))}
         return args, kwargs
 
-    def _reading_after(self, closure: Callable[..., Any], part: int) -> Callable[..., Any]:
-        read = torch.compiler.disable(self._read)
-        self._awaits_closure = part
+    def _after_closure(self, level: _Level, part: int) -> None:
+        level.part, level.awaits_closure = None, False
+        self._read(part)
 
-        def closure_then_read(*args: Any, **kwargs: Any) -> Any:
-            result = closure(*args, **kwargs)
-            read(part)
-            return result
-
-        return closure_then_read
-
-    def _after(self, finished: bool) -> None:
+    def _after(self, depth: int) -> None:
+        """The call that opened the level at `depth` has returned."""
         source = self._source
-        if self._thread != threading.get_ident() or not self._open:
+        if self._thread != threading.get_ident() or not 0 <= depth < len(self._open):
             return
         try:
             with source.recorder:
-                if self._awaits_closure is not None and finished:
-                    self._read(self._awaits_closure, late=True)
-                if not finished:
-                    self._unwind()
-                    source.updated &= self._by_hand > 0
-                elif not self._inner_steps:
-                    self._wrapper_updates = self._wrapper_updates or self._checksum != source.recorder.checksum()
-                    source.updated = self._wrapper_updates
+                self._unwind(depth + 1)
+                if self._open[-1].awaits_closure:
+                    self._read(self._open[-1].part or 0, late=True)
+                if not source.updated and source.recorder.active and not self._by_hand:
+                    self._see_if_wrapper_updated()
         finally:
             self._leave()
 
-    def _enter(self, hooked: bool, keep_momentum: bool = False) -> bool:
-        """False if another thread is inside a step of the same optimizer."""
+    def _see_if_wrapper_updated(self) -> None:
+        """A call that reaches no inner optimizer is a step only if it changes the weights."""
+        source = self._source
+        if self._wrapper_updates or (self._checksum is not None and self._checksum != source.recorder.checksum()):
+            if self._inner_steps:
+                self._read(WHOLE, late=True)
+            source.updated, self._inner_steps, self._wrapper_updates = True, False, True
+
+    def _depth(self, hooked: bool = False) -> int:
+        """No hook runs when `step` raises, so see whether the levels that hooks opened are still on the stack."""
+        if self._open and self._open[-1].hooked:
+            here = self._thread == threading.get_ident()
+            running = _hooked_calls(sys._current_frames().get(self._thread or 0)) - (hooked and here)
+            while self._open and self._open[-1].hooked and running < sum(level.hooked for level in self._open):
+                self._source.updated = False
+                self._leave()
+        return len(self._open)
+
+    def _enter(self, hooked: bool, keep_momentum: bool = False) -> _Level | None:
+        """None if another thread is inside a step of the same optimizer."""
         source, thread = self._source, threading.get_ident()
-        if self._open and self._open[-1]:
-            # No hook runs when `step` raises, so see whether the levels that hooks opened are still on the stack.
-            frame = sys._current_frames().get(self._thread or thread)
-            if _hooked_calls(frame) - (hooked and thread == self._thread) < sum(self._open):
-                self._unwind()
-        if self._open and thread != self._thread:
+        if self._depth(hooked) and thread != self._thread:
             source.recorder.overlapped = True
             source.recorder.miss(1, "two threads stepped the same optimizer at once")
-            return False
+            return None
         self._thread = thread
         source.enter(keep_momentum)
-        self._open.append(hooked)
-        return True
+        self._open.append(_Level(hooked))
+        return self._open[-1]
 
     def _leave(self) -> None:
         self._open.pop()
         self._source.leave()
 
-    def _unwind(self) -> None:
-        """Close the levels that an exception has left open. Their update did not happen."""
-        while self._open and self._open[-1]:
-            self._source.updated, self._awaits_closure = False, None
+    def _unwind(self, depth: int) -> None:
+        """Close the levels from `depth` on, which an exception has left open. Their update did not happen."""
+        while len(self._open) > depth and self._thread == threading.get_ident():
+            self._source.updated = False
             self._leave()
 
     def _read(self, part: int, late: bool = False) -> None:
         source = self._source
-        self._awaits_closure = None
         with source.recorder:
-            if not late:
+            if not late and source.recorder.recording:
                 source.recorder.read_learning_rates()
-                if source.recorder.recording and part <= 0:
+                if part <= 0:
                     source.backward.before_update()
             source.recorder.gradients(part, self._within(part), late)
 
@@ -182,7 +213,6 @@ class StepHooks:
         owners = {id(p): i for i, one in reversed(list(enumerate(inner))) for g in own_groups(one) for p in g["params"]}
         return np.array([owners.get(id(tensor), 0) == part for tensor in self._source.roster().parameters], bool)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def skip(self) -> None:
         """A scaler has passed over the step."""
         with self._source.recorder:
@@ -205,21 +235,38 @@ class StepHooks:
             self._read(WHOLE, late=True)
 
     def after_backward(self) -> None:
+        """Called while a pass is under way. What is queued here runs when it is over."""
+        self._depth()
         self.stay_last()
-        if self._by_hand and not self._inner_steps and self._source.recorder.recording:
-            torch.autograd.Variable._execution_engine.queue_callback(self.gradients_changed)
+        if not self._open or not self._source.recorder.recording:
+            return
+        level, queue = self._open[-1], torch.autograd.Variable._execution_engine.queue_callback
+        if level.part is not None and not level.awaits_closure:  # a `step(loss)` that runs the pass itself
+            queue(partial(self._read, level.part))
+        elif self._by_hand:
+            queue(self.gradients_changed)
 
     def close_by_hand(self, counts: bool) -> None:
         if not self._by_hand or self._thread != threading.get_ident():
             return
-        self._unwind()
         try:
+            self._depth()
             if counts and not self._source.updated:
                 self._read(WHOLE, late=True)
         finally:
             self._by_hand -= 1
             self._source.updated = counts
             self._leave()
+
+
+def _remove(*handles: Any) -> None:
+    """A step may be going through its hooks, and would raise if one went. Then they are only emptied."""
+    stepping = any(map(_hooked_calls, sys._current_frames().values()))
+    for handle in handles:
+        if not stepping:
+            handle.remove()
+        elif (hooks := handle.hooks_dict_ref()) is not None:
+            hooks[handle.id] = lambda *_: None
 
 
 def _hooked_calls(frame: FrameType | None) -> int:

@@ -22,7 +22,7 @@ def unwrapped(optimizer: Any) -> Any:
 def has_hooks(optimizer: Any) -> bool:
     """False for a wrapper that is no `Optimizer`, and for one that skips `Optimizer.__init__`."""
     own = getattr(optimizer, "__dict__", {})
-    return "_optimizer_step_pre_hooks" in own and getattr(type(optimizer).step, "hooked", False)
+    return "_optimizer_step_pre_hooks" in own and hasattr(getattr(type(optimizer), "step", None), "hooked")
 
 
 def attributes(holder: Any) -> dict[str, Any]:

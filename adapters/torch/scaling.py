@@ -1,5 +1,6 @@
 """Seeing what `GradScaler` and the clipping functions do to gradients on their way to the optimizer."""
 
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -7,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.utils import clip_grad
 
-from trainprobe.core.patch import intercept
 from trainprobe.adapters.torch.monitors import gradients_of
 from trainprobe.adapters.torch.optimizers import unwrapped
 from trainprobe.core.batch import StepRow
+from trainprobe.core.patch import intercept
 
 if TYPE_CHECKING:
     from trainprobe.adapters.torch.source import TorchSource
@@ -22,6 +23,9 @@ _CLIPPERS = (
     (torch.nn.utils, "clip_grads_with_norm_"),
     (torch.nn.utils, "clip_grad_value_"),
 )
+_lock = threading.RLock()
+_watching: list["Scaling"] = []
+_patches = ExitStack()
 
 
 class Scaling:
@@ -39,11 +43,22 @@ class Scaling:
         self._clipped = self._clipped_while_scaled = False
 
     def install(self, undo: ExitStack) -> None:
-        undo.callback(intercept(torch.amp.GradScaler, "step", self._around_scaler_step))
-        undo.callback(intercept(torch.amp.GradScaler, "unscale_", self._around_unscale))
-        for module, name in _CLIPPERS:
-            if hasattr(module, name):
-                undo.callback(intercept(module, name, self._around_clip))
+        """All sources share one patch of each function, or a thousand optimizers would make a thousand nested calls."""
+        with _lock:
+            if not _watching:
+                _patches.callback(intercept(torch.amp.GradScaler, "step", _around_scaler_step))
+                _patches.callback(intercept(torch.amp.GradScaler, "unscale_", _around_unscale))
+                for module, name in _CLIPPERS:
+                    if hasattr(module, name):
+                        _patches.callback(intercept(module, name, _around_clip))
+            _watching.append(self)
+        undo.callback(self._uninstall)
+
+    def _uninstall(self) -> None:
+        with _lock:
+            _watching.remove(self)
+            if not _watching:
+                _patches.close()
 
     def before_update(self, optimizer: Any) -> None:
         """A fused optimizer is called even for a step to be skipped, and unscales the gradients itself."""
@@ -59,45 +74,60 @@ class Scaling:
         if self._clipped_while_scaled and self._norm_before_clip is not None:
             row.grad_norm_before_clip = self._norm_before_clip / self._scale if self._scale else None
 
-    def _is_ours(self, scaler: Any, optimizer: Any) -> bool:
+    def follows(self, scaler: Any, optimizer: Any) -> bool:
         return bool(scaler.is_enabled()) and any(one is unwrapped(optimizer) for one in self._source.optimizers())
 
-    def _around_unscale(self, call: Callable[..., Any], scaler: Any, optimizer: Any) -> Any:
-        if not torch.compiler.is_compiling() and self._is_ours(scaler, optimizer):
-            self._clipped_while_scaled = self._clipped
-        return call(scaler, optimizer)
+    def before_unscale(self) -> None:
+        self._clipped_while_scaled = self._clipped
 
-    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
-    def _around_scaler_step(
-        self, call: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        source = self._source
-        calls = self.see_scaler(scaler, optimizer)
-        result = call(scaler, optimizer, *args, **kwargs)
-        if calls == source.hooks.calls:
-            source.hooks.skip()
-        return result
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def see_scaler(self, scaler: Any, optimizer: Any) -> int | None:
-        """Returns how often the optimizer has been called so far, or None if it is not ours."""
+    def before_scaler_step(self, scaler: Any) -> Callable[[], None]:
+        """Returns what to call after it, to mark the step as skipped if the optimizer was not called."""
+        hooks, calls = self._source.hooks, self._source.hooks.calls
         with self._source.recorder:
-            if self._is_ours(scaler, optimizer):
-                self._scale = float(scaler.get_scale()) if self._source.recorder.due else None
-                return self._source.hooks.calls
-        return None
+            self._scale = float(scaler.get_scale()) if self._source.recorder.due else None
+        return lambda: hooks.skip() if hooks.calls == calls else None
 
-    def _around_clip(self, call: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
+    def before_clip(self, clipped: set[int]) -> None:
         source = self._source
-        if torch.compiler.is_compiling() or not source.recorder.due:
-            return call(parameters, *args, **kwargs)
-        parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-        if not self._clipped:
-            with source.recorder:
-                held = source.held()
-                if not set(map(id, held)).isdisjoint(map(id, parameters)):
-                    self._clipped = True
-                    self._norm_before_clip = source.recorder.norm_of([g for g in gradients_of(held) if g is not None])
-        result = call(parameters, *args, **kwargs)
-        source.hooks.gradients_changed()
-        return result
+        with source.recorder:
+            if source.recorder.due and not self._clipped and not clipped.isdisjoint(map(id, held := source.held())):
+                self._clipped = True
+                self._norm_before_clip = source.recorder.norm_of([g for g in gradients_of(held) if g is not None])
+
+    def after_clip(self) -> None:
+        self._source.hooks.gradients_changed()
+
+
+def _around_unscale(call: Callable[..., Any], scaler: Any, optimizer: Any) -> Any:
+    for scaling in () if torch.compiler.is_compiling() else _watching[:]:
+        if scaling.follows(scaler, optimizer):
+            scaling.before_unscale()
+    return call(scaler, optimizer)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _before_scaler_step(scaler: Any, optimizer: Any) -> list[Callable[[], None]]:
+    ours = (scaling for scaling in _watching[:] if scaling.follows(scaler, optimizer))
+    return [torch.compiler.disable(scaling.before_scaler_step(scaler)) for scaling in ours]
+
+
+@torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+def _around_scaler_step(call: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    afterwards = _before_scaler_step(scaler, optimizer)
+    result = call(scaler, optimizer, *args, **kwargs)
+    for action in afterwards:
+        action()
+    return result
+
+
+def _around_clip(call: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return call(parameters, *args, **kwargs)
+    parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    watching, clipped = _watching[:], set(map(id, parameters))
+    for scaling in watching:
+        scaling.before_clip(clipped)
+    result = call(parameters, *args, **kwargs)
+    for scaling in watching:
+        scaling.after_clip()
+    return result

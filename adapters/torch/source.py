@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from trainprobe.adapters.catalog import Catalog, Groups
-from trainprobe.adapters.source import HostSource, class_name, diagnostics_of, not_an_optimizer, reference_to
+from trainprobe.adapters.source import HostSource, class_name, not_an_optimizer, reference_to
 from trainprobe.adapters.torch.backward import BackwardWatch
 from trainprobe.adapters.torch.hooks import StepHooks
 from trainprobe.adapters.torch.monitors import TorchGradMonitor, TorchOptimizerMonitor, TorchParamMonitor, gradients_of
@@ -40,8 +40,7 @@ class TorchSource(HostSource):
         super().__init__(optimizer, label, catalog)
         self.meter = HostMeter(settings.exact, torch.get_num_threads)
         self.monitors = _MONITORS
-        wrappers, inner = ([], []) if optimizer is None else family(optimizer)
-        self._wrappers, self._inner = ([reference_to(one) for one in level] for level in (wrappers, inner))
+        self.look_inside()
         self.hooks = StepHooks(self)
         self.scaling = Scaling(self)
         self.backward = BackwardWatch(self)
@@ -49,6 +48,11 @@ class TorchSource(HostSource):
         self._latest: Roster | None = None
         self.last_counters: Floats = np.empty(0)  # as `note` read them, just before the monitors are asked
         self.enrol()
+
+    def look_inside(self) -> None:
+        """A wrapper may replace the optimizers that it holds."""
+        wrappers, inner = ([], []) if self.optimizer is None else family(self.optimizer)
+        self._wrappers, self._inner = list(map(reference_to, wrappers)), list(map(reference_to, inner))
 
     def inner(self) -> list[Any]:
         return [one for reference in self._inner if (one := reference()) is not None]
@@ -165,4 +169,4 @@ class TorchSource(HostSource):
         row.optimizer_steps = self.counter()
         if torch.cuda.is_initialized():
             row.device_memory_bytes = torch.cuda.memory_allocated()
-        return diagnostics_of(self.optimizers())
+        return self.diagnostics(self.optimizers())

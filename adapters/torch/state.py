@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from trainprobe.adapters.catalog import Catalog
-from trainprobe.adapters.torch.optimizers import attributes
+from trainprobe.adapters.torch.optimizers import attributes, own_groups
 from trainprobe.core.protocols import Found, Roster, Slot
 from trainprobe.core.schema import GRAD, PARAM_POST, PARAM_PRE
 
@@ -16,7 +16,7 @@ _NO_STATE: dict[str, Any] = {}
 _DEEPEST = 6
 _WHOLE = Slot("(optimizer)")
 _OPAQUE = (torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer, type, type(torch), str, bytes, int, float)
-_STANDARD = {"state", "param_groups", "defaults"}
+_STANDARD = {"state", "param_groups", "defaults", "grad_scale", "found_inf"}
 
 
 def entries(optimizers: Sequence[Any], parameters: Sequence[Any]) -> list[list[dict[str, Any]]]:
@@ -86,11 +86,12 @@ def _kept_elsewhere(
     places: dict[int, int] = {}
 
     def owner(key: Any) -> int | Slot | None:
+        """For a module, a parameter, or a parameter's id."""
         if isinstance(key, torch.nn.Module):
             return catalog.module_slot(key) or next((owner(tensor) for tensor in key.parameters()), None)
         if not places:
             places.update({id(tensor): place for place, tensor in enumerate(roster.parameters)})
-        return places.get(id(key)) if isinstance(key, torch.Tensor) else None
+        return places.get(key if isinstance(key, int) else id(key))
 
     for state in _states(optimizers):
         if not set(map(type, state)) <= {torch.nn.Parameter, torch.Tensor}:
@@ -98,18 +99,30 @@ def _kept_elsewhere(
                 if not isinstance(key, torch.Tensor):
                     place = owner(key)
                     yield ("", place, value) if place is not None else (str(key), _WHOLE, value)
-    for optimizer in optimizers:
-        listed = getattr(optimizer, "params", None) if not hasattr(optimizer, "param_groups") else None
+    for optimizer in (one for one in optimizers if not type(one).__module__.startswith("torch.")):
+        groups = own_groups(optimizer) or [group for one in optimizers for group in own_groups(one)]
+        listed = [tensor for group in groups for tensor in group["params"]]
+        names = {slot.name: place for place, slot in enumerate(roster.slots[: len(roster.parameters)])}
         for name, held in attributes(optimizer).items():
-            if name in _STANDARD or not isinstance(held, dict | list) or not held:
+            if name in _STANDARD or not isinstance(held, torch.Tensor | dict | list | tuple):
                 continue
-            if isinstance(held, dict) and isinstance(next(iter(held)), torch.nn.Module | torch.Tensor):
-                pairs = list(held.items())
-            elif isinstance(held, list) and isinstance(listed, list) and len(held) == len(listed):
-                pairs = [(key, value) for key, value in zip(listed, held, strict=True) if key is not value]
-            else:
-                continue
-            yield from ((name, place, value) for key, value in pairs if (place := owner(key)) is not None)
+            pairs = list(held.items()) if isinstance(held, dict) else []
+            if isinstance(held, list | tuple) and len(held) == len(listed):
+                pairs = list(zip(listed, held, strict=True))
+            owners = [names.get(key) if isinstance(key, str) else owner(key) for key, _ in pairs]
+            if pairs and None not in owners:
+                yield from (
+                    (name, place, value)
+                    for place, (_, value) in zip(owners, pairs, strict=True)
+                    if place is not None and owner(value) is None
+                )
+            elif not any(held is state for state in _states(optimizers)) and not any(held is g for g in groups):
+                yield from ((path, _WHOLE, t) for path, t in _tensors_in(held, name, _DEEPEST - 2) if owner(t) is None)
+        for index, group in enumerate(own_groups(optimizer)):
+            extras = ((key, value) for key, value in group.items() if key not in ("params", "lr", "betas", "step"))
+            yield from (
+                (f"group{index}.{key}", _WHOLE, value) for key, value in extras if isinstance(value, torch.Tensor)
+            )
 
 
 def _tensors_in(value: Any, path: str, depth: int) -> Iterator[tuple[str, torch.Tensor]]:

@@ -2,13 +2,14 @@
 
 import contextlib
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 
 from trainprobe.analysis.run import Run
-from trainprobe.core.schema import SCHEMAS
+from trainprobe.core.schema import GRAD, SCHEMAS
 
 _SERIES = ("loss", "lr", "grad_norm", "grad_norm_before_clip", "loss_scale", "duration_s")
 _MOST_LOGGED = 12
@@ -107,7 +108,11 @@ def _scan_stats(run: Run, steps: pd.DataFrame) -> tuple[int, list[str], Nonfinit
         scopes |= dict.fromkeys(pc.unique(piece["scope"]).to_pylist())
         bad = piece.filter(pc.greater(pc.add(piece["nans"], piece["infs"]), 0))
         rows = (row for batch in bad.to_batches(64) for row in batch.to_pylist())
-        row = next((row for row in rows if tuple(row[key] for key in keys) not in skipped), None)
+        rows = (row for row in rows if tuple(row[key] for key in keys) not in skipped)
+        row = next(rows, None)
+        if row is not None and row["scope"] == GRAD:  # a backward pass reaches the last layer first
+            same = [row[key] for key in (*keys, "scope")]
+            row = [row, *takewhile(lambda other, same=same: [other[k] for k in (*keys, "scope")] == same, rows)][-1]  # type: ignore[misc]
         if row is not None and (first is None or (row["attempt"], row["step"]) < (first.attempt, first.step)):
             first = Nonfinite(**{key: row[key] for key in Nonfinite.__annotations__})
     return count, list(scopes), first

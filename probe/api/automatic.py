@@ -17,6 +17,7 @@ class _Automatic:
         self._settings = settings
         self._lock = threading.RLock()
         self._seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._followed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._recorded: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._session: Any = None
         self._count = 0
@@ -34,21 +35,24 @@ class _Automatic:
 
     def _follow(self, name: str, optimizer: Any) -> None:
         from trainprobe.adapters.catalog import Catalog
-        from trainprobe.adapters.discovery import discover
+        from trainprobe.adapters.discovery import discover, live_objects, outermost
         from trainprobe.adapters.framework import framework_named
         from trainprobe.api.probe import open_session
         from trainprobe.core.filters import check_filters
 
         framework = framework_named(name)
+        objects = live_objects(framework)
+        optimizer = outermost(framework, optimizer, objects)
         members = framework.members_of(optimizer)
-        if any(id(one) in self._seen for one in members if one is not optimizer):
-            return  # it wraps one that is being recorded
+        if any(id(one) in self._followed for one in members):
+            return  # it wraps, or has been made by, one that is being recorded
+        self._followed.update({id(one): one for one in members})
         self._seen.update({id(one): one for one in members})
-        model, elsewhere = discover(framework, optimizer)
+        model, elsewhere = discover(framework, optimizer, objects)
         catalog = Catalog(
             framework, model, elsewhere | (set(self._recorded) - set(map(id, framework.held_by(optimizer))))
         )
-        source = framework.source(optimizer, str(self._count), catalog, self._settings)
+        (source,) = framework.sources_of(optimizer, str(self._count), catalog, self._settings)
         self._recorded.update({id(tensor): tensor for tensor in source.roster().parameters})
         if not self._count:
             self._session = open_session(self._settings, [], stays_open=True)

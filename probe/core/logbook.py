@@ -75,7 +75,7 @@ class Logbook:
             if (number := number_or_none(value)) is not None:
                 result[storable(key)] = number
             elif value is not None:
-                shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
+                shape = f" of shape {tuple(value.shape)}" if hasattr(type(value), "shape") else ""
                 message = (
                     f"logged value {key!r} is a {type(value).__name__}{shape}, not one real number, and is not stored"
                 )
@@ -88,5 +88,5 @@ def number_or_none(value: Any) -> float | None:
     try:
         number = value.item() if hasattr(value, "item") else value
         return float(number) if isinstance(number, numbers.Number) else None  # type: ignore[arg-type]
-    except (TypeError, ValueError, RuntimeError, OverflowError):
+    except Exception:  # noqa: BLE001 - whatever the user's object raises, it is no number
         return None

@@ -1,7 +1,8 @@
 """Gets the rows of every session written when the process ends without `stop()`.
 
 Exits, exceptions and Ctrl-C run exit hooks. SIGTERM runs none, so its handler is wrapped: the wrapper
-flushes, then does what would have happened without it. Python runs handlers only between bytecodes of the
+flushes, then does what would have happened without it. Programs choose what to do by the handler that they
+find, so `signal.signal` and `signal.getsignal` are patched to show the one inside. Python runs handlers only between bytecodes of the
 main thread, which never comes when that thread hangs in a collective. A watchdog therefore hears of the
 signal through the wake-up pipe, and lets the default action through itself.
 """
@@ -15,10 +16,12 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from trainprobe.core.errors import RecordingError, warn
+from trainprobe.core.patch import intercept
 
 if TYPE_CHECKING:
     from trainprobe.core.recorder import Recorder
@@ -27,6 +30,9 @@ if TYPE_CHECKING:
 _GRACE_S = 0.5
 
 _sessions: list["Session"] = []
+_get_handler, _set_handler = signal.getsignal, signal.signal
+_disguises: list[Callable[[], None]] = []
+_forking = threading.local()
 _exit_hooks_pid: int | None = None
 _watchdog: "_Watchdog | None" = None
 
@@ -39,9 +45,25 @@ class _Termination:
         _flush()
         if callable(self.previous):
             self.previous(number, frame)
-        elif signal.getsignal(number) is self:  # else a later handler passes the call on, and is in charge
-            signal.signal(number, signal.SIG_DFL)
+        elif _get_handler(number) is self:  # else a later handler passes the call on, and is in charge
+            _set_handler(number, signal.SIG_DFL)
             os.kill(os.getpid(), number)
+
+
+def _as_the_program_set_it(handler: Any) -> Any:
+    return handler.previous if isinstance(handler, _Termination) else handler
+
+
+def _around_set(call: Any, number: int, handler: Any) -> Any:
+    wraps = number == signal.SIGTERM and (callable(handler) or handler == signal.SIG_DFL)
+    return _as_the_program_set_it(call(number, _Termination(handler) if wraps else handler))
+
+
+def _native_action(new: Any = None) -> Any:
+    """SIGTERM's `struct sigaction`, which starts with the address of the handler that the system really calls."""
+    old = ctypes.create_string_buffer(256)
+    ctypes.CDLL(None).sigaction(signal.SIGTERM, new, old)
+    return old
 
 
 class _Watchdog:
@@ -54,11 +76,11 @@ class _Watchdog:
     def _watch(self) -> None:
         while (numbers := os.read(self._reading, 64)) and 0 not in numbers:
             if signal.SIGTERM in numbers:
-                handler = signal.getsignal(signal.SIGTERM)
+                handler = _get_handler(signal.SIGTERM)
                 _flush()
                 if isinstance(handler, _Termination) and not callable(handler.previous):
                     time.sleep(_GRACE_S)
-                    if signal.getsignal(signal.SIGTERM) is handler:
+                    if _get_handler(signal.SIGTERM) is handler:
                         ctypes.CDLL(None).signal(signal.SIGTERM, None)  # Python lets only the main thread do this
                         os.kill(os.getpid(), signal.SIGTERM)
 
@@ -98,12 +120,20 @@ def discharge(session: "Session") -> None:
 def guard_termination() -> None:
     """Wrap the SIGTERM handler, again if the program has set a new one since."""
     global _watchdog
-    if sys.platform == "win32" or not _in_main_thread() or not any(s.sink.writing for s in _sessions):
+    if sys.platform == "win32" or not _in_main_thread() or not any(s.active and s.sink.writing for s in _sessions):
         return
-    current = signal.getsignal(signal.SIGTERM)
+    current = _get_handler(signal.SIGTERM)
     if isinstance(current, _Termination) or current in (signal.SIG_IGN, None):
         return
-    signal.signal(signal.SIGTERM, _Termination(current))
+    native = _native_action()
+    if not callable(current) and any(native[: ctypes.sizeof(ctypes.c_void_p)]):
+        return  # a native library handles it, which Python takes for the default
+    _set_handler(signal.SIGTERM, _Termination(current))
+    if callable(current):
+        _native_action(native)  # keeps its flags, and a native handler that stands before Python's
+    if not _disguises:
+        _disguises.append(intercept(signal, "signal", _around_set))
+        _disguises.append(intercept(signal, "getsignal", lambda call, number: _as_the_program_set_it(call(number))))
     if _watchdog is None:
         if (other := signal.set_wakeup_fd(-1)) != -1:
             signal.set_wakeup_fd(other)  # an event loop has the pipe
@@ -114,8 +144,13 @@ def guard_termination() -> None:
 
 def _unguard() -> None:
     global _watchdog
-    if isinstance(current := signal.getsignal(signal.SIGTERM), _Termination):
-        signal.signal(signal.SIGTERM, current.previous)
+    if isinstance(current := _get_handler(signal.SIGTERM), _Termination):
+        native = _native_action()
+        _set_handler(signal.SIGTERM, current.previous)
+        if callable(current.previous):
+            _native_action(native)
+    while _disguises:
+        _disguises.pop()()
     if _watchdog is not None:
         _watchdog.close()
         _watchdog = None
@@ -138,10 +173,24 @@ def _stop_all() -> None:
             warn(str(error))
 
 
+def _before_fork() -> None:
+    """Until a child has let go of the wake-up pipe, a SIGTERM for it would look like one for its parent."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
 def _after_fork() -> None:
-    _sessions.clear()
-    _unguard()
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_child() -> None:
+    try:
+        for session in _sessions:
+            session.active = False
+        _sessions.clear()
+        _unguard()
+    finally:
+        _after_fork()
 
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

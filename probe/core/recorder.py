@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from trainprobe.core import process
-from trainprobe.core.batch import Gap, StepRow, TensorRow
+from trainprobe.core.batch import Gap, StepBatch, StepRow, TensorRow
 from trainprobe.core.errors import RecordingError, describe
 from trainprobe.core.protocols import Source
 from trainprobe.core.step import WHOLE, Flags, Plan, Step, global_norm, weights_checksum
@@ -62,6 +62,15 @@ class Recorder:
     def due(self) -> bool:
         """Whether the step under way, or else the next, may be one that is recorded."""
         return self._session.active and (self._next is None or self._settings.records(self._next))
+
+    @property
+    def active(self) -> bool:
+        return self._session.active
+
+    @property
+    def checksum_before(self) -> int | None:
+        """Of the recorded parameters as the step under way began, if they were read."""
+        return None if self._step is None else self._step.row.checksum_pre
 
     @property
     def recording(self) -> bool:
@@ -122,40 +131,47 @@ class Recorder:
         began, self.in_step = self.in_step, False
         if not began or not self._session.active:
             return
-        number, row = self._next or 0, None
-        now = time.perf_counter()
+        number, now, step, batch = self._next or 0, time.perf_counter(), self._step, None
         try:
             with self:
-                if self._step is not None:
-                    self._step.row.skipped, self._step.row.duration_s = skipped, now - self._last_end
-                    row = self._finish(self._step)
+                if step is not None:
+                    step.row.skipped, step.row.duration_s = skipped, now - self._last_end
+                    try:
+                        batch = self._write(step)
+                    except (KeyboardInterrupt, SystemExit):  # the update is made, and may be the one that matters
+                        batch = self._write(step)
+                        raise
         finally:
-            if self._fault is not None and row is None and self._settings.records(number):
-                self._session.sink.note(Gap(self.source.label, number, number, self._fault))
-            if self.last_row is not None:
-                self.last_row.closed = True
+            if batch is None and self._settings.records(number):
+                self._session.sink.note(Gap(self.source.label, number, number, self._fault or "it was interrupted"))
+            self.close_row()
             number += 1
             while self._missed:
                 count, reason = self._missed.pop(0)
                 if due := [step for step in range(number, number + count) if self._settings.records(step)]:
                     self._session.sink.note(Gap(self.source.label, due[0], due[-1], reason))
                 number += count
-            self._next, self._step, self._fault, self._last_end, self.last_row = number, None, None, now, row
+            self._next, self._step, self._fault, self._last_end = number, None, None, now
+            self.last_row = None if batch is None else batch.row
             self.ended += 1
-        with self:
-            self._session.step_ended(self)
+            with self:
+                self._session.step_ended(self, batch)
         self._session.findings.deliver()
 
-    def _finish(self, step: Step) -> StepRow:
+    def close_row(self) -> None:
+        if self.last_row is not None:
+            self.last_row.closed = True
+
+    def _write(self, step: Step) -> StepBatch:
         step.row.time = time.time()
         step.row.host_memory_bytes = self._session.host_memory()
         step.row.values = self._session.logbook.numbers(self.source.note(step.row))
         step.row.concurrent, step.row.resumed = self.overlapped, self._resumed
-        batch = step.end(self._changed_tensors(step))
+        batch = step.end([] if self._fingerprint == (step.fingerprint,) else self._changed_tensors(step))
         self._session.sink.write(batch)
-        self._resumed &= step.row.skipped
-        self._session.findings.step(batch)
-        return step.row
+        self._fingerprint, self._resumed = (step.fingerprint,), self._resumed and step.row.skipped
+        self._described.update({(row.vpp_stage, row.name): row for row in batch.tensors})
+        return batch
 
     def _takes_over(self) -> bool:
         """Whether the program has made this optimizer in place of one that it has dropped."""
@@ -189,9 +205,6 @@ class Recorder:
         return self._plan
 
     def _changed_tensors(self, step: Step) -> list[TensorRow]:
-        if self._fingerprint == (step.fingerprint,):
-            return []
-        self._fingerprint = (step.fingerprint,)
         changed = []
         roster = step.plan.roster
         for tensor, slot, selected in zip(roster.parameters, roster.slots, step.plan.selected, strict=False):
@@ -199,7 +212,6 @@ class Recorder:
                 keys = (self.source.label, step.row.step, slot.vpp_stage, slot.name, slot.group, slot.aliases)
                 row = TensorRow(*keys, **vars(self.source.layout(tensor)))
                 if self._described.get((slot.vpp_stage, slot.name)) != row:
-                    self._described[slot.vpp_stage, slot.name] = row
                     changed.append(row)
         return changed
 

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator, Sequence
 import psutil
 
 from trainprobe.core import process
+from trainprobe.core.batch import StepBatch
 from trainprobe.core.errors import RecordingError, describe, warn
 from trainprobe.core.findings import Judge, LiveFindings
 from trainprobe.core.logbook import Logbook
@@ -60,6 +61,8 @@ class Session:
         """May run in any thread, from the garbage collector, so it waits for nothing."""
         self.recorders = [other for other in self.recorders if other is not recorder]
         recorder.undo.close()
+        if self._stays_open:
+            recorder.close_row()
         if recorder.last_row is not None and recorder.ended > 1:
             self.weights_left.append(recorder.last_row.checksum_post)
         if not self.recorders and not self._stays_open and self.active:
@@ -100,10 +103,8 @@ class Session:
 
     def check(self) -> bool:
         """Whether a step that starts now is to be followed."""
-        if self.active and self.forked:
-            self.active = False
-            if not self._stays_open:
-                self.complain("fork", "steps in a forked process are not recorded: call attach() in that process")
+        if self.forked and not self._stays_open:
+            self.complain("fork", "steps in a forked process are not recorded: call attach() in that process")
         if self.active:
             self._raise_failure()
         return self.active
@@ -115,8 +116,10 @@ class Session:
         wanted = {thread} if thread in threads and threads - {thread, None} else {thread, None}
         return [recorder for recorder in recorders if recorder.thread in wanted]
 
-    def step_ended(self, recorder: Recorder) -> None:
+    def step_ended(self, recorder: Recorder, batch: StepBatch | None) -> None:
         self.logbook.step_ended(recorder)
+        if batch is not None:
+            self.findings.step(batch)
         for other in self.recorders_here():
             other.source.mark()
         process.guard_termination()

@@ -33,9 +33,9 @@ _ORDER: tuple[type[Rule], ...] = (
     gradients.GradVanishing,
     gradients.GradBelowEps,
     updates.UpdateLostToRounding,
+    spikes.StaleSecondMoment,
     spikes.LossSpike,
     spikes.GradSpike,
-    spikes.StaleSecondMoment,
     memory.MemoryGrowth,
 )
 RULES = {rule.id: rule for rule in _ORDER}

@@ -55,6 +55,7 @@ class Engine:
         self._attempt, self._rank, self._failed = attempt, rank, failed
         self._streams: dict[str, _Stream] = {}
         self._broken: dict[str, str] = {}
+        self._told: set[str] = set()
         self._lock = threading.RLock()
 
     def step(self, batch: StepBatch) -> list[Finding]:
@@ -141,13 +142,16 @@ class Engine:
                 other.steps_at_others_nan = other.steps
             return since is None or stream.steps - since > _NAN_SPREADS_WITHIN
         explained = finding.step <= stream.explained_until.get(rule.id, -math.inf)
+        told = rule.id in self._told
+        if rule.of_process:
+            self._told.add(rule.id)
         if not explained or rule.repeats:
             for effect in rule.explains if not explained else [rule.id]:
                 until = finding.step + rule.explains_for
                 stream.explained_until[effect] = max(stream.explained_until.get(effect, until), until)
         if not rule.repeats and (not explained or stream.explained_until[rule.id] == math.inf):
             stream.rules.remove(rule)
-        return not explained
+        return not explained and not told
 
     def _break(self, rule: str, error: Exception) -> None:
         self._broken[rule] = f"it raised {describe(error)}"

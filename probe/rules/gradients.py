@@ -108,6 +108,10 @@ class GradBelowEps(_Small):
 
     ratio: float = 1.0
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._first_loss: float | None = None
+
     def check(self, step: StepView) -> Finding | None:
         v, eps = step.scope(schema.EXP_AVG_SQ), step.by_group(step.row.group_epsilons)
         correction = 1 - step.by_group(step.row.group_beta2s) ** (step.row.optimizer_steps or np.inf)
@@ -117,7 +121,7 @@ class GradBelowEps(_Small):
         np.fmax(peak, step.grad.used_rms, out=peak)
         # Gradients that have shrunk with the loss belong to a run that has converged.
         loss = step.previous.row.loss if step.previous else None
-        self._first_loss: float | None = getattr(self, "_first_loss", None) or loss
+        self._first_loss = self._first_loss or loss
         if loss is None or not self._first_loss or abs(loss) < 0.1 * abs(self._first_loss):
             small &= step.grad.used_rms > 0.1 * peak
         due = self.lasting(step, small, step.grad.used_rms)

@@ -36,7 +36,7 @@ class MemoryGrowth(Rule):
     id = "memory_growth"
     advice = "Look for tensors that are kept with their graphs, such as `total += loss`: use item() or detach()."
     least_steps = 10 * (_WINDOWS + 1)
-    sees_skipped = True
+    sees_skipped = of_process = True
 
     megabytes: float = 32.0
 

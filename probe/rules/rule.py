@@ -29,6 +29,7 @@ class Rule:
     explains: ClassVar[frozenset[str]] = frozenset()  # rules whose later findings follow from this one's
     explains_for: ClassVar[float] = np.inf  # steps
     repeats: ClassVar[bool] = False
+    of_process: ClassVar[bool] = False  # its cause is one for all optimizers
     sees_skipped: ClassVar[bool] = False
 
     def __post_init__(self) -> None:

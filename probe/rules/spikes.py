@@ -151,7 +151,9 @@ class StaleSecondMoment(_Spike):
         jumped = steady & (rms > self.rms) & (rms > self.factor * usual)
         before = usual.copy()
         np.fmax(0.995 * usual, rms, out=usual)
-        if not jumped.any():
+        norm, peak = step.raw_grad_norm or 0.0, self._series.peak
+        self._series.peak = max(peak, norm)
+        if not jumped.any() or norm > 2 * peak:  # a gradient larger than ever is a spike, whatever v holds
             return None
         place = highest(rms, jumped)
         message = f"the gradient is {rms[place]:.1f} times what Adam's second moment expects, up from at most {before[place]:.1f}"

@@ -27,6 +27,11 @@ class UpdateTooLarge(Rule):
     ratio: float = 0.5
     steps: int = 10
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._norm_before = self._growth = 0.0
+        self._loss_before: float | None = None
+
     def check(self, step: StepView) -> Finding | None:
         # Against the weights' first size, since too high a rate soon inflates them to match. Layers that start
         # at or near zero are taken to have the size of an ordinary initialisation.
@@ -39,16 +44,16 @@ class UpdateTooLarge(Rule):
         was_large = self.memory(step, "streaks", 0) > 0
         streaks, far = self.streaks(step, large), self.streaks(step, large & (ratio > 4 * self.ratio), "far")
         norm = step.raw_grad_norm or 0.0
+        loss = step.previous.row.loss if step.previous else None
         if not was_large.any():
-            self._norm_before, self._growth = norm, 0.0
+            self._norm_before, self._growth, self._loss_before = norm, 0.0, None
         elif self._norm_before:
             self._growth = max(self._growth, norm / self._norm_before)
-        # Large steps under a falling gradient are a model on its way to a far target.
-        due = (
-            (streaks >= self.steps) & (self._growth > 1.2)
-            | (far >= 3) & (self._growth > 2)
-            | (streaks >= 2) & (self._growth > 10)
-        )
+            self._loss_before = loss if self._loss_before is None else self._loss_before
+        # Large steps under a falling loss and gradient are a model on its way to a far target.
+        in_vain = loss is not None and self._loss_before is not None and loss > 1.2 * self._loss_before > 0
+        due = (streaks >= self.steps) & (in_vain or self._growth > 2)
+        due |= (far >= 3) & (self._growth > 3) | (streaks >= 2) & (self._growth > 10)
         if not due.any():
             return None
         place = highest(ratio, due)
@@ -122,7 +127,8 @@ class NotUpdating(Rule):
         stuck &= active & m.present & (step.tensors.precision < 1e-4)
         weights, state = self.streaks(step, kept), self.streaks(step, stuck, "state")
         # Some optimizers only gather statistics in their first steps, or between their updates.
-        patience = np.where(m.present & ~stuck, 4 * self.steps, self.steps)
+        stock = (step.row.optimizer_class or "").startswith(("torch.", "mindspore."))
+        patience = np.where(m.present & ~stuck & (not stock), 4 * self.steps, self.steps)
         for due, scope, what in (
             (weights >= patience, schema.PARAM_POST, "it"),
             (state >= self.steps, schema.EXP_AVG, "its exp_avg"),

@@ -14,6 +14,7 @@ from trainprobe.rules.view import StepView
 class ConcurrentStep(Rule):
     id = "concurrent_step"
     severity = "error"
+    of_process = True
     advice = "Give each thread its own parameters, or hold a lock from the forward pass to the end of the step."
     explains = SYMPTOMS | {"changed_outside_step", "grads_not_cleared", "grads_discarded", "state_inconsistent"}
 

@@ -87,3 +87,14 @@ def test_a_value_for_a_step_that_never_ends_is_reported(loop):
     probe.log(loss=math.inf)
     with pytest.warns(trainprobe.RecordingWarning, match="never ended.*inf"):
         probe.stop()
+
+
+def test_a_forward_pass_of_varying_length(loop):
+    model, optimizer, probe = loop
+    for step in range(6):
+        loss = sum(loss_of(model) for _ in range(1 if step % 2 else 8))
+        probe.log(index=step)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    assert steps_of(probe)["index"].tolist() == list(range(6))

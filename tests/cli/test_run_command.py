@@ -63,9 +63,10 @@ def test_a_script_keeps_its_argv_name_path_and_exit_code(out, target):
 
 def test_every_optimizer_is_found_with_its_models_names(out):
     ending = """
-    import copy, os, signal
+    import gc, os, signal
     both = torch.nn.ModuleDict({"maker": mlp(), "judge": mlp(1)})
     maker, judge = torch.optim.Adam(both.maker.parameters()), torch.optim.RMSprop(both.judge.parameters())
+    gc.freeze()
     fit(both.judge, judge, "judge")
     fit(both.maker, maker, "maker")
     model, optimizer = pickle.loads(pickle.dumps((model := mlp(2), torch.optim.AdamW(model.parameters()))))
@@ -143,3 +144,23 @@ def test_bad_usage_runs_nothing(arguments, message):
     done = command("run", *arguments)
     assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr
+
+
+def test_a_wrapper_that_skips_the_base_constructor(out):
+    ending = """
+    class Halving(torch.optim.Optimizer):
+        def __init__(self, inner):
+            self.optimizer, self.param_groups, self.state, self.calls = inner, inner.param_groups, inner.state, 0
+            self.zero_grad = inner.zero_grad
+
+        def step(self):
+            self.optimizer.step()
+            self.calls += 1
+            if self.calls > 1:
+                self.param_groups[0]["params"][0].data /= 2
+
+    model = mlp()
+    fit(model, Halving(torch.optim.Adam(model.parameters())))
+    """
+    assert not command("run", "--out", out, "--strict", script(TRAINING + ending)).returncode
+    assert_rows(trainprobe.load(out).stats())

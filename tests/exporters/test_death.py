@@ -31,6 +31,11 @@ HANG = """import ctypes, threading
     threading.Timer(0.01, os.kill, [os.getpid(), signal.SIGTERM]).start()
     mutex, libc = ctypes.create_string_buffer(64), ctypes.CDLL(None)
     libc.pthread_mutex_lock(mutex), libc.pthread_mutex_lock(mutex)"""
+ENDED_CHILDREN = """import multiprocessing
+    for _ in range(5):
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[5])
+        child.start(), child.terminate(), child.join()
+    time.sleep(1)"""
 
 
 def assert_whole(run, steps, attempt=0):
@@ -49,9 +54,13 @@ def assert_whole(run, steps, attempt=0):
         ("", HANG, -signal.SIGTERM, ""),
         (HANDLER, TERM, 9, "handled"),
         ("signal.signal(15, signal.SIG_IGN)", "os.kill(os.getpid(), 15); print('ignored')", 0, "ignored"),
-        ("", "old = signal.signal(15, lambda *a: (old(*a), time.sleep(1), sys.exit(4))); " + TERM, 4, ""),
+        ("", HANDLER + "; " + TERM, 9, "handled"),
+        ("", "old = signal.signal(15, lambda *a: old(*a) if callable(old) else sys.exit(4)); " + TERM, 4, ""),
+        ("", "assert signal.getsignal(15) is signal.SIG_DFL", 0, ""),
+        ("import faulthandler; faulthandler.register(15)", "signal.raise_signal(15); print('alive')", 0, "alive"),
+        ("", ENDED_CHILDREN, 0, ""),
     ],
-    ids=["exit", "code", "exception", "ctrl-c", "term", "term in a hang", "handler", "ignored", "chaining handler"],
+    ids=lambda value: str(value)[:20],
 )
 def test_nothing_is_missing_and_the_exit_code_is_the_programs(before, after, code, printed):
     done = python(script(f"{START}    {before}{ATTACH}    {after}\n"))

@@ -220,3 +220,20 @@ def test_a_day_leaves_few_files_and_holds_few_open(out, monkeypatch):
     assert max(open_files) <= open_files[0] + 5
     assert 100 < sum(path.is_file() for path in out.rglob("*")) < 200
     assert pd.read_parquet(out / "steps").loss.tolist() == loop.losses
+
+
+@pytest.mark.parametrize("step", [0, 2])
+def test_ctrl_c_while_a_finished_step_is_measured_does_not_lose_it(out, monkeypatch, step):
+    def interrupt(*_):
+        patch.undo()
+        raise KeyboardInterrupt
+
+    loop, patch = Loop(out), pytest.MonkeyPatch()
+    loop.train(step)
+    patch.setattr(HostMeter, "update", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        loop.train(1)
+    loop.train(2)
+    loop.probe.stop()
+    run = trainprobe.load(out)
+    assert (run.steps().step.tolist(), len(run.tensors())) == (list(range(step + 3)), 4)

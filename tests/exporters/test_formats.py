@@ -259,3 +259,18 @@ def test_a_restart_continues_the_count(out, kind, restores):
     line = run.history()
     assert line.steps().step.tolist() == line.stats("grad", "0.bias").step.tolist() == list(range(resumed + 4))
     assert line.steps().attempt.tolist() == [0] * resumed + [1] * 4
+
+
+def test_a_restart_from_a_step_that_was_not_recorded_counts_the_skipped_ones(out):
+    model = mlp()
+    optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler("cpu")
+    for factors in ([torch.inf] * 3 + [1] * 3, [1]):
+        with trainprobe.attach(model, optimizer, out=out, every=2):
+            for factor in factors:
+                optimizer.zero_grad()
+                scaler.scale(model(torch.ones(6)).sum() * factor).backward()
+                scaler.step(optimizer)
+                scaler.update()
+        (out / "manifest.json").write_text("")  # no bar to a restart
+    with pytest.warns(trainprobe.RecordingWarning, match="manifest"):
+        assert trainprobe.load(out).history().steps().step.tolist() == [0, 2, 4, 6]

@@ -146,14 +146,14 @@ def test_a_graph_compiled_before_attach_says_so_at_once(out):
 CAPTURED = """
     import mindspore as ms, trainprobe
     from mindspore_runs import X, Y, Setup
-    mode, *outs = sys.argv[1:]
+    mode, clips, *outs = sys.argv[1:]
     setup = Setup()
     backward, optimizer = setup.backward, setup.optimizer
 
     @ms.jit(capture_mode=mode)
     def step(x, y):
         loss, gradients = backward(x, y)
-        optimizer(ms.ops.clip_by_global_norm(gradients, 0.1))
+        optimizer(ms.ops.clip_by_global_norm(gradients, 0.1) if clips else gradients)
         return loss
 
     probes = [trainprobe.attach(setup.model, optimizer, out=out) for out in outs]
@@ -161,11 +161,12 @@ CAPTURED = """
 """
 
 
-@pytest.mark.parametrize("mode", ["trace", "bytecode"])
-def test_other_capture_modes_say_what_they_hide_and_train_the_same(out, mode):
-    bare, probed = python(script(CAPTURED), mode), python(script(CAPTURED), mode, out)
+@pytest.mark.parametrize(("mode", "clips"), [("trace", "yes"), ("bytecode", "yes"), ("bytecode", "")])
+def test_other_capture_modes_say_what_they_hide_and_train_the_same(out, mode, clips):
+    bare, probed = python(script(CAPTURED), mode, clips), python(script(CAPTURED), mode, clips, out)
     assert (probed.returncode, probed.stdout) == (0, bare.stdout)
-    assert mode in probed.stderr.partition("RecordingWarning")[2]
+    if mode not in probed.stderr.partition("RecordingWarning")[2]:  # MindSpore ran the optimizer outside its graph
+        assert len(trainprobe.load(out).stats("grad")) == 12
 
 
 @pytest.mark.parametrize("graph", [False, True])
@@ -291,3 +292,34 @@ def test_recipes(block):
     done = python(script(textwrap.dedent(given) + block))
     assert done.returncode == 0, done.stderr
     assert_recorded(3)
+
+
+def test_a_schedule_that_keeps_state_is_not_called(out):
+    class Counting(nn.learning_rate_schedule.LearningRateSchedule):
+        def __init__(self):
+            super().__init__()
+            self.calls = ms.Parameter(ms.Tensor(0.0), "calls", False)
+
+        def construct(self, step):
+            ops.assign_add(self.calls, ms.Tensor(1.0))
+            return 0.01 / self.calls
+
+    assert check(out, lambda: Setup(lambda p: nn.Adam(p, Counting())))[0].steps().lr.isna().all()
+
+
+def test_a_wrapper_around_two_optimizers_that_goes_on_to_change_the_weights(out):
+    class Halving:
+        def __init__(self, parameters):
+            self.parameters, self.parts = parameters, [nn.SGD(parameters[:2]), nn.SGD(parameters[2:])]
+
+        def step(self, gradients):
+            self.parts[0](gradients[:2])
+            self.parts[1](gradients[2:])
+            for parameter in self.parameters:
+                ops.assign(parameter, parameter / 2)
+
+    setup = Setup(Halving, {})
+    with trainprobe.attach(setup.model, setup.optimizer, out=out, strict=True, monitors=["param", "grad"]):
+        setup.train(lambda x, y: (result := setup.backward(x, y), setup.optimizer.step(result[1]))[0])
+    setup.assert_equals(stats := trainprobe.load(out).stats())
+    assert set(stats.optimizer) == {"0.0", "0.1"}

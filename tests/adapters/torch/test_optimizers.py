@@ -1,4 +1,6 @@
+import contextlib
 import copy
+import functools
 import inspect
 import math
 
@@ -361,3 +363,113 @@ def test_the_users_later_hook_runs_before_the_gradient_is_read(out):
         optimizer.register_step_pre_hook(lambda *_: nn.utils.clip_grad_value_(model.parameters(), 2**-10))
         train(model, optimizer, 2)
     assert trainprobe.load(out).stats("grad", "0.weight")["max"].tolist() == [2**-10] * 2
+
+
+class Unusual:
+    """A wrapper that, on its second call, does one of the things that real ones do."""
+
+    def __init__(self, model, habit):
+        self.model, self.habit, self.calls = [model], habit, 0
+        self.inner = optim.SGD(model.parameters(), 0.1)
+
+    def step(self):
+        self.calls += 1
+        if self.calls == 2 and self.habit == "replaces its optimizer":
+            self.inner = optim.SGD(self.model[0].parameters(), 0.2)
+        if self.calls == 2 and self.habit == "retries":
+            with contextlib.suppress(ZeroDivisionError):
+                self.inner.step(lambda: 1 / 0)
+        if self.calls >= 2 and self.habit == "takes over":
+            for p in self.model[0].parameters():
+                p.data -= 0.1 * p.grad
+        else:
+            self.inner.step()
+
+    def diagnostics(self):
+        return {"calls": self.calls}
+
+
+@pytest.mark.parametrize("habit", ["replaces its optimizer", "retries", "takes over"])
+def test_a_wrapper_that_changes_its_ways(out, habit):
+    def program(attach):
+        model = mlp()
+        wrapper, witness = Unusual(model, habit), TorchWitness(model)
+        attach(model, wrapper)
+        for _ in range(4):
+            model.zero_grad()
+            loss_of(model).backward()
+            witness.update(wrapper.step)
+        return witness
+
+    check(out, program)
+
+
+def test_a_step_that_runs_the_backward_pass_itself_and_keeps_state_by_name(out):
+    class Minimiser:
+        def __init__(self, model):
+            self.params, self.witness, self.total = list(model.parameters()), TorchWitness(model), torch.zeros(2)
+            self.last = {name: torch.zeros_like(p) for name, p in model.named_parameters()}
+
+        def step(self, loss):
+            for p in self.params:
+                p.grad = None
+            loss.backward()
+            self.witness.before()
+            for p, last in zip(self.params, self.last.values(), strict=True):
+                p.data -= 0.1 * last.copy_(p.grad)
+            self.witness.see("last", self.last)
+            self.witness.see("total", {"(optimizer)": self.total.add_(1)})
+            self.witness.after()
+
+    def program(attach):
+        model = mlp()
+        optimizer = Minimiser(model)
+        attach(model, optimizer)
+        for _ in range(3):
+            optimizer.step(loss_of(model))
+        return optimizer.witness
+
+    check(out, program)
+
+
+def test_a_wrapper_that_only_passes_attributes_on(out):
+    class Proxy:
+        def __init__(self, inner):
+            self._inner = inner
+
+        def __getattr__(self, name):
+            return getattr(self._inner, name)
+
+    def program(attach):
+        model = mlp()
+        return plain_loop(model, Proxy(optim.Adam(model.parameters())), attach)
+
+    check(out, program)
+
+
+def test_a_closure_keeps_its_attributes_and_bad_diagnostics_cost_no_row(out):
+    class Curious(optim.SGD):
+        def step(self, closure):
+            return closure.keywords
+
+        def diagnostics(self, needed):
+            pass
+
+    model = mlp()
+    optimizer = Curious(model.parameters())
+    with trainprobe.attach(model, optimizer, out=out), pytest.warns(trainprobe.RecordingWarning, match="diagnostics"):
+        assert optimizer.step(functools.partial(print, end="")) == {"end": ""}
+    assert len(trainprobe.load(out).stats()) == 8
+
+
+def test_stop_from_a_step_hook_and_a_thousand_optimizers(out):
+    tensors = [torch.ones(1, requires_grad=True) for _ in range(1100)]
+    optimizers = [optim.SGD([tensor]) for tensor in tensors]
+    probe = trainprobe.attach(tensors, optimizers, out=out)
+    for hook in (lambda *_: probe.stop(), lambda *_: None):
+        optimizers[0].register_step_post_hook(hook)
+    tensors[0].sum().backward()
+    nn.utils.clip_grad_norm_(tensors, 0.5)
+    for _ in range(2):
+        optimizers[0].step()
+    assert trainprobe.load(out).steps().grad_norm_before_clip.tolist() == [1]

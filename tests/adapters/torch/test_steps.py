@@ -276,3 +276,40 @@ def test_two_threads_in_one_optimizer_leave_a_gap(out):
             train(model, optimizer, 1)
         run = trainprobe.load(out)
     assert (run.steps().step.tolist(), run.gaps().first_step.tolist()) == ([0, 1, 3], [2])
+
+
+def test_compiled_autograd(out):
+    def program(attach):
+        torch.compiler.reset()
+        model = mlp()
+        optimizer = optim.Adam(model.parameters())
+        witness = TorchWitness(model, optimizer)
+        attach(model, optimizer)
+        for _ in range(2):
+            optimizer.zero_grad()
+            loss = loss_of(model)
+            with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+                loss.backward()
+            witness.update(optimizer.step)
+        return witness
+
+    check(out, program)
+
+
+def test_a_scaler_inside_a_wrapper_may_skip_the_first_step(out):
+    class Scaled:
+        def __init__(self, inner):
+            self.inner, self.scaler = inner, torch.amp.GradScaler("cpu")
+
+        def step(self):
+            self.scaler.step(self.inner)
+            self.scaler.update()
+            self.inner.zero_grad()
+
+    model = mlp()
+    wrapper = Scaled(optim.Adam(model.parameters()))
+    with trainprobe.attach(model, wrapper, out=out, strict=True):
+        for factor in (math.inf, 1, 1):
+            wrapper.scaler.scale(loss_of(model) * factor).backward()
+            wrapper.step()
+    assert trainprobe.load(out).steps().skipped.tolist() == [True, False, False]
