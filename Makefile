@@ -3,7 +3,7 @@ PYTHON ?= python3
 BOTH = .venv/both/bin
 LATEST = .venv/latest/bin
 
-.PHONY: demo test lint bench soak clean
+.PHONY: demo test lint bench soak zoo zoo-pretrained clean
 
 demo: .venv/latest/ready
 	$(LATEST)/trainprobe demo --out runs/demo
@@ -23,6 +23,12 @@ lint: .venv/both/ready
 
 bench: .venv/bench/ready
 	.venv/bench/bin/python tests/bench/main.py $(ONLY)
+
+zoo: .venv/both/ready
+	$(BOTH)/python tests/zoo/main.py $(ONLY)
+
+zoo-pretrained: .venv/both/ready
+	$(BOTH)/python tests/zoo/distilgpt2.py
 
 soak: .venv/latest/ready
 	TRAINPROBE_KILLS=200 $(LATEST)/pytest -q tests/exporters/test_death.py -k kill

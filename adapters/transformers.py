@@ -1,18 +1,20 @@
 """The callback for transformers' `Trainer`."""
 
 import numbers
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import transformers
 
 from trainprobe.adapters.callback import TrainerCallback
+from trainprobe.core.patch import intercept
 
 __all__ = ["ProbeCallback"]
 
 
 class ProbeCallback(TrainerCallback, transformers.TrainerCallback):  # type: ignore[misc]
-    """Records into `output_dir/trainprobe` unless `out` is given. The loss comes every `logging_steps`."""
+    """Records into `output_dir/trainprobe` unless `out` is given."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._start(
@@ -22,11 +24,29 @@ class ProbeCallback(TrainerCallback, transformers.TrainerCallback):  # type: ign
             first_step=state.global_step,
         )
 
+        # The loss that callbacks get is a mean over `logging_steps`, with any NaN filtered out.
+        losses: list[Any] = []
+        self._losses, self._sees_loss = losses, False
+
+        def around(call: Callable[..., Any], trainer: Any, /, *more: Any, **named: Any) -> Any:
+            loss = call(trainer, *more, **named)
+            if trainer.state is state:
+                losses.append(loss)
+            return loss
+
+        assert self.probe is not None
+        self.probe._undo_at_stop(intercept(transformers.Trainer, "training_step", around))
+
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._report(state.global_step, {})
+        self._sees_loss |= bool(self._losses)
+        self._report(state.global_step, {"loss": sum(self._losses)} if self._losses else {})
+        self._losses.clear()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        self._report(None, {key: value for key, value in (logs or {}).items() if isinstance(value, numbers.Real)})
+        values = {key: value for key, value in (logs or {}).items() if isinstance(value, numbers.Real)}
+        if "loss" in values and getattr(self, "_sees_loss", False):
+            values["trainer_loss"] = values.pop("loss")
+        self._report(None, values)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop()

@@ -1,14 +1,17 @@
 import copy
 import re
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 import torch
 from doc_blocks import ROOT, assert_recorded, blocks, recipes, run_block
 from torch_runs import mlp, train
 
+import trainprobe
 from trainprobe.core.schema import SCHEMAS
 from trainprobe.core.settings import Settings
+from trainprobe.rules.catalogue import RULES
 
 
 def a_loop():
@@ -39,4 +42,21 @@ def test_every_setting_and_column_is_described():
         return set(re.findall(r"`(\w+)`", (ROOT / "docs" / page).read_text(encoding="utf-8")))
 
     assert {setting.name for setting in fields(Settings)} <= described("settings.md")
+    assert set(RULES) <= described("rules.md")
+    assert {f.name for rule in RULES.values() for f in fields(rule)} <= described("rules.md")
     assert {name for schema in SCHEMAS.values() for name in schema.names} <= described("tables.md")
+
+
+@pytest.mark.parametrize("block", blocks("docs/rules.md"), ids=["on_finding", "rules"])
+def test_the_rules_page(block):
+    names = a_loop()
+    names["model"][0].weight.data[0] = 1e3 if "rules=" in block else torch.nan
+    if "rules=" in block:
+        with run_block(block, **names)["probe"] as probe:
+            names["train_step"](None)
+        assert trainprobe.load(probe.out).findings().rule.tolist() == ["large_weight"]
+    else:
+        run_block(block, **names)
+        with pytest.raises(SystemExit):
+            names["train_step"](None)
+        assert Path("step-0.pt").exists()

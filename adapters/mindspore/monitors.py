@@ -29,7 +29,11 @@ class MindSporeParamMonitor(_MindSporeMonitor, ParamMonitor):
 
 class MindSporeGradMonitor(_MindSporeMonitor, GradMonitor):
     def gradients(self, source: "MindSporeSource", roster: Roster) -> Found:
-        return source.by_place(GRAD, source.gradients, roster, source.loss_scale())
+        found = source.by_place(GRAD, source.gradients, roster, source.loss_scale())
+        if not source.strays:
+            return found
+        strays = Found.present(GRAD, [source.strays.get(id(parameter)) for parameter in roster.parameters])
+        return Found(GRAD, np.append(found.places, strays.places), [*found.tensors, *strays.tensors], found.divisor)
 
 
 class MindSporeOptimizerMonitor(_MindSporeMonitor, OptimizerMonitor):

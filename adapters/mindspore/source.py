@@ -46,6 +46,7 @@ class MindSporeSource(HostSource):
         self.meter = HostMeter(settings.exact, usable_cores)
         self.monitors = _MONITORS
         self.gradients: Sequence[Any] = ()
+        self.strays: dict[int, Any] = {}  # the last pass's gradients of parameters that the optimizer lacks
         self.stepping = False  # inside a call of the optimizer from Python
         self.calls = 0
         self._watches_gradients = "grad" in settings.monitors
@@ -149,7 +150,10 @@ class MindSporeSource(HostSource):
                     self.recorder.undo.callback(intercept(clip_func._ClipByGlobalNorm, "__call__", self._around_clip))
                 plain = isinstance(result, tuple) and len(result) == len(weights) and not self._graphs.capturing
                 self._passes.add(result[index] if plain and self.recorder.due else None)
-                self._norm_before_clip = None
+                self._norm_before_clip, self.strays = None, {}
+                if plain and self.recorder.due and len(weights) != len(self.inner.parameters):
+                    held = set(map(id, self.inner.parameters))
+                    self.strays = {id(w): grad for w, grad in zip(weights, result, strict=True) if id(w) not in held}
         return result
 
     def _around_clip(self, call: Callable[..., Any], cell: Any, gradients: Any) -> Any:
@@ -173,7 +177,7 @@ class MindSporeSource(HostSource):
 
     def reset(self) -> None:
         self._passes.reset()
-        self._norm_before_clip = None
+        self._norm_before_clip, self.strays = None, {}
 
     def mark(self) -> None:
         self._passes.mark()

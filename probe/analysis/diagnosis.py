@@ -36,7 +36,8 @@ def diagnose(run: "Run", rules: Mapping[str, Any] | bool | None = None, latest: 
     """`rules` takes the place of the setting that the run was recorded with. `latest` keeps to its last attempt."""
     chosen = None if rules is None else RuleSet(Settings.of(None, {"rules": rules}).rules)
     settings = {(row["attempt"], row["rank"]): row["settings"] for row in run.attempts().to_dict("records")}
-    seen = {(piece["attempt"][0].as_py(), piece["rank"][0].as_py()) for piece in run._scan("steps") if piece.num_rows}
+    pieces = (piece for table in ("steps", "findings") for piece in run._scan(table) if piece.num_rows)
+    seen = {(piece["attempt"][0].as_py(), piece["rank"][0].as_py()) for piece in pieces}
     findings, unchecked, count = [], [], 0
     for attempt, rank in sorted(key for key in seen if not latest or key[0] == max(seen)[0]):
 

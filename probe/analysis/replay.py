@@ -19,7 +19,7 @@ def batches(scan: Scan, vocabulary: Vocabulary) -> Iterator[StepBatch]:
     """`scan` gives the pieces of a table for one attempt and rank. The two large tables are streamed."""
     described: dict[str, list[TensorRow]] = {}
     for row in (row for piece in scan("tensors") for row in piece.to_pylist()):
-        values = {field.name: row[field.name] for field in fields(TensorRow)}
+        values: Any = {field.name: row[field.name] for field in fields(TensorRow)}
         described.setdefault(row["optimizer"], []).append(TensorRow(**values | {"shape": tuple(row["shape"] or ())}))
     stats = _Cursor(scan("stats"), lambda piece: _stat_arrays(piece, vocabulary))
     signals = _Cursor(scan("signals"), lambda piece: _signal_arrays(piece, vocabulary))
@@ -46,8 +46,9 @@ def _step_rows(scan: Scan) -> Iterator[StepRow]:
     names = [field.name for field in fields(StepRow) if field.name in table.column_names]
     for chunk in table.take([index for *_, index in sorted(order)]).to_batches(4096):
         for row in chunk.to_pylist():
+            known: Any = {name: row[name] for name in names}
             values = dict(row["logged"] or ()) | ({} if row["loss"] is None else {"loss": row["loss"]})
-            yield StepRow(**{name: row[name] for name in names} | {"group_lrs": row["group_lrs"] or ()}, values=values)
+            yield StepRow(**known | {"group_lrs": row["group_lrs"] or ()}, values=values)
 
 
 class _Cursor:

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -71,6 +71,12 @@ class Probe:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+    def _undo_at_stop(self, undo: Callable[[], None]) -> None:
+        if self._session is not None and self._session.recorders:
+            self._session.recorders[0].undo.callback(undo)
+        else:
+            undo()
 
     def _report(self, trainer_step: int | None, values: Mapping[str, Any]) -> None:
         if self._session is not None:

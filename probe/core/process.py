@@ -1,10 +1,10 @@
 """Gets the rows of every session written when the process ends without `stop()`.
 
-Exits, exceptions and Ctrl-C run exit hooks. SIGTERM runs none, so its handler is wrapped: the wrapper
-flushes, then does what would have happened without it. Programs choose what to do by the handler that they
-find, so `signal.signal` and `signal.getsignal` are patched to show the one inside. Python runs handlers only between bytecodes of the
-main thread, which never comes when that thread hangs in a collective. A watchdog therefore hears of the
-signal through the wake-up pipe, and lets the default action through itself.
+Exits, exceptions and Ctrl-C run exit hooks. SIGTERM runs none, so its handler is wrapped: the wrapper flushes, then
+does what would have happened without it. Programs choose what to do by the handler that they find, so
+`signal.signal` and `signal.getsignal` are patched to show the one inside. Python runs handlers only between
+bytecodes of the main thread, which never comes when that thread hangs in a collective. A watchdog therefore hears
+of the signal through the wake-up pipe, and lets the default action through itself.
 """
 
 import atexit

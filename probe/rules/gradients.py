@@ -34,10 +34,10 @@ class NoGradient(Rule):
         if not due.any() or self._has_converged(step, uses):
             return None
         # What has rested and come back is used only sometimes, and so are the other experts or heads of its kind.
-        sometimes = (longest > 1) | ((uses > 0) & (uses < self.steps // 2) & (longest > 0))
+        sometimes = (longest > 1) | ((uses > 0) & (uses < np.where(longest > 0, self.steps // 2, 3)))
         kinds = [re.sub(r"\d+", "#", name) for name in tensors.names]
         fitful = {kind for kind, flag in zip(kinds, sometimes, strict=True) if flag}
-        patient = np.array([kind in fitful for kind in kinds], bool)
+        patient = np.array([kind in fitful or "expert" in kind.lower() for kind in kinds], bool)
         due &= ~patient | (idle >= np.maximum(25 * self.steps, 10 * longest))
         # A bias before a softmax or a batch norm has a true gradient of 0, while its layer's weight learns.
         layers = [name.rpartition(".")[0] for name in tensors.names]
@@ -128,5 +128,8 @@ class GradBelowEps(_Small):
         if not due.any():
             return None
         place = highest(-root / eps, due)
-        message = f"the root of Adam's v is {root[place]:.1e}, below its epsilon of {eps[place]:.0e}, so updates collapse{others(due)}"
+        message = (
+            f"the root of Adam's v is {root[place]:.1e}, below its epsilon of "
+            f"{eps[place]:.0e}, so updates collapse{others(due)}"
+        )
         return self.finding(step, message, place, schema.EXP_AVG_SQ, root_v=root[place], epsilon=eps[place])

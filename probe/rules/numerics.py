@@ -12,8 +12,12 @@ from trainprobe.rules.rule import SYMPTOMS, Rule
 from trainprobe.rules.view import StepView
 
 _ADVICE = {
-    schema.PARAM_PRE: "It was so before the update: check the initialisation, the checkpoint, and code that edits weights.",
-    schema.GRAD: "Check this batch, and the forward pass for log(0), 0/0, sqrt(0) or an overflow. In fp16, use a loss scaler.",
+    schema.PARAM_PRE: (
+        "It was so before the update: check the initialisation, the checkpoint, and code that edits weights."
+    ),
+    schema.GRAD: (
+        "Check this batch, and the forward pass for log(0), 0/0, sqrt(0) or an overflow. In fp16, use a loss scaler."
+    ),
     schema.PARAM_POST: "The gradient was finite, so the update made it: check the learning rate, and epsilon in fp16.",
     "loss": "The gradients were finite: look for an empty batch, or a term of the loss that has no gradient.",
 }
@@ -121,5 +125,8 @@ class ClippedBeforeUnscale(Rule):
             wrong = self.streak(abs(limit - last) < 1e-4 * limit and row.grad_norm < 0.005) >= self.steps - 1
         if not wrong or limit > self.largest_limit:
             return None
-        message = f"gradients were clipped to a norm of {limit:.3g} while scaled by {row.loss_scale:g}, which leaves {row.grad_norm:.3g}"
+        message = (
+            f"gradients were clipped to a norm of {limit:.3g} while scaled by "
+            f"{row.loss_scale:g}, which leaves {row.grad_norm:.3g}"
+        )
         return self.finding(step, message, None, schema.GRAD, grad_norm=row.grad_norm, loss_scale=row.loss_scale)

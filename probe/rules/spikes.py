@@ -156,7 +156,10 @@ class StaleSecondMoment(_Spike):
         if not jumped.any() or norm > 2 * peak:  # a gradient larger than ever is a spike, whatever v holds
             return None
         place = highest(rms, jumped)
-        message = f"the gradient is {rms[place]:.1f} times what Adam's second moment expects, up from at most {before[place]:.1f}"
+        message = (
+            f"the gradient is {rms[place]:.1f} times what Adam's second "
+            f"moment expects, up from at most {before[place]:.1f}"
+        )
         return self.finding(
             step, message + others(jumped), place, schema.EXP_AVG_SQ, adam_grad_rms=rms[place], usual=before[place]
         )

@@ -42,7 +42,8 @@ class OptimizerStateReset(Rule):
                 self._was_fresh = self._is_fresh(step)
                 return None
         else:
-            counted &= row.optimizer_steps == 1 and (previous.row.optimizer_steps or 0) >= 1
+            moved = row.checksum_pre is None or row.checksum_pre != row.checksum_post  # else it had no gradient
+            counted &= moved and row.optimizer_steps == 1 and (previous.row.optimizer_steps or 0) >= 1
         fresh = self._is_fresh(step)
         emptied, self._was_fresh = fresh and not self._was_fresh, fresh
         if not counted and not emptied:
@@ -76,7 +77,10 @@ class OptimizerStateReset(Rule):
 class StateInconsistent(Rule):
     id = "state_inconsistent"
     severity = "error"
-    advice = "Suspect the optimizer's kernel, the memory, or code that edits its state. Try it unfused, or on another device."
+    advice = (
+        "Suspect the optimizer's kernel, the memory, or code that edits "
+        "its state. Try it unfused, or on another device."
+    )
     needs = ("adam",)
     explains = SYMPTOMS
 

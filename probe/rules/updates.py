@@ -13,7 +13,8 @@ from trainprobe.rules.view import StepView
 def _intended_rms(step: StepView) -> Floats:
     """The size of the update before rounding: Adam's where that is known, and else plain descent's."""
     adam = step.signals[schema.ADAM_UPDATE_RMS]
-    return step.lr * np.where(adam > 0, adam, step.grad.rms)
+    size: Floats = np.where(adam > 0, adam, step.grad.rms)
+    return step.lr * size
 
 
 @dataclass
@@ -57,7 +58,10 @@ class UpdateTooLarge(Rule):
         if not due.any():
             return None
         place = highest(ratio, due)
-        message = f"its update has been too large for {streaks[place]} steps, now {ratio[place]:.2g} times the weights' first size{others(due)}"
+        message = (
+            f"its update has been too large for {streaks[place]} steps, now "
+            f"{ratio[place]:.2g} times the weights' first size{others(due)}"
+        )
         figures = {
             "ratio_to_first": ratio[place],
             "update_ratio": step.signals[schema.UPDATE_RATIO, place],
@@ -136,7 +140,10 @@ class NotUpdating(Rule):
             if due.any():
                 place = first(due)
                 norm, lr = step.grad.norm[place], step.lr[place]
-                message = f"{what} keeps its bits, with a gradient of norm {norm:.3g} and a learning rate of {lr:.3g}{others(due)}"
+                message = (
+                    f"{what} keeps its bits, with a gradient of norm {norm:.3g} "
+                    f"and a learning rate of {lr:.3g}{others(due)}"
+                )
                 return self.finding(step, message, place, scope, grad_norm=norm, lr=lr, tensors=due.sum())
         return None
 

@@ -74,8 +74,15 @@ class Scope:
     ABSENT = np.array([[_NAN_BITS if schema.MIN <= row <= schema.NORM else 0] for row in range(9)], np.int64)
 
     def __init__(self, values: Int64s) -> None:
-        self.numel, self.nans, self.infs, self.zeros, self.checksum = values[0], *values[schema.NANS :]
-        self.min, self.max, self.mean, self.norm = (row.view(np.float64) for row in values[schema.MIN : schema.NANS])
+        self.numel: Int64s = values[schema.NUMEL]
+        self.nans: Int64s = values[schema.NANS]
+        self.infs: Int64s = values[schema.INFS]
+        self.zeros: Int64s = values[schema.ZEROS]
+        self.checksum: Int64s = values[schema.CHECKSUM]
+        self.min: Floats = values[schema.MIN].view(np.float64)
+        self.max: Floats = values[schema.MAX].view(np.float64)
+        self.mean: Floats = values[schema.MEAN].view(np.float64)
+        self.norm: Floats = values[schema.NORM].view(np.float64)
 
     @cached_property
     def present(self) -> Flags:
@@ -156,8 +163,8 @@ class StepView:
 
     def by_group(self, values: Sequence[float | None] | None) -> Floats:
         """Each tensor's value from a list with one for each group; NaN where there is none."""
-        table = np.array([*(values or ()), None], np.float64)
-        return table[np.minimum(self.tensors.group, len(table) - 1)]
+        table: Floats = np.array([*(values or ()), None], np.float64)
+        return table.take(np.minimum(self.tensors.group, len(table) - 1))
 
 
 class RecordedStep:

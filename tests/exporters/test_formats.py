@@ -42,7 +42,7 @@ def split(out):
     """A run in both formats as two runs, each with one."""
     as_csv = shutil.copytree(out, out.with_name("as_csv"))
     shutil.rmtree(out / "csv")
-    for table in TABLES:
+    for table in [*TABLES, "findings"]:
         shutil.rmtree(as_csv / table)
     return out, as_csv
 
@@ -157,6 +157,7 @@ def test_other_readers_need_no_trainprobe(out):
 def test_a_stored_run_of_format_1_opens_whole(kind):
     run = trainprobe.load(STORED / "format1" / kind)
     expected = json.loads((STORED / "format1" / "expected.json").read_text())
+    assert run.findings().rule.tolist() == ["nonfinite"]
     for table in TABLES:
         frame = getattr(run, table)()
         for column, values in expected[table].items():

@@ -31,7 +31,7 @@ with trainprobe.attach(model, optimizer, out=target / "parquet", format=["parque
     shutil.copytree(probe.out, target / "killed", ignore=shutil.ignore_patterns(".*"))
 
 run = trainprobe.load(probe.out)
-frames = {table: getattr(run, table)() for table in SCHEMAS}
+frames = {table: getattr(run, table)() for table in SCHEMAS if table != "findings"}
 expected = {name: frame.astype(object).where(frame.notna(), None).to_dict("list") for name, frame in frames.items()}
 (target / "expected.json").write_text(json.dumps(expected))
 shutil.copytree(probe.out, target / "csv", ignore=lambda folder, _: SCHEMAS if Path(folder) == probe.out else ())

@@ -40,7 +40,11 @@ PROGRAMS = {
     "no_gradient": (22, detached_embedding, {}),
     "nonfinite": (5, padding_only, {}),
     "update_too_large": (12, lambda model: None, {"learning_rate": 0.5, "lr_scheduler_type": "constant"}),
-    "update_lost_to_rounding": (14, lambda model: model.bfloat16() and None, {"learning_rate": 1e-5, "lr_scheduler_type": "constant"}),
+    "update_lost_to_rounding": (
+        14,
+        lambda model: model.bfloat16() and None,
+        {"learning_rate": 1e-5, "lr_scheduler_type": "constant"},
+    ),
 }
 
 
@@ -51,7 +55,9 @@ def first_finding(steps, prepare, options):
     data = [{"input_ids": row, "labels": row} for row in torch.tensor(tokens.input_ids[: 200 * 32]).view(200, 32)]
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "use_cpu": True, "logging_steps": 1}
-        arguments = transformers.TrainingArguments(folder, max_steps=steps, per_device_train_batch_size=2, **quiet, **options)
+        arguments = transformers.TrainingArguments(
+            folder, max_steps=steps, per_device_train_batch_size=2, **quiet, **options
+        )
         trainer = transformers.Trainer(model, arguments, train_dataset=data, optimizers=(prepare(model), None))
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.add_callback(ProbeCallback())

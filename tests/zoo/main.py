@@ -21,8 +21,13 @@ def main(word=""):
             elif len(findings) > 1:
                 print(f"{case.id}: right, and then {', '.join(finding.rule for finding in findings[1:])}", flush=True)
     for title, held_out in (("settled on", False), ("held out", True)):
-        faults, sound = ([c for c in cases if c.held_out == held_out and bool(c.rule) == kind] for kind in (True, False))
-        print(f"{title}: {len(set(faults) - wrong)} of {len(faults)} faults named, {len(set(sound) - wrong)} of {len(sound)} healthy programs silent")
+        faults, sound = (
+            [c for c in cases if c.held_out == held_out and bool(c.rule) == kind] for kind in (True, False)
+        )
+        print(
+            f"{title}: {len(set(faults) - wrong)} of {len(faults)} faults named, "
+            f"{len(set(sound) - wrong)} of {len(sound)} healthy programs silent"
+        )
     faults = [case for case in cases if case.rule]
     sys.exit(any(not case.rule for case in wrong) or len(wrong) > 0.05 * len(faults))
 

@@ -68,7 +68,9 @@ def verdict(case, seed):
             probe.stop()
         offline = trainprobe.load(out).findings()
     found = sorted(live, key=lambda finding: (finding.attempt, finding.step))
-    assert [(f.step, f.rule, f.message) for f in found] == list(zip(offline.step, offline.rule, offline.message, strict=True))
+    assert [(f.step, f.rule, f.message) for f in found] == list(
+        zip(offline.step, offline.rule, offline.message, strict=True)
+    )
     return [finding for finding in found if finding.severity != "info"]
 
 

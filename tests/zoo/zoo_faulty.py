@@ -85,7 +85,13 @@ def epsilon_without_its_minus_sign(attach):
 @faulty("stale_second_moment", at=300)
 def a_long_run_of_down_weighted_batches(attach):
     task = blobs()
-    fit(attach, task, task.adam(1e-4, betas=(0.9, 0.98)), 310, lambda step: task.loss() * (1e-3 if 30 <= step < 300 else 1))
+    fit(
+        attach,
+        task,
+        task.adam(1e-4, betas=(0.9, 0.98)),
+        310,
+        lambda step: task.loss() * (1e-3 if 30 <= step < 300 else 1),
+    )
 
 
 @faulty("update_too_large", by=(0, 15))
@@ -253,7 +259,13 @@ def state_cleared_to_change_the_rate(attach):
 def logging_code_that_edits_v_in_place(attach):
     task = blobs()
     optimizer = task.adam()
-    fit(attach, task, optimizer, 30, after=lambda s: s == 15 and optimizer.state[task.model[3].weight]["exp_avg_sq"].sqrt_().mean())
+    fit(
+        attach,
+        task,
+        optimizer,
+        30,
+        after=lambda s: s == 15 and optimizer.state[task.model[3].weight]["exp_avg_sq"].sqrt_().mean(),
+    )
 
 
 @faulty("concurrent_step", at=0)

@@ -149,7 +149,13 @@ def a_window_counted_from_zero(attach):
 def a_fresh_optimizers_state_loaded_each_epoch(attach):
     task = text()
     optimizer = task.adam()
-    fit(attach, task, optimizer, 50, before=lambda s: s % 20 == 0 and optimizer.load_state_dict(task.adam().state_dict()))
+    fit(
+        attach,
+        task,
+        optimizer,
+        50,
+        before=lambda s: s % 20 == 0 and optimizer.load_state_dict(task.adam().state_dict()),
+    )
 
 
 @faulty("state_inconsistent", "0.weight", at=0)
@@ -187,7 +193,14 @@ def q_learning_with_a_target_network(attach):
         return F.smooth_l1_loss(net(state).gather(1, action), goal)
 
     task = Task(nn.ModuleDict({"net": net, "target": target}), None)
-    fit(attach, task, task.adam(eps=1.5e-4), 300, loss, after=lambda s: s % 50 == 49 and target.load_state_dict(net.state_dict()))
+    fit(
+        attach,
+        task,
+        task.adam(eps=1.5e-4),
+        300,
+        loss,
+        after=lambda s: s % 50 == 49 and target.load_state_dict(net.state_dict()),
+    )
 
 
 @healthy

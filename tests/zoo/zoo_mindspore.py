@@ -17,7 +17,9 @@ class Blobs:
 
     def batch(self, scale=1.0):
         labels = np.random.randint(5, size=32)
-        return ms.Tensor(scale * (self.centres[labels] + np.random.randn(32, 16)), ms.float32), ms.Tensor(labels, ms.int32)
+        return ms.Tensor(scale * (self.centres[labels] + np.random.randn(32, 16)), ms.float32), ms.Tensor(
+            labels, ms.int32
+        )
 
     def loss(self, x, y):
         return ops.cross_entropy(self.model(x), y)
@@ -36,7 +38,9 @@ def fit(attach, task, optimizer, steps=40, backward=None, **settings):
 
 
 def added(*passes):
-    return passes[-1][0], tuple(ops.addn(list(parts)) / len(passes) for parts in zip(*(p[1] for p in passes), strict=True))
+    return passes[-1][0], tuple(
+        ops.addn(list(parts)) / len(passes) for parts in zip(*(p[1] for p in passes), strict=True)
+    )
 
 
 @faulty("not_updating", "0.weight", at=0)

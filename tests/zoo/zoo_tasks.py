@@ -1,5 +1,7 @@
 """Small real models and data, and an ordinary loop with places for a program's own habits."""
 
+from itertools import pairwise
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -24,7 +26,7 @@ class Task:
 
 
 def layers(*sizes, activation=nn.ReLU, dropout=0.0):
-    parts = [part for a, b in zip(sizes, sizes[1:], strict=False) for part in (nn.Linear(a, b), activation(), nn.Dropout(dropout))]
+    parts = [part for a, b in pairwise(sizes) for part in (nn.Linear(a, b), activation(), nn.Dropout(dropout))]
     return nn.Sequential(*parts[:-2])
 
 

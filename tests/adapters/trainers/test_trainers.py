@@ -61,7 +61,7 @@ def test_transformers_trainer(tmp_path):
     witness.assert_equals(run.stats())
     assert checksums(witness) == checksums(bare_witness)
     steps, history = run.steps(), trainer.state.log_history[:4]
-    assert steps.loss.tolist() == [entry["loss"] for entry in history]
+    assert steps.loss.tolist() == steps.trainer_loss.tolist() == [entry["loss"] for entry in history]
     assert steps.trainer_step.tolist() == [entry["step"] for entry in history]
     assert steps.lr.tolist() == [entry["learning_rate"] for entry in history]
     assert steps.grad_norm_before_clip.tolist() == pytest.approx([entry["grad_norm"] for entry in history], rel=1e-5)

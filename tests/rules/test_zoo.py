@@ -1,0 +1,19 @@
+"""The quick part of the zoo: the PyTorch programs that the thresholds were settled on, with one seed."""
+
+import pytest
+from zoo_cases import load_cases, mistake, verdict
+
+from trainprobe.rules.catalogue import RULES
+
+CASES = [case for case in load_cases(["zoo_faulty", "zoo_healthy"]) if case.rule != "memory_growth"]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
+def test_one_cause_gives_one_right_finding(case):
+    findings = verdict(case, seed=0)
+    assert mistake(case, findings) is None
+    assert {finding.rule for finding in findings[1:]} <= {"nonfinite"}
+
+
+def test_every_rule_has_a_faulty_program():
+    assert {case.rule for case in load_cases(["zoo_faulty"])} == set(RULES)
