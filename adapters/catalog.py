@@ -1,10 +1,10 @@
 """Names for parameters, from whatever the user gave as `model`, and the roster of each optimizer."""
 
+import gc
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from operator import is_
 from typing import Any
 
@@ -143,7 +143,7 @@ class Catalog:
         return len(self._roots) > before
 
     def _current_members(self) -> list[Any]:
-        return list(chain.from_iterable(map(dict.values, self._watched)))
+        return gc.get_referents(*self._watched)  # the dicts' contents, in one call for thousands of them
 
     def _scan(self) -> None:
         earlier, self._named, self._modules, self._watched = self._named, {}, {}, []

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from trainprobe.adapters.torch.source import TorchSource
 
 _WATCHED = 8
+_ELEMENTS = 32
 
 
 def _nodes_made() -> int:
@@ -26,10 +27,12 @@ def _nodes_made() -> int:
 
 
 def _holds_something(gradient: torch.Tensor | None) -> bool:
+    """Judged by a few elements. A parameter whose gradient is zero in those has no say."""
     if gradient is None:
         return False
     local = getattr(gradient, "_local_tensor", gradient)
-    return bool((local._values() if local.is_sparse else local).any())
+    values = (local._values() if local.is_sparse else local).reshape(-1)
+    return any(values[:: len(values) // _ELEMENTS | 1].tolist())
 
 
 class _Nodes(threading.local):

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 _grad, _is_leaf = attrgetter("grad"), attrgetter("is_leaf")
 
 
-def gradients_of(parameters: list[Any]) -> list[Any]:
-    if all(map(_is_leaf, parameters)):
+def gradients_of(parameters: list[Any], all_leaves: bool = False) -> list[Any]:
+    if all_leaves or all(map(_is_leaf, parameters)):
         return list(map(_grad, parameters))
     return [tensor.grad if tensor.is_leaf or tensor.retains_grad else None for tensor in parameters]  # else it warns
 
@@ -39,7 +39,7 @@ class TorchParamMonitor(_TorchMonitor, ParamMonitor):
 
 class TorchGradMonitor(_TorchMonitor, GradMonitor):
     def gradients(self, source: "TorchSource", roster: Roster) -> Found:
-        return Found.present(GRAD, gradients_of(roster.parameters), source.scaling.divisor)
+        return Found.present(GRAD, gradients_of(roster.parameters, source.all_leaves(roster)), source.scaling.divisor)
 
 
 class TorchOptimizerMonitor(_TorchMonitor, OptimizerMonitor):

@@ -45,6 +45,7 @@ class TorchSource(HostSource):
         self.scaling = Scaling(self)
         self.backward = BackwardWatch(self)
         self._watched: Roster | None = None
+        self._leaves: tuple[Roster | None, bool] = (None, False)
         self._latest: Roster | None = None
         self.last_counters: Floats = np.empty(0)  # as `note` read them, just before the monitors are asked
         self.enrol()
@@ -75,6 +76,11 @@ class TorchSource(HostSource):
     def roster(self) -> Roster:
         self._latest = super().roster()
         return self._latest
+
+    def all_leaves(self, roster: Roster) -> bool:
+        if self._leaves[0] is not roster:
+            self._leaves = roster, all(isinstance(tensor, torch.nn.Parameter) for tensor in roster.parameters)
+        return self._leaves[1]
 
     def held(self) -> list[Any]:
         """The parameters that the global gradient norm is over."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainprobe.adapters.catalog import Catalog
+from trainprobe.adapters.catalog import Catalog, same_objects
 from trainprobe.adapters.torch.optimizers import attributes, own_groups
 from trainprobe.core.protocols import Found, Roster, Slot
 from trainprobe.core.schema import GRAD, PARAM_POST, PARAM_PRE
@@ -23,7 +23,10 @@ def entries(optimizers: Sequence[Any], parameters: Sequence[Any]) -> list[list[d
     """For each distinct `state` mapping, its entry for each parameter."""
     result = []
     for state in _states(optimizers):
-        found = list(map(state.get, parameters, repeat(_NO_STATE)))  # `get`, since indexing would add an entry
+        if same_objects(list(state), parameters):  # as is usual, and spares hashing each tensor in Python
+            found = list(state.values())
+        else:
+            found = list(map(state.get, parameters, repeat(_NO_STATE)))  # indexing would add an entry
         if set(map(type, found)) != {dict}:
             found = [dict(entry) if isinstance(entry, Mapping) else {"state": entry} for entry in found]
         result.append(found)

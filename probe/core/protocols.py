@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import repeat
+from operator import is_
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -75,9 +77,9 @@ class Found:
     @staticmethod
     def present(scope: str, tensors: Sequence[Any], divisor: float = 1.0) -> "Found":
         """From a list in the roster's order, with None where there is no tensor."""
-        places = [place for place, tensor in enumerate(tensors) if tensor is not None]
-        if len(places) == len(tensors):
+        if not any(map(is_, tensors, repeat(None))):
             return Found(scope, np.arange(len(tensors)), tensors, divisor)
+        places = [place for place, tensor in enumerate(tensors) if tensor is not None]
         return Found(scope, np.array(places, np.int64), [tensors[place] for place in places], divisor)
 
     def where(self, wanted: Any) -> "Found":

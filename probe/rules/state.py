@@ -97,10 +97,9 @@ class StateInconsistent(Rule):
         broken = trusted & precise & (error > self.tolerance)
         if step.previous is not None and (step.row.optimizer_steps or 0) <= (step.previous.row.optimizer_steps or -1):
             broken[:] = False  # an earlier state has been loaded
-        decay = np.nan_to_num(step.by_group(step.row.group_weight_decays), nan=np.inf) * np.nan_to_num(
-            step.pre.largest, nan=np.inf
-        )
-        least = (1 - step.by_group(step.row.group_beta2s)) * (grad.largest - np.nan_to_num(decay)).clip(0) ** 2
+        decays = step.by_group(step.row.group_weight_decays)  # Adam may add that much of the weight to the gradient
+        least = np.maximum(grad.largest - np.where(decays == 0, 0, decays * step.pre.largest), 0) ** 2
+        least *= 1 - step.by_group(step.row.group_beta2s)
         low = precise & (state.max < 0.25 * least) & (step.row.optimizer_class or "").startswith(_STOCK)
         negative = (state.min < 0) & ~np.isnan(step.by_group(step.row.group_beta2s))
         for wrong, got, wanted, what in (

@@ -94,12 +94,14 @@ class Scope:
 
     @cached_property
     def rms(self) -> Floats:
-        return self.norm / np.sqrt(self.numel)
+        root: Floats = np.sqrt(self.numel)
+        return self.norm / root
 
     @cached_property
     def used_rms(self) -> Floats:
         """Over the elements that are not zero, so that an embedding's idle rows do not count."""
-        return self.norm / np.sqrt(self.numel - self.zeros)
+        root: Floats = np.sqrt(self.numel - self.zeros)
+        return self.norm / root
 
     @cached_property
     def largest(self) -> Floats:

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import statistics
 import tempfile
 import threading
 import time
@@ -26,25 +25,25 @@ def _per_step(monitor, workload, steps):
 
 
 def _times_floor(monitor, workload, rounds, steps):
-    """Blocks of steps with and without the monitor take turns, and the median round counts."""
-    added, floors = [], []
-    before = _per_step(nothing, workload, steps)
+    """Blocks of steps with and without the monitor take turns. Returns the median round's added time and floor."""
+    results, bare_steps = [], min(steps, 15)
+    before, floor_before = _per_step(nothing, workload, bare_steps), floor_seconds(workload)
     for _ in range(rounds):
-        floors.append(floor_seconds(workload))
-        monitored, after = _per_step(monitor, workload, steps), _per_step(nothing, workload, steps)
-        added.append(monitored - (before + after) / 2)
-        before = after
-    return statistics.median(added), statistics.median(floors)
+        monitored = _per_step(monitor, workload, steps)
+        after, floor_after = _per_step(nothing, workload, bare_steps), floor_seconds(workload)
+        results.append((monitored - (before + after) / 2, (floor_before + floor_after) / 2))
+        before, floor_before = after, floor_after
+    return sorted(results, key=lambda result: result[0] / result[1])[rounds // 2]
 
 
-def speed(framework, size, dtype="float32", threads=1, clip=False, others=()):
+def speed(framework, size, dtype="float32", threads=1, clip=False, others=(), rounds=3):
     torch.set_num_threads(threads)
     workload = WORKLOADS[framework](size, dtype, clip)
-    added, floor = _times_floor(MONITORS["trainprobe"], workload, rounds=9, steps=20)
+    added, floor = _times_floor(MONITORS["trainprobe"], workload, rounds, steps=50)
     row = {"floor ms": floor * 1e3, "trainprobe": added / floor}
     for name in others:
         slow = name in ("msprobe", "wandb", "torch ops")
-        other, other_floor = _times_floor(MONITORS[name], workload, *((1, 3) if slow else (5, 20)))
+        other, other_floor = _times_floor(MONITORS[name], workload, *((1, 3) if slow else (1, 30)))
         row[name] = other / other_floor
     return row
 
@@ -52,7 +51,7 @@ def speed(framework, size, dtype="float32", threads=1, clip=False, others=()):
 def whole_step(size):
     torch.set_num_threads(1)
     workload = WORKLOADS["torch"](size)
-    added, _ = _times_floor(MONITORS["trainprobe"], workload, rounds=5, steps=20)
+    added, _ = _times_floor(MONITORS["trainprobe"], workload, rounds=3, steps=50)
     whole = min(cpu_seconds(lambda: workload.step((32, 128))) for _ in range(2))
     return {"step s": whole, "added ms": added * 1e3, "added %": 100 * added / whole}
 

@@ -10,11 +10,11 @@ from pathlib import Path
 PEERS = ["torch ops", "msprobe", "wandb"]
 SECTIONS = {
     "speed: added CPU time, as a multiple of the floor": {
-        "torch wide fp32": ("speed", "torch", "wide", "float32", 1, False, PEERS),
-        "torch wide bf16": ("speed", "torch", "wide", "bfloat16", 1, False, PEERS),
-        "torch deep fp32": ("speed", "torch", "deep", "float32", 1, False, PEERS),
-        "mindspore wide fp32": ("speed", "mindspore", "wide", "float32", 1, False, PEERS[:2]),
-        "mindspore deep fp32": ("speed", "mindspore", "deep", "float32", 1, False, PEERS[:2]),
+        "torch wide fp32": ("speed", "torch", "wide", "float32", 1, False, PEERS, 5),
+        "torch wide bf16": ("speed", "torch", "wide", "bfloat16", 1, False, PEERS, 5),
+        "torch deep fp32": ("speed", "torch", "deep", "float32", 1, False, PEERS, 5),
+        "mindspore wide fp32": ("speed", "mindspore", "wide", "float32", 1, False, PEERS[:2], 5),
+        "mindspore deep fp32": ("speed", "mindspore", "deep", "float32", 1, False, PEERS[:2], 5),
     },
     "variants: the same with other settings": {
         "wide, options": ("speed", "torch", "wide", "float32", 1, False, ["csv", "exact", "unscheduled"]),

@@ -16,11 +16,13 @@ def nothing(workload, folder):
 
 def probe_with(**settings):
     @contextlib.contextmanager
-    def probe(workload, folder):
-        with trainprobe.attach(workload.model, workload.optimizer, out=folder, strict=True, **settings):
+    def recording(workload, folder):
+        with trainprobe.attach(workload.model, workload.optimizer, out=folder, strict=True, **settings) as probe:
+            workload.step()
+            probe.flush()  # the first step also describes each tensor
             yield workload.step
 
-    return probe
+    return recording
 
 
 @contextlib.contextmanager
