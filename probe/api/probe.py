@@ -49,6 +49,10 @@ class Probe:
             values = None
         if self._session.active:
             self._session.logbook.log({**(values or {}), **named})
+        elif self._session.orphaned:
+            self._session.complain(
+                "orphaned", "recording ended when the program dropped its optimizer: attach the new one"
+            )
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
@@ -101,9 +105,11 @@ def checked_settings(config: Config, keywords: Mapping[str, Any]) -> Settings:
 def open_probe(model: Any, optimizer: Any, settings: Settings) -> Probe:
     model = settled(model)
     sources = framework_of(model, optimizer).sources(model, optimizer, settings)
-    for earlier, out in list(_running.items()):  # as when a notebook cell is run again
-        if out == settings.out and _overlap([recorder.source for recorder in earlier.recorders], sources):
-            earlier.stop()
+    for earlier in [session for session, out in list(_running.items()) if out == settings.out]:
+        if not earlier.active or _overlap([recorder.source for recorder in earlier.recorders], sources):
+            earlier.stop()  # as when a notebook cell is run again
+        else:
+            earlier.sink.flush()  # the new attempt may continue from its last step
     out = settings.out or default_folder()
     session = open_session(replace(settings, out=out), sources)
     if session is not None:

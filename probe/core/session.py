@@ -30,6 +30,7 @@ class Session:
         self.recorders: list[Recorder] = []  # replaced, never changed: other threads may be reading it
         self.weights_left: deque[int | None] = deque(maxlen=64)  # by the optimizers that are gone
         self.active = False
+        self.orphaned = False  # whether it has ended because the program dropped its optimizers
         self._stays_open = stays_open
         self._pid = os.getpid()
         self._process = psutil.Process()
@@ -66,7 +67,7 @@ class Session:
         if recorder.last_row is not None and recorder.ended > 1:
             self.weights_left.append(recorder.last_row.checksum_post)
         if not self.recorders and not self._stays_open and self.active:
-            self.active = False
+            self.active, self.orphaned = False, True
             self.logbook = Logbook(self)
             self.findings.finish()
             self.sink.close(wait=False)
@@ -128,18 +129,22 @@ class Session:
     def by_hand(self) -> Iterator[None]:
         """One step, of the optimizers that are seen to step within it, or else of all."""
         recorders = self.recorders_here() or self.recorders
-        finished = False
-        try:
-            for recorder in recorders:
+        counted: list[Recorder] = []
+
+        def close(recorder: Recorder) -> None:
+            with recorder:
+                recorder.source.close_by_hand(recorder in counted)
+
+        with contextlib.ExitStack() as closing:  # each is closed even if `on_finding` raises from another
+            for recorder in reversed(recorders):
                 with recorder:
                     recorder.source.open_by_hand()
-            yield
-            finished = True
-        finally:
-            stepped = [recorder for recorder in recorders if recorder.source.stepped_by_hand()]
-            for recorder in recorders:
-                with recorder:
-                    recorder.source.close_by_hand(recorder in stepped if stepped or not finished else True)
+                    closing.callback(close, recorder)
+            try:
+                yield
+                counted += recorders
+            finally:
+                counted[:] = [recorder for recorder in recorders if recorder.source.stepped_by_hand()] or counted
 
     def host_memory(self) -> int | None:
         try:

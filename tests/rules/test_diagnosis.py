@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 from pathlib import Path
@@ -142,3 +143,17 @@ def test_the_demo_shows_a_fault_being_caught(out, fault):
     done = command("demo", "--out", out, "--steps", 32, "--fault", fault)
     assert (done.returncode, f"[{fault}]" in done.stdout) == (0, True)
     assert trainprobe.load(out).findings().rule[0] == fault
+
+
+def test_an_optimizer_that_is_made_anew(out):
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    probe = trainprobe.attach(model, optimizer, out=out)
+    train(model, optimizer, 3, probe)
+    optimizer = torch.optim.Adam(model.parameters())
+    gc.collect()
+    with pytest.warns(trainprobe.RecordingWarning, match="dropped its optimizer"):
+        probe.log(late=1)
+    with trainprobe.attach(model, optimizer, out=out):
+        train(model, optimizer, 3)
+    assert trainprobe.load(out).findings()[["step", "rule"]].values.tolist() == [[3, "optimizer_state_reset"]]
