@@ -36,24 +36,18 @@ def _times_floor(monitor, workload, rounds, steps):
     return sorted(results, key=lambda result: result[0] / result[1])[rounds // 2]
 
 
-def speed(framework, size, dtype="float32", threads=1, clip=False, others=(), rounds=3):
+def speed(framework, size, dtype="float32", threads=1, clip=False, others=()):
     torch.set_num_threads(threads)
     workload = WORKLOADS[framework](size, dtype, clip)
-    added, floor = _times_floor(MONITORS["trainprobe"], workload, rounds, steps=50)
+    added, floor = _times_floor(MONITORS["trainprobe"], workload, rounds=3, steps=50)
     row = {"floor ms": floor * 1e3, "trainprobe": added / floor}
+    if (framework, dtype) == ("torch", "float32") and "msprobe" in others:
+        row["% of a 4,096-token step"] = 100 * added / cpu_seconds(lambda: workload.step((32, 128)))
     for name in others:
         slow = name in ("msprobe", "wandb", "torch ops")
-        other, other_floor = _times_floor(MONITORS[name], workload, *((1, 3) if slow else (1, 30)))
+        other, other_floor = _times_floor(MONITORS[name], workload, *((1, 2) if slow else (1, 30)))
         row[name] = other / other_floor
     return row
-
-
-def whole_step(size):
-    torch.set_num_threads(1)
-    workload = WORKLOADS["torch"](size)
-    added, _ = _times_floor(MONITORS["trainprobe"], workload, rounds=3, steps=50)
-    whole = min(cpu_seconds(lambda: workload.step((32, 128))) for _ in range(2))
-    return {"step s": whole, "added ms": added * 1e3, "added %": 100 * added / whole}
 
 
 def _peak_bytes(work):

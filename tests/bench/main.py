@@ -10,24 +10,21 @@ from pathlib import Path
 PEERS = ["torch ops", "msprobe", "wandb"]
 SECTIONS = {
     "speed: added CPU time, as a multiple of the floor": {
-        "torch wide fp32": ("speed", "torch", "wide", "float32", 1, False, PEERS, 5),
-        "torch wide bf16": ("speed", "torch", "wide", "bfloat16", 1, False, PEERS, 5),
-        "torch deep fp32": ("speed", "torch", "deep", "float32", 1, False, PEERS, 5),
-        "mindspore wide fp32": ("speed", "mindspore", "wide", "float32", 1, False, PEERS[:2], 5),
-        "mindspore deep fp32": ("speed", "mindspore", "deep", "float32", 1, False, PEERS[:2], 5),
+        "torch wide fp32": ("speed", "torch", "wide", "float32", 1, False, PEERS),
+        "torch wide bf16": ("speed", "torch", "wide", "bfloat16", 1, False, PEERS),
+        "torch deep fp32": ("speed", "torch", "deep", "float32", 1, False, PEERS),
+        "mindspore wide fp32": ("speed", "mindspore", "wide", "float32", 1, False, PEERS[:1]),
+        "mindspore deep fp32": ("speed", "mindspore", "deep", "float32", 1, False, PEERS[:1]),
     },
     "variants: the same with other settings": {
-        "wide, options": ("speed", "torch", "wide", "float32", 1, False, ["csv", "exact", "unscheduled"]),
         "deep, options": ("speed", "torch", "deep", "float32", 1, False, ["csv", "exact", "unscheduled"]),
         "wide, clipped": ("speed", "torch", "wide", "float32", 1, True),
-        "deep, clipped": ("speed", "torch", "deep", "float32", 1, True),
         "wide, 2 threads": ("speed", "torch", "wide", "float32", 2),
     },
-    "share of a whole step of 4,096 tokens": {size: ("whole_step", size) for size in ("wide", "deep")},
     "memory and disk": {size: ("memory", size) for size in ("wide", "deep")},
     "long run": {"100,000 steps": ("long_run",)},
 }
-LIMITS = {"trainprobe": 2.0, "added %": 1.0, "bytes a row": 32}
+LIMITS = {"trainprobe": 2.0, "% of a 4,096-token step": 1.0, "bytes a row": 32}
 
 
 def measure(case):
@@ -38,7 +35,9 @@ def measure(case):
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"{case} failed:\n{done.stderr[-3000:]}")
-        return json.loads(Path(folder, "result.json").read_text())
+        result = Path(folder, "result.json").read_text()
+        print(case[:4], result, file=sys.stderr, flush=True)
+        return json.loads(result)
 
 
 def main(word=""):

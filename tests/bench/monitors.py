@@ -43,10 +43,10 @@ def msprobe(workload, folder):
     from msprobe.core.monitor_v2.trainer import TrainerMonitorV2
 
     on = {"enabled": True, "ops": ["min", "max", "mean", "norm", "nans"]}
-    framework = "pytorch" if isinstance(workload.model, torch.nn.Module) else "mindspore"
     monitors = {"param": on, "optimizer": on, "weight_grad": on}
     config = folder / "config.json"
-    config.write_text(json.dumps({"framework": framework, "output_dir": str(folder / "out"), "monitors": monitors}))
+    settings = {"framework": "pytorch", "output_dir": str(folder), "monitors": monitors, "patch_optimizer_step": False}
+    config.write_text(json.dumps(settings))
     monitor = TrainerMonitorV2(str(config))
     monitor.start(model=workload.model, optimizer=workload.optimizer)
 
@@ -56,6 +56,7 @@ def msprobe(workload, folder):
 
     yield step
     monitor.stop()
+    vars(workload.optimizer).pop("step", None)  # it leaves a patch behind that no longer works
     assert any(folder.rglob("*.csv")), "msprobe wrote nothing"
 
 
