@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import statistics
 import tempfile
 import threading
 import time
@@ -24,30 +25,46 @@ def _per_step(monitor, workload, steps):
         return cpu_seconds(lambda: ([step() for _ in range(steps)], running.close())) / steps
 
 
-def _times_floor(monitor, workload, rounds, steps):
-    """Blocks of steps with and without the monitor take turns. Returns the median round's added time and floor."""
-    results, bare_steps = [], min(steps, 15)
-    before, floor_before = _per_step(nothing, workload, bare_steps), floor_seconds(workload)
-    for _ in range(rounds):
-        monitored = _per_step(monitor, workload, steps)
-        after, floor_after = _per_step(nothing, workload, bare_steps), floor_seconds(workload)
-        results.append((monitored - (before + after) / 2, (floor_before + floor_after) / 2))
-        before, floor_before = after, floor_after
-    return sorted(results, key=lambda result: result[0] / result[1])[rounds // 2]
+def _peer_times_floor(monitor, workload):
+    """A peer costs so much that a few steps show it."""
+    monitored, bare = _per_step(monitor, workload, 2), _per_step(nothing, workload, 3)
+    return (monitored - bare) / floor_seconds(workload, 3)
 
 
-def speed(framework, size, dtype="float32", threads=1, clip=False, others=()):
+def _probe_and_floor(workload, pairs=40, **settings):
+    """The probe's seconds for each step, and the floor's.
+
+    A step takes many times what the probe adds, and the machine's speed drifts. So recorded steps take turns with
+    steps that the schedule leaves out, and the floor is timed in between. The writer thread's time is added whole.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        given = {"out": folder, "strict": True, "every": 2, "first_step": 0, **settings}
+        probe = trainprobe.attach(workload.model, workload.optimizer, **given)
+        workload.step(), workload.step(), probe.flush()
+        (writer,) = (thread for thread in threading.enumerate() if thread.name == "trainprobe-writer")
+        clock = time.pthread_getcpuclockid(writer.ident)
+
+        def without_writer(work):
+            start = time.clock_gettime(clock)
+            return cpu_seconds(work) - (time.clock_gettime(clock) - start)
+
+        gains, floors, start = [], [], time.clock_gettime(clock)
+        for _ in range(pairs):
+            gains.append(without_writer(workload.step) - without_writer(workload.step))
+            tensors = workload.tensors()
+            floors.append(without_writer(lambda tensors=tensors: list(map(torch.sum, tensors))))
+        writing = time.clock_gettime(clock) - start + cpu_seconds(probe.stop)
+    return statistics.median(gains) + writing / pairs, statistics.median(floors)
+
+
+def speed(framework, size, dtype="float32", threads=1, clip=False, peers=(), settings=None):
     torch.set_num_threads(threads)
     workload = WORKLOADS[framework](size, dtype, clip)
-    added, floor = _times_floor(MONITORS["trainprobe"], workload, rounds=3, steps=50)
+    added, floor = _probe_and_floor(workload, **settings or {})
     row = {"floor ms": floor * 1e3, "trainprobe": added / floor}
-    if (framework, dtype) == ("torch", "float32") and "msprobe" in others:
+    if (framework, dtype) == ("torch", "float32") and peers:
         row["% of a 4,096-token step"] = 100 * added / cpu_seconds(lambda: workload.step((32, 128)))
-    for name in others:
-        slow = name in ("msprobe", "wandb", "torch ops")
-        other, other_floor = _times_floor(MONITORS[name], workload, *((1, 2) if slow else (1, 30)))
-        row[name] = other / other_floor
-    return row
+    return row | {name: _peer_times_floor(MONITORS[name], workload) for name in peers}
 
 
 def _peak_bytes(work):

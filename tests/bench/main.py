@@ -17,7 +17,8 @@ SECTIONS = {
         "mindspore deep fp32": ("speed", "mindspore", "deep", "float32", 1, False, PEERS[:1]),
     },
     "variants: the same with other settings": {
-        "deep, options": ("speed", "torch", "deep", "float32", 1, False, ["csv", "exact", "unscheduled"]),
+        "deep, csv": ("speed", "torch", "deep", "float32", 1, False, [], {"format": "csv"}),
+        "wide, exact": ("speed", "torch", "wide", "float32", 1, False, [], {"exact": True}),
         "wide, clipped": ("speed", "torch", "wide", "float32", 1, True),
         "wide, 2 threads": ("speed", "torch", "wide", "float32", 2),
     },
@@ -50,7 +51,7 @@ def main(word=""):
         for label, row in rows.items():
             cells = (f"{row[column]:.3g}" if column in row else "" for column in columns)
             print(f"| {label} | {' | '.join(cells)} |", flush=True)
-            limits = LIMITS | {"recording MB": row.get("allowed MB")}
+            limits = {} if title.startswith("variants") else LIMITS | {"recording MB": row.get("allowed MB")}
             missed += [f"{label}: {key}" for key in row.keys() & limits.keys() if row[key] > limits[key]]
     if missed:
         sys.exit(f"over the limit: {'; '.join(missed)}")

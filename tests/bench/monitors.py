@@ -1,4 +1,4 @@
-"""Each monitor under test, as a context in which a workload's steps are recorded. It yields the step to run."""
+"""The monitors that the probe is compared with. Each is a context that yields the step to run."""
 
 import contextlib
 import json
@@ -6,23 +6,10 @@ import os
 
 import torch
 
-import trainprobe
-
 
 @contextlib.contextmanager
 def nothing(workload, folder):
     yield workload.step
-
-
-def probe_with(**settings):
-    @contextlib.contextmanager
-    def recording(workload, folder):
-        with trainprobe.attach(workload.model, workload.optimizer, out=folder, strict=True, **settings) as probe:
-            workload.step()
-            probe.flush()  # the first step also describes each tensor
-            yield workload.step
-
-    return recording
 
 
 @contextlib.contextmanager
@@ -79,10 +66,6 @@ def wandb_watch(workload, folder):
 
 
 MONITORS = {
-    "trainprobe": probe_with(),
-    "csv": probe_with(format="csv"),
-    "exact": probe_with(exact=True),
-    "unscheduled": probe_with(start=10**9),
     "torch ops": torch_ops,
     "msprobe": msprobe,
     "wandb": wandb_watch,
