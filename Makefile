@@ -31,7 +31,7 @@ zoo-pretrained: .venv/both/ready
 	$(BOTH)/python tests/zoo/distilgpt2.py
 
 soak: .venv/latest/ready
-	TRAINPROBE_KILLS=200 $(LATEST)/pytest -q tests/exporters/test_death.py -k kill
+	TRAINPROBE_KILLS=200 $(LATEST)/pytest -q tests/exporters/test_death.py -k a_kill
 
 clean:
 	rm -rf .venv build runs *.egg-info
