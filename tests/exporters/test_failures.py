@@ -143,7 +143,8 @@ def test_a_removed_folder(out, taken_over, monkeypatch):
     loop.train(3)
     shutil.rmtree(out)
     if taken_over:
-        trainprobe.attach([torch.ones(1)], out=out).stop()
+        os.symlink(out.parent, "link")  # by another path, so that it is a stranger to the first probe
+        trainprobe.attach([torch.ones(1)], out=f"link/{out.name}").stop()
     with one_warning("removed"):
         loop.train(3)
     stored, gaps = loop.finish()
