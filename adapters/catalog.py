@@ -28,6 +28,17 @@ class _Named:
     fallback: str = ""  # for a tensor with no name that no optimizer holds
 
 
+@dataclass(frozen=True)
+class Member:
+    """A module that is more than a wrapper around another."""
+
+    slot: Slot
+    module: Callable[[], Any]
+    root: Callable[[], Any]
+    parameter_names: tuple[str, ...]  # its own
+    parameter_ids: tuple[int, ...]
+
+
 def same_objects(one: Sequence[Any], other: Sequence[Any]) -> bool:
     return len(one) == len(other) and all(map(is_, one, other))
 
@@ -48,8 +59,9 @@ class Catalog:
         self._rosters: dict[str, Roster] = {}
         self._named: dict[int, _Named] = {}
         self._modules: dict[int, Slot] = {}
+        self._called: dict[int, Member] = {}
         self._watched: list[dict[str, Any]] = []
-        self._members: list[Any] = []
+        self._contents: list[Any] = []
         self._moody: set[int] = set()  # the roots that have dropout or batch norm
         self._trained: dict[str, list[Callable[[], Any]]] = {}
         if model is not None:
@@ -63,7 +75,7 @@ class Catalog:
     def roster(self, label: str) -> Roster:
         with self._lock:
             groups, known = self._holders[label](), self._held.get(label, ())
-            if not same_objects(self._members, self._current_members()):
+            if not same_objects(self._contents, self._current_contents()):
                 self._scan()
             elif len(groups) != len(known) or not all(map(same_objects, groups, known)):
                 self._rosters.clear()
@@ -77,6 +89,10 @@ class Catalog:
         if not modules or modules[0].training:
             return False if modules else None
         return not any(getattr(reference(), "training", False) for reference in self._trained[label])
+
+    def members(self) -> list[Member]:
+        """As of the latest roster, outermost first."""
+        return list(self._called.values())
 
     def module_slot(self, module: Any) -> Slot | None:
         return self._modules.get(id(module))
@@ -142,11 +158,12 @@ class Catalog:
             self._take(listed, "", stage, 1)
         return len(self._roots) > before
 
-    def _current_members(self) -> list[Any]:
+    def _current_contents(self) -> list[Any]:
         return gc.get_referents(*self._watched)  # the dicts' contents, in one call for thousands of them
 
     def _scan(self) -> None:
         earlier, self._named, self._modules, self._watched = self._named, {}, {}, []
+        self._called = {}
         for root, (prefix, stage, get) in enumerate(self._roots):
             given = get()
             if given is None:  # the program has dropped the module and kept its parameters
@@ -155,7 +172,7 @@ class Catalog:
                 self._name(given, prefix[:-1], stage, root)
             else:
                 self._walk(given, prefix, stage, root, True, frozenset())
-        self._members = self._current_members()
+        self._contents = self._current_contents()
         self._rosters.clear()
 
     def _walk(self, module: Any, prefix: str, stage: int, root: int, at_root: bool, above: frozenset[int]) -> None:
@@ -168,6 +185,12 @@ class Catalog:
         if self._framework.depends_on_mode(module):
             self._moody.add(root)
         hidden = self._framework.wrapped_child(module, at_root)
+        if hidden is None and _WRAPPER_NAMES.isdisjoint(children):
+            own = {prefix + name: id(tensor) for name, tensor in parameters.items() if tensor is not None}
+            member = Member(
+                self._modules[id(module)], weakref.ref(module), self._roots[root][2], (*own,), (*own.values(),)
+            )
+            self._called.setdefault(id(module), member)
         for name, child in children.items():
             if self._framework.is_module(child) and id(child) not in above:
                 silent = name == hidden or name in _WRAPPER_NAMES

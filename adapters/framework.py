@@ -5,9 +5,10 @@ import itertools
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from trainprobe.core.errors import SettingsError
+from trainprobe.core.monitors import Monitor
 from trainprobe.core.protocols import Source
 from trainprobe.core.settings import Settings
 
@@ -61,6 +62,14 @@ class Framework(ABC):
         if not any(source.roster().parameters for source in sources):
             raise SettingsError("model: there is no parameter to record, in the model or in the optimizer")
         return sources
+
+
+class FrameworkMonitor(Monitor):
+    framework: ClassVar[str]
+
+    def _sources(self, model: Any, optimizer: Any, settings: Settings) -> list[Source]:
+        self._model = settled(model)
+        return framework_named(self.framework).sources(self._model, optimizer, settings)
 
 
 def _labelled(optimizer: Any) -> list[tuple[str, Any]]:

@@ -14,8 +14,9 @@ import numpy as np
 from trainprobe.adapters.catalog import Catalog
 from trainprobe.core.errors import SettingsError, describe
 from trainprobe.core.logbook import number_or_none
-from trainprobe.core.protocols import Roster, Source
+from trainprobe.core.protocols import Roster, Slot, Source
 from trainprobe.core.recorder import Recorder
+from trainprobe.kernels.host import HostMeter
 from trainprobe.kernels.table import ADDRESS, DENSE, F32, F64, KIND, LAYOUT, NUMEL, HostTable, HostTensor, Int64s
 
 
@@ -27,6 +28,7 @@ class HostSource(Source):
     """
 
     recorder: Recorder
+    meter: HostMeter
 
     def __init__(self, optimizer: Any, label: str, catalog: Catalog) -> None:
         self.label, self.catalog = label, catalog
@@ -45,6 +47,9 @@ class HostSource(Source):
 
     def roster(self) -> Roster:
         return self.catalog.roster(self.label)
+
+    def modules(self) -> list[Slot]:
+        return [member.slot for member in self.catalog.members()]
 
     def watch(self, gone: Callable[[], None], undo: ExitStack) -> None:
         if isinstance(self._optimizer, weakref.ref):
@@ -87,25 +92,28 @@ class HostSource(Source):
     def stepped_by_hand(self) -> bool:
         return self.updated
 
+    @staticmethod
     @abstractmethod
-    def plain_columns(self, tensors: Sequence[Any]) -> Int64s:
+    def plain_columns(tensors: Sequence[Any]) -> Int64s:
         """The table's columns, quickly. A tensor that needs `host_tensor` gets an address of 0."""
 
+    @staticmethod
     @abstractmethod
-    def host_tensor(self, tensor: Any) -> HostTensor:
+    def host_tensor(tensor: Any) -> HostTensor:
         """Any tensor, in place if it can be and copied to the host if not."""
 
-    def table(self, tensors: Sequence[Any], divisor: float) -> tuple[HostTable, dict[int, str]]:
-        columns = self.plain_columns(tensors)
+    @classmethod
+    def table(cls, tensors: Sequence[Any], divisor: float) -> tuple[HostTable, dict[int, str]]:
+        columns = cls.plain_columns(tensors)
         columns[LAYOUT] = DENSE
         if divisor != 1:  # the kernel divides only the two wide float types
             columns[ADDRESS, (columns[KIND] != F32) & (columns[KIND] != F64)] = 0
         layouts, owners, unreadable = [0], [tensors], {}
         for position in np.flatnonzero(columns[ADDRESS] == 0).tolist():
             try:
-                host = self.host_tensor(tensors[position])
+                host = cls.host_tensor(tensors[position])
                 if divisor != 1 and host.kind not in (F32, F64):
-                    host = self.host_tensor(tensors[position] / divisor)
+                    host = cls.host_tensor(tensors[position] / divisor)
             except (TypeError, ValueError, RuntimeError) as error:
                 unreadable[position] = describe(error).partition(": ")[2]
                 continue

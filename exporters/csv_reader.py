@@ -20,6 +20,7 @@ _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
 _KEYS = {"attempt", "optimizer", "step"}
 _NEVER_NULL = {*_KEYS, "vpp_stage", "name", "scope", "numel", "nans", "infs", "zeros", "checksum"}
+_ADDED = {"call", "item", "monitors", "reconfigured"}  # the files of the first release lack these
 _FLAGS = {"true": True, "false": False, "1": True, "0": False}
 
 
@@ -33,13 +34,18 @@ def read_csv(path: Path, table: str, rank: int, faults: list[str]) -> pa.Table:
 
 def _read_as_written(data: bytes, schema: pa.Schema, rank: int) -> pa.Table | None:
     """The fast way, for a large table that nobody has touched."""
-    if not data.startswith(",".join([*schema.names, "rank\n"]).encode()) or not data.endswith(b",%d\n" % rank):
+    *names, last = data[: max(data.find(b"\n"), 0)].decode("latin-1").split(",")
+    whole = len(names) <= len(schema) and _never_null(schema) <= set(names)
+    if not whole or names != schema.names[: len(names)] or last != "rank" or not data.endswith(b",%d\n" % rank):
         return None
+    schema = pa.schema(list(schema)[: len(names)])  # an earlier release had fewer columns
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(data),
             parse_options=pyarrow.csv.ParseOptions(newlines_in_values=True),
-            convert_options=pyarrow.csv.ConvertOptions(column_types=schema, null_values=[""]),
+            convert_options=pyarrow.csv.ConvertOptions(
+                column_types=schema, null_values=[""], strings_can_be_null=True, quoted_strings_can_be_null=False
+            ),
         ).select(schema.names)
     except pa.ArrowInvalid:
         return None
@@ -62,7 +68,7 @@ def _read_as_saved(text: str, schema: pa.Schema, rank: int, faults: list[str]) -
     for name in _never_null(schema).difference(names):
         raise TextError(first, f"column {name!r} is missing")
     unknown = [name for name in names if name and name not in (*schema.names, "rank")]
-    if unknown and not set(schema.names) <= set(names):
+    if unknown and not set(schema.names) - _ADDED <= set(names):
         raise TextError(first, f"unknown column {unknown[0]!r}. {nearest(unknown[0], schema.names)}")
     required = _never_null(schema)
     parsers = [(names.index(f.name), f.name, _parser(f.type, separator)) for f in schema if f.name in names]

@@ -12,7 +12,7 @@ class GapList:
     """Neighbouring steps that are missing for one reason become one gap."""
 
     def __init__(self, every: int) -> None:
-        self._every = every
+        self.every = every
         self._gaps: list[Gap] = []
         self._latest: dict[tuple[str, str | None, str], int] = {}
         self._lock = threading.Lock()
@@ -38,7 +38,7 @@ class GapList:
             self.changes += 1
 
     def _touch(self, one: Gap, other: Gap) -> bool:
-        return one.first_step <= other.last_step + self._every and other.first_step <= one.last_step + self._every
+        return one.first_step <= other.last_step + self.every and other.first_step <= one.last_step + self.every
 
     def snapshot(self) -> list[Gap]:
         return self._gaps[:]

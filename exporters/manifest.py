@@ -28,6 +28,7 @@ _PACKAGES = (
 )
 _JOIN_WITHIN_S = 1800
 _MOST_BYTES = 16 << 20
+_MOST_CHANGES = 2000
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
@@ -72,6 +73,7 @@ class Manifest:
         }
         self.gaps = GapList(settings.every)
         self.parts: dict[int, dict[str, int]] = {}
+        self.changes: list[dict[str, Any]] = []  # of settings
         self.finished = False
         try:
             with contextlib.suppress(OSError):
@@ -136,6 +138,7 @@ class Manifest:
 
     def _encoded(self, attempt: int) -> bytes:
         state = {"finished": self.finished, "parts": self.parts, "gaps": [asdict(gap) for gap in self.gaps.snapshot()]}
+        state["changes"] = self.changes[-_MOST_CHANGES:]
         return json.dumps({**self._content, "attempt": attempt, **state}, indent=1, default=float).encode()
 
     def save(self) -> None:

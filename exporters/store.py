@@ -31,7 +31,7 @@ class Store:
         self._root, self._formats, self._rank, self._vocabulary = root, settings.format, launch.rank, vocabulary
         self.manifest = Manifest(root, settings, launch)
         self._encoder = Encoder(vocabulary, self.manifest.attempt)
-        self._manifest_is_stale, self._gap_changes_saved = False, 0
+        self._manifest_is_stale, self._notes_saved = False, 0
         self._part: Part | None = None
         self._unsealed: list[Part] = []
         self._parts_begun = 0
@@ -84,7 +84,7 @@ class Store:
         ):
             self._retire_part()
         known = [(row, state if self._part else None) for row, state in self._open]
-        rows = [*known, *((batch.row, None) for batch in batches)]
+        rows = [*known, *((batch.row, None) for batch in batches if not batch.row.unfinished)]
         states = [(last or row.closed, (row.values, row.trainer_step)) for row, _ in rows]
         closed = [row for (row, _), (is_closed, _) in zip(rows, states, strict=True) if is_closed]
         still_open = [
@@ -92,7 +92,8 @@ class Store:
         ]
         tables = {"tensors": self._encoder.rows("tensors", self._tensors_due)} if self._tensors_due else {}
         if batches:
-            tables |= {"stats": self._encoder.stats(batches), "signals": self._encoder.signals(batches)}
+            names = {"stats", "signals"}.union(*(batch.details for batch in batches))
+            tables |= {name: self._encoder.table(name, batches) for name in sorted(names)}
         if findings := [self.findings[index] for index in range(len(self.findings))]:
             tables["findings"] = self._encoder.rows("findings", findings)
         if closed:
@@ -153,14 +154,14 @@ class Store:
                 part.abandon()
 
     def _save_manifest(self) -> None:
-        gap_changes = self.manifest.gaps.changes
-        if self._manifest_is_stale or gap_changes != self._gap_changes_saved:
+        notes = self.manifest.gaps.changes + len(self.manifest.changes)
+        if self._manifest_is_stale or notes != self._notes_saved:
             try:
                 self.manifest.save()
             except OSError:
                 self._free_reserve()
                 self.manifest.save()
-            self._manifest_is_stale, self._gap_changes_saved = False, gap_changes
+            self._manifest_is_stale, self._notes_saved = False, notes
 
     def _free_reserve(self) -> None:
         if self._reserve is not None:

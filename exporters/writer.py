@@ -8,8 +8,9 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from trainprobe.core.batch import Finding, Gap, StepBatch, TensorRow, Vocabulary
 from trainprobe.core.errors import describe, warn
@@ -78,6 +79,10 @@ class RunWriter:
 
     def found(self, finding: Finding) -> None:
         self._store.findings.append(finding)
+
+    def changed(self, steps: Mapping[str, int | None], settings: Mapping[str, Any]) -> None:
+        self._store.manifest.changes.append({"time": time.time(), "steps": dict(steps), "settings": dict(settings)})
+        self._store.manifest.gaps.every = settings.get("every", self._store.manifest.gaps.every)
 
     def take_failure(self) -> str | None:
         failure, self._failure = self._failure, None

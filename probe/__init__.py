@@ -7,15 +7,29 @@ from trainprobe.core.errors import RecordingError, RecordingWarning, RunError, S
 
 if TYPE_CHECKING:
     from trainprobe.analysis.run import Run, load
+    from trainprobe.api.origins import trace_nonfinite
     from trainprobe.api.probe import Probe, attach
     from trainprobe.core.batch import Finding
-    from trainprobe.core.monitors import GradMonitor, OptimizerMonitor, ParamMonitor
+    from trainprobe.core.monitors import (
+        ActivationMonitor,
+        AttentionMonitor,
+        GradMonitor,
+        HistogramMonitor,
+        LocalGradMonitor,
+        OptimizerMonitor,
+        ParamMonitor,
+        SpectralMonitor,
+    )
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ActivationMonitor",
+    "AttentionMonitor",
     "Finding",
     "GradMonitor",
+    "HistogramMonitor",
+    "LocalGradMonitor",
     "OptimizerMonitor",
     "ParamMonitor",
     "Probe",
@@ -24,8 +38,10 @@ __all__ = [
     "Run",
     "RunError",
     "SettingsError",
+    "SpectralMonitor",
     "attach",
     "load",
+    "trace_nonfinite",
 ]
 
 # Loaded on first use: a training process needs no pandas, and a reader no Numba.
@@ -33,7 +49,8 @@ _HOMES = {
     "Finding": "core.batch",
     **dict.fromkeys(["Run", "load"], "analysis.run"),
     **dict.fromkeys(["Probe", "attach"], "api.probe"),
-    **dict.fromkeys(["GradMonitor", "OptimizerMonitor", "ParamMonitor"], "core.monitors"),
+    "trace_nonfinite": "api.origins",
+    **{name: "core.monitors" for name in __all__ if name.endswith("Monitor")},
 }
 
 

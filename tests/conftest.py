@@ -11,10 +11,11 @@ def _compiled():
     """Fills the kernel cache once, so that child processes start quickly."""
     import torch
 
+    from trainprobe.core.settings import MONITORS
     from trainprobe.kernels.host import HostMeter
 
     torch.set_num_threads(1)
-    HostMeter().prepare()
+    HostMeter().prepare(MONITORS)
 
 
 @pytest.fixture(autouse=True)

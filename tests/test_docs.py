@@ -10,7 +10,7 @@ from torch_runs import mlp, train
 
 import trainprobe
 from trainprobe.core.schema import SCHEMAS
-from trainprobe.core.settings import Settings
+from trainprobe.core.settings import CHECKS
 from trainprobe.rules.catalogue import RULES
 
 
@@ -41,7 +41,7 @@ def test_every_setting_and_column_is_described():
     def described(page):
         return set(re.findall(r"`(\w+)`", (ROOT / "docs" / page).read_text(encoding="utf-8")))
 
-    assert {setting.name for setting in fields(Settings)} <= described("settings.md")
+    assert set(CHECKS) <= described("settings.md")
     assert set(RULES) <= described("rules.md")
     assert {f.name for rule in RULES.values() for f in fields(rule)} <= described("rules.md")
     assert {name for schema in SCHEMAS.values() for name in schema.names} <= described("tables.md")

@@ -2,9 +2,24 @@
 
 from trainprobe.adapters.mindspore.callback import ProbeCallback
 from trainprobe.adapters.mindspore.monitors import (
+    MindSporeActivationMonitor,
+    MindSporeAttentionMonitor,
     MindSporeGradMonitor,
+    MindSporeHistogramMonitor,
+    MindSporeLocalGradMonitor,
     MindSporeOptimizerMonitor,
     MindSporeParamMonitor,
+    MindSporeSpectralMonitor,
 )
 
-__all__ = ["MindSporeGradMonitor", "MindSporeOptimizerMonitor", "MindSporeParamMonitor", "ProbeCallback"]
+__all__ = [
+    "MindSporeActivationMonitor",
+    "MindSporeAttentionMonitor",
+    "MindSporeGradMonitor",
+    "MindSporeHistogramMonitor",
+    "MindSporeLocalGradMonitor",
+    "MindSporeOptimizerMonitor",
+    "MindSporeParamMonitor",
+    "MindSporeSpectralMonitor",
+    "ProbeCallback",
+]

@@ -31,7 +31,7 @@ def _is_made_of(target: Floats, *parts: Floats) -> bool:
     )
 
 
-class Passes:
+class BackwardWatch:
     def __init__(self) -> None:
         self.seen_any = False
         self._applied: Floats | None = None

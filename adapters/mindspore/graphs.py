@@ -82,7 +82,7 @@ class GraphWatch:
     def __init__(self, source: "MindSporeSource", copies_gradients: bool) -> None:
         self._source = source
         self._side = _Side(source.inner.parameters)
-        self._hook = _hook_for(self._side, copies_gradients)
+        self._hook, self._copies_gradients = _hook_for(self._side, copies_gradients), copies_gradients
         self._key = f"trainprobe.{id(self)}"
         self._hooked: dict[str, bool] = {}  # the graphs that make a step, and whether the hook is in them
         self._idle: set[str] = (
@@ -191,6 +191,8 @@ class GraphWatch:
         source.updated = True
         if not self._hooked.setdefault(graph, False):
             source.recorder.without_gradients(_BYTECODE if graph.startswith(_BYTECODE) else _TOO_EARLY)
+        elif not self._copies_gradients:
+            source.recorder.without_gradients("a graph shows gradients only if the grad monitor was on at attach()")
         elif now[1] != before[1]:
             source.recorder.without_gradients("in a graph, a gradient must be dense and of its parameter's type")
         else:

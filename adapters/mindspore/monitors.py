@@ -4,22 +4,28 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trainprobe.adapters.framework import framework_named, settled
+from trainprobe.adapters.framework import FrameworkMonitor
 from trainprobe.adapters.mindspore import optimizers
 from trainprobe.core.batch import Floats
-from trainprobe.core.monitors import GradMonitor, Monitor, OptimizerMonitor, ParamMonitor
-from trainprobe.core.protocols import Found, Roster, Source
+from trainprobe.core.monitors import (
+    ActivationMonitor,
+    AttentionMonitor,
+    GradMonitor,
+    HistogramMonitor,
+    LocalGradMonitor,
+    OptimizerMonitor,
+    ParamMonitor,
+    SpectralMonitor,
+)
+from trainprobe.core.protocols import Found, Roster
 from trainprobe.core.schema import EXP_AVG, GRAD
-from trainprobe.core.settings import Settings
 
 if TYPE_CHECKING:
     from trainprobe.adapters.mindspore.source import MindSporeSource
 
 
-class _MindSporeMonitor(Monitor):
-    def _sources(self, model: Any, optimizer: Any, settings: Settings) -> list[Source]:
-        self._model = settled(model)
-        return framework_named("mindspore").sources(self._model, optimizer, settings)
+class _MindSporeMonitor(FrameworkMonitor):
+    framework = "mindspore"
 
 
 class MindSporeParamMonitor(_MindSporeMonitor, ParamMonitor):
@@ -53,3 +59,23 @@ class MindSporeOptimizerMonitor(_MindSporeMonitor, OptimizerMonitor):
     def adam_constants(self, source: "MindSporeSource", roster: Roster) -> Floats:
         constants = source.bias_corrections()
         return np.array([*constants, [None] * 3], np.float64)[roster.groups].T
+
+
+class MindSporeActivationMonitor(_MindSporeMonitor, ActivationMonitor):
+    pass
+
+
+class MindSporeLocalGradMonitor(_MindSporeMonitor, LocalGradMonitor):
+    pass
+
+
+class MindSporeHistogramMonitor(_MindSporeMonitor, HistogramMonitor):
+    pass
+
+
+class MindSporeSpectralMonitor(_MindSporeMonitor, SpectralMonitor):
+    pass
+
+
+class MindSporeAttentionMonitor(_MindSporeMonitor, AttentionMonitor):
+    pass

@@ -18,7 +18,7 @@ from mindspore.ops.function import clip_func
 
 from trainprobe.adapters.catalog import Catalog, Groups
 from trainprobe.adapters.mindspore import optimizers
-from trainprobe.adapters.mindspore.backward import Passes
+from trainprobe.adapters.mindspore.backward import BackwardWatch
 from trainprobe.adapters.mindspore.graphs import GraphWatch
 from trainprobe.adapters.mindspore.monitors import (
     MindSporeGradMonitor,
@@ -29,11 +29,12 @@ from trainprobe.adapters.mindspore.tensors import host_tensor, layout_of, plain_
 from trainprobe.adapters.source import HostSource, class_name, reference_to
 from trainprobe.core.batch import Layout, StepRow
 from trainprobe.core.patch import intercept
-from trainprobe.core.protocols import Found, Roster
+from trainprobe.core.protocols import Found, PassWatch, Roster
 from trainprobe.core.recorder import Recorder
 from trainprobe.core.settings import Settings
+from trainprobe.core.trace import Trace
 from trainprobe.kernels.host import HostMeter, usable_cores
-from trainprobe.kernels.table import HostTensor, Int64s
+from trainprobe.kernels.table import Int64s
 
 _MONITORS = {m.kind: m for m in (MindSporeParamMonitor(), MindSporeGradMonitor(), MindSporeOptimizerMonitor())}
 _TRACED = "after its first call, a step under jit(capture_mode='trace') is seen only inside `with probe.step():`"
@@ -49,13 +50,13 @@ class MindSporeSource(HostSource):
         self.strays: dict[int, Any] = {}  # the last pass's gradients of parameters that the optimizer lacks
         self.stepping = False  # inside a call of the optimizer from Python
         self.calls = 0
-        self._watches_gradients = "grad" in settings.monitors
+        self._watches_gradients = not {"grad", "histogram"}.isdisjoint(settings.possible_monitors)
         self._groups: tuple[Any, list[list[Any]], list[int]] = (None, [], [])
         self._places: tuple[Roster | None, Int64s] = (None, np.empty(0, np.int64))
-        self._passes = Passes()
+        self._passes = BackwardWatch()
         self._watched = 0  # the index of the parameter whose gradients tell the passes apart
         self._norm_before_clip: float | None = None
-        self._counter_seen: int | None = None
+        self._counter_at_start: int | None = None
         self.enrol()
 
     @property
@@ -90,7 +91,7 @@ class MindSporeSource(HostSource):
         self.recorder = recorder
         if self.optimizer is None:
             return
-        self._counter_seen = self.counter()
+        self._counter_at_start = self.counter()
         undo.callback(intercept(type(self.optimizer), "__call__", self._around_step))
         undo.callback(intercept(type(_pynative_executor), "grad", self._around_backward))
         wrapper = self._wrapper()
@@ -141,6 +142,8 @@ class MindSporeSource(HostSource):
 
     def _around_backward(self, call: Callable[..., Any], /, *args: Any) -> Any:
         result = call(*args)
+        if _pynative_executor.get_current_autodiff_engine_id() != -1:  # a recomputed cell's, inside the real one
+            return result
         with self.recorder:
             weights = args[3] if isinstance(args[3], tuple | list) else [args[3]]
             watched = self.inner.parameters[self._watched] if self.groups() else None
@@ -186,15 +189,17 @@ class MindSporeSource(HostSource):
         return self._passes.busy()
 
     def why_unseen(self) -> str | None:
-        if self.optimizer is None or self.counter() == self._counter_seen:
+        if self.optimizer is None or self.counter() == self._counter_at_start:
             return None
         return "its own counter has moved. If it steps in a mode that cannot be followed, use `with probe.step():`"
 
-    def plain_columns(self, tensors: Sequence[Any]) -> Int64s:
-        return plain_columns(tensors)
+    plain_columns, host_tensor = staticmethod(plain_columns), staticmethod(host_tensor)
 
-    def host_tensor(self, tensor: Any) -> HostTensor:
-        return host_tensor(tensor)
+    def pass_watch(self, trace: Trace) -> PassWatch:
+        from trainprobe.adapters.mindspore.passes import MindSporeAutograd
+        from trainprobe.adapters.passes import Passes
+
+        return Passes(MindSporeAutograd(self), trace)
 
     def layout(self, tensor: Any) -> Layout:
         return layout_of(tensor)

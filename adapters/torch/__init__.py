@@ -1,5 +1,23 @@
 """The PyTorch monitors."""
 
-from trainprobe.adapters.torch.monitors import TorchGradMonitor, TorchOptimizerMonitor, TorchParamMonitor
+from trainprobe.adapters.torch.monitors import (
+    TorchActivationMonitor,
+    TorchAttentionMonitor,
+    TorchGradMonitor,
+    TorchHistogramMonitor,
+    TorchLocalGradMonitor,
+    TorchOptimizerMonitor,
+    TorchParamMonitor,
+    TorchSpectralMonitor,
+)
 
-__all__ = ["TorchGradMonitor", "TorchOptimizerMonitor", "TorchParamMonitor"]
+__all__ = [
+    "TorchActivationMonitor",
+    "TorchAttentionMonitor",
+    "TorchGradMonitor",
+    "TorchHistogramMonitor",
+    "TorchLocalGradMonitor",
+    "TorchOptimizerMonitor",
+    "TorchParamMonitor",
+    "TorchSpectralMonitor",
+]

@@ -35,6 +35,14 @@ def _holds_something(gradient: torch.Tensor | None) -> bool:
     return any(values[:: len(values) // _ELEMENTS | 1].tolist())
 
 
+def remove_hooks(parameter: torch.Tensor, *handles: Any) -> None:
+    for handle in handles:
+        handle.remove()
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if not getattr(parameter, name):
+            setattr(parameter, name, None)
+
+
 class _Nodes(threading.local):
     at_mark = 0
     per_pass = 0.0
@@ -57,11 +65,7 @@ class _Sentinel:
         self._gradient: weakref.ref[torch.Tensor] | None = None
 
     def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-        for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-            if not getattr(self.parameter, name):
-                setattr(self.parameter, name, None)
+        remove_hooks(self.parameter, *self._handles)
 
     def _before(self) -> None:
         if torch.compiler.is_compiling():  # compiled autograd traces hooks, and its passes go unseen

@@ -6,13 +6,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from trainprobe.adapters.framework import framework_named, settled
+from trainprobe.adapters.framework import FrameworkMonitor
 from trainprobe.adapters.torch.state import find_state, first_of
 from trainprobe.core.batch import Floats
-from trainprobe.core.monitors import GradMonitor, Monitor, OptimizerMonitor, ParamMonitor
-from trainprobe.core.protocols import Found, Roster, Source
+from trainprobe.core.monitors import (
+    ActivationMonitor,
+    AttentionMonitor,
+    GradMonitor,
+    HistogramMonitor,
+    LocalGradMonitor,
+    OptimizerMonitor,
+    ParamMonitor,
+    SpectralMonitor,
+)
+from trainprobe.core.protocols import Found, Roster
 from trainprobe.core.schema import EXP_AVG, GRAD
-from trainprobe.core.settings import Settings
 
 if TYPE_CHECKING:
     from trainprobe.adapters.torch.source import TorchSource
@@ -26,10 +34,8 @@ def gradients_of(parameters: list[Any], all_leaves: bool = False) -> list[Any]:
     return [tensor.grad if tensor.is_leaf or tensor.retains_grad else None for tensor in parameters]  # else it warns
 
 
-class _TorchMonitor(Monitor):
-    def _sources(self, model: Any, optimizer: Any, settings: Settings) -> list[Source]:
-        self._model = settled(model)
-        return framework_named("torch").sources(self._model, optimizer, settings)
+class _TorchMonitor(FrameworkMonitor):
+    framework = "torch"
 
 
 class TorchParamMonitor(_TorchMonitor, ParamMonitor):
@@ -62,3 +68,23 @@ class TorchOptimizerMonitor(_TorchMonitor, OptimizerMonitor):
         steps = np.where(np.isnan(steps) | np.isinf(shared_step), shared_step, steps)
         with np.errstate(all="ignore"):
             return np.array([1 - beta1**steps, 1 - beta2**steps, eps])
+
+
+class TorchActivationMonitor(_TorchMonitor, ActivationMonitor):
+    pass
+
+
+class TorchLocalGradMonitor(_TorchMonitor, LocalGradMonitor):
+    pass
+
+
+class TorchHistogramMonitor(_TorchMonitor, HistogramMonitor):
+    pass
+
+
+class TorchSpectralMonitor(_TorchMonitor, SpectralMonitor):
+    pass
+
+
+class TorchAttentionMonitor(_TorchMonitor, AttentionMonitor):
+    pass

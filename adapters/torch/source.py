@@ -20,11 +20,12 @@ from trainprobe.adapters.torch.state import first_of
 from trainprobe.adapters.torch.tensors import host_tensor, layout_of, plain_columns
 from trainprobe.core.batch import Floats, Layout, StepRow
 from trainprobe.core.logbook import number_or_none
-from trainprobe.core.protocols import Roster
+from trainprobe.core.protocols import PassWatch, Roster
 from trainprobe.core.recorder import Recorder
 from trainprobe.core.settings import Settings
+from trainprobe.core.trace import Trace
 from trainprobe.kernels.host import HostMeter
-from trainprobe.kernels.table import HostTable, HostTensor, Int64s
+from trainprobe.kernels.table import HostTable
 
 _MONITORS = {monitor.kind: monitor for monitor in (TorchParamMonitor(), TorchGradMonitor(), TorchOptimizerMonitor())}
 
@@ -121,11 +122,13 @@ class TorchSource(HostSource):
     def busy(self) -> bool | None:
         return self.backward.busy()
 
-    def plain_columns(self, tensors: Sequence[Any]) -> Int64s:
-        return plain_columns(tensors)
+    plain_columns, host_tensor = staticmethod(plain_columns), staticmethod(host_tensor)
 
-    def host_tensor(self, tensor: Any) -> HostTensor:
-        return host_tensor(tensor)
+    def pass_watch(self, trace: Trace) -> PassWatch:
+        from trainprobe.adapters.passes import Passes
+        from trainprobe.adapters.torch.passes import TorchAutograd
+
+        return Passes(TorchAutograd(self), trace)
 
     def fingerprint(self, table: HostTable, tensors: Sequence[Any]) -> object:
         return super().fingerprint(table, tensors), list(map(attrgetter("requires_grad"), tensors))

@@ -41,6 +41,15 @@ def plain_columns(tensors: Sequence[Any]) -> Int64s:
     return columns
 
 
+def plain(tensor: Any) -> tuple[int, int, int] | None:
+    """One tensor's address, size and kind, if it is contiguous in host memory."""
+    if type(tensor) in _PLAIN_TYPES and tensor.is_cpu and torch._C._has_storage(tensor) and tensor.is_contiguous():
+        kind, address = _PLAIN_KINDS.get(tensor.dtype), tensor.data_ptr()
+        if kind is not None and address != tensor.storage_offset() * tensor.itemsize and not tensor.is_neg():
+            return address, tensor.numel(), kind
+    return None
+
+
 def _fill(columns: Int64s, tensors: Sequence[torch.Tensor]) -> None:
     count = len(tensors)
     addresses = np.fromiter(map(torch.Tensor.data_ptr, tensors), np.int64, count)
@@ -59,7 +68,7 @@ def _fill(columns: Int64s, tensors: Sequence[torch.Tensor]) -> None:
 
 def host_tensor(tensor: Any) -> HostTensor:
     with torch.no_grad():
-        tensor = _local(tensor).detach()
+        tensor = local_part(tensor).detach()
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_quantized:
             tensor = tensor.dequantize()
             if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -94,7 +103,7 @@ def _sparse(tensor: torch.Tensor, kind: int) -> HostTensor:
     return HostTensor((values, rows), values.data_ptr(), tensor.numel(), kind, layout)
 
 
-def _local(tensor: Any) -> Any:
+def local_part(tensor: Any) -> Any:
     """This rank's part of a DTensor."""
     return tensor._local_tensor if hasattr(tensor, "placements") else tensor
 
@@ -105,7 +114,7 @@ def _type_name(tensor: torch.Tensor) -> str:
 
 def layout_of(tensor: Any) -> Layout:
     placement = ", ".join(map(repr, tensor.placements)) if hasattr(tensor, "placements") else None
-    local = _local(tensor)
+    local = local_part(tensor)
     if torch.nn.parameter.is_lazy(local):
         return Layout((0,), None, _type_name(local), str(local.device), tensor.requires_grad)
     strides = tuple(local.stride()) if local.layout == torch.strided else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import fields
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -9,10 +10,14 @@ import numpy as np
 import pyarrow as pa
 
 from trainprobe.core import schema
-from trainprobe.core.batch import Int32s, Labels, StepBatch, StepRow, TensorRow, Vocabulary
+from trainprobe.core.batch import NOTHING_TRACED, Int32s, Labels, StepBatch, StepRow, TensorRow, Traced, Vocabulary
+from trainprobe.core.details import ROWS
 
 Scan = Callable[[str], Iterator[pa.Table]]
 Arrays = tuple[Any, ...]
+
+_JUDGED_DETAILS = ("attention", "units")
+_NO_SIGNALS = np.empty((2, 0), np.int32), np.empty((6, 0)), np.empty(0, np.int64)
 
 
 def batches(scan: Scan, vocabulary: Vocabulary) -> Iterator[StepBatch]:
@@ -23,13 +28,18 @@ def batches(scan: Scan, vocabulary: Vocabulary) -> Iterator[StepBatch]:
         described.setdefault(row["optimizer"], []).append(TensorRow(**values | {"shape": tuple(row["shape"] or ())}))
     stats = _Cursor(scan("stats"), lambda piece: _stat_arrays(piece, vocabulary))
     signals = _Cursor(scan("signals"), lambda piece: _signal_arrays(piece, vocabulary))
+    details = {table: _Cursor(scan(table), partial(_detail_arrays, table)) for table in _JUDGED_DETAILS}
     for step in _step_rows(scan):
         waiting = described.get(step.optimizer, [])
         described[step.optimizer] = [row for row in waiting if row.step > step.step]
         tensors = [row for row in waiting if row.step <= step.step]
-        stat_keys, values = stats.take(step) or (np.empty((3, 0), np.int32), np.empty((9, 0), np.int64))
-        signal_arrays = signals.take(step) or (np.empty((2, 0), np.int32), np.empty((6, 0)), np.empty(0, np.int64))
-        yield StepBatch(step, tensors, stat_keys, values, *signal_arrays)
+        keys, values = stats.take(step) or (NOTHING_TRACED.keys, NOTHING_TRACED.stats)
+        traced = NOTHING_TRACED
+        if (in_pass := keys[3] >= 0).any():
+            traced, keys, values = Traced(keys[:, in_pass], values[:, in_pass]), keys[:, ~in_pass], values[:, ~in_pass]
+        signal_keys, signal_values, sampled = signals.take(step) or _NO_SIGNALS
+        rows = {table: found[0].tolist() for table, cursor in details.items() if (found := cursor.take(step))}
+        yield StepBatch(step, tensors, keys[:3], values, signal_keys, signal_values, sampled, traced, rows)
 
 
 def _step_rows(scan: Scan) -> Iterator[StepRow]:
@@ -83,7 +93,8 @@ class _Cursor:
 
 def _codes(column: pa.ChunkedArray, labels: Labels) -> Int32s:
     coded = column.combine_chunks().dictionary_encode()
-    codes: Int32s = labels.codes(coded.dictionary.to_pylist())[coded.indices.to_numpy()]
+    known = np.append(labels.codes(coded.dictionary.to_pylist()), np.int32(-1))
+    codes: Int32s = known[coded.indices.fill_null(-1).to_numpy()]
     return codes
 
 
@@ -93,9 +104,16 @@ def _tensor_keys(piece: pa.Table, vocabulary: Vocabulary) -> list[Int32s]:
 
 def _stat_arrays(piece: pa.Table, vocabulary: Vocabulary) -> Arrays:
     keys = [*_tensor_keys(piece, vocabulary), _codes(piece["scope"], vocabulary.scopes)]
+    keys += [piece[name].fill_null(-1).to_numpy() for name in ("micro_step", "call")]
+    keys.append(_codes(piece["item"], vocabulary.items))
     return np.array(keys, np.int32), np.array([piece[name].to_numpy().view(np.int64) for name in schema.STAT_VALUES])
 
 
 def _signal_arrays(piece: pa.Table, vocabulary: Vocabulary) -> Arrays:
     values = np.array([piece[name].to_numpy() for name in schema.SIGNAL_VALUES], np.float64)
     return np.array(_tensor_keys(piece, vocabulary), np.int32), values, piece["sampled"].to_numpy()
+
+
+def _detail_arrays(table: str, piece: pa.Table) -> Arrays:
+    columns = (piece[name].to_pylist() for name in ROWS[table]._fields)
+    return (np.fromiter(map(ROWS[table]._make, zip(*columns, strict=True)), object, piece.num_rows),)

@@ -2,7 +2,7 @@
 
 import numbers
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,22 @@ _GAP_COLUMNS = ["attempt", "rank", "optimizer", "first_step", "last_step", "name
 def load(path: str | os.PathLike[str]) -> "Run":
     """Open a run, finished or live. Whatever in it is damaged or missing is warned of and listed in `problems`."""
     return Run(path)
+
+
+def _by_name(table: str) -> Callable[..., pd.DataFrame]:
+    def query(
+        self: "Run",
+        name: Texts = None,
+        steps: Numbers = None,
+        *,
+        optimizer: Texts = None,
+        rank: Numbers = None,
+        attempt: Numbers = None,
+    ) -> pd.DataFrame:
+        return self._frame(table, steps, rank, attempt, name=name, optimizer=optimizer)
+
+    query.__name__, query.__qualname__ = table, f"Run.{table}"
+    return query
 
 
 class Run:
@@ -62,8 +78,11 @@ class Run:
     ) -> pd.DataFrame:
         return self._frame("stats", steps, rank, attempt, scope=scope, name=name, optimizer=optimizer)
 
-    def signals(
+    signals = _by_name("signals")
+
+    def histograms(
         self,
+        scope: Texts = None,
         name: Texts = None,
         steps: Numbers = None,
         *,
@@ -71,7 +90,11 @@ class Run:
         rank: Numbers = None,
         attempt: Numbers = None,
     ) -> pd.DataFrame:
-        return self._frame("signals", steps, rank, attempt, name=name, optimizer=optimizer)
+        return self._frame("histograms", steps, rank, attempt, scope=scope, name=name, optimizer=optimizer)
+
+    spectra = _by_name("spectra")
+    attention = _by_name("attention")
+    units = _by_name("units")
 
     def steps(
         self, steps: Numbers = None, *, optimizer: Texts = None, rank: Numbers = None, attempt: Numbers = None
@@ -99,8 +122,9 @@ class Run:
 
     def attempts(self) -> pd.DataFrame:
         """Each rank of each start into this folder. `finished` is False while it runs and after a kill."""
-        columns = ["attempt", "rank", "world_size", "started", "finished", "settings", "environment"]
-        return pd.DataFrame([[m.get(column) for column in columns] for m in self._folder.manifests()], columns=columns)
+        columns = ["attempt", "rank", "world_size", "started", "finished", "settings", "environment", "changes"]
+        manifests = ({"changes": [], **manifest} for manifest in self._folder.manifests())
+        return pd.DataFrame([[m.get(column) for column in columns] for m in manifests], columns=columns)
 
     def history(self) -> "Run":
         """The run as one line of steps: where a later attempt went back, it replaces the earlier ones from there."""

@@ -106,7 +106,8 @@ def _scan_stats(run: Run, steps: pd.DataFrame) -> tuple[int, list[str], Nonfinit
     for piece in run._scan("stats"):
         count += piece.num_rows
         scopes |= dict.fromkeys(pc.unique(piece["scope"]).to_pylist())
-        bad = piece.filter(pc.greater(pc.add(piece["nans"], piece["infs"]), 0))
+        infs = pc.if_else(pc.is_null(piece["micro_step"]), piece["infs"], 0)  # in a pass, Inf may be a mask
+        bad = piece.filter(pc.greater(pc.add(piece["nans"], infs), 0))
         rows = (row for batch in bad.to_batches(64) for row in batch.to_pylist())
         rows = (row for row in rows if tuple(row[key] for key in keys) not in skipped)
         row = next(rows, None)

@@ -1,13 +1,16 @@
 """The probe of `trainprobe run`: each optimizer joins it when it is first about to step."""
 
+import json
 import os
 import threading
 import weakref
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from trainprobe.adapters import triggers
 from trainprobe.core.errors import describe, warn
-from trainprobe.core.settings import Settings
+from trainprobe.core.settings import CHECKS, Origin, Settings
 
 
 class _Automatic:
@@ -67,6 +70,10 @@ _by_process: dict[int, _Automatic] = {}
 
 def watch(framework: str, given: dict[str, Any]) -> None:
     settings = Settings.of(given)
+    if origin := json.loads(os.environ.get("TRAINPROBE_RUN_CONFIG", "null")):
+        path, values, keywords = origin
+        as_read = {key: CHECKS[key](value) for key, value in values.items()}
+        settings = replace(settings, origin=Origin(Path(path), as_read, frozenset(keywords)))
 
     def notice(optimizer: Any) -> None:
         automatic = _by_process.get(os.getpid()) or _by_process.setdefault(os.getpid(), _Automatic(settings))

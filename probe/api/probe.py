@@ -60,6 +60,13 @@ class Probe:
         with contextlib.nullcontext() if self._session is None else self._session.by_hand():
             yield
 
+    def configure(self, **settings: Any) -> None:
+        """Change monitors, filters, the schedule or escalation from the next step on. None restores a default."""
+        if self._session is None or not self._session.active:
+            Settings.of(None, settings)
+        else:
+            self._session.control.configure(settings)
+
     def flush(self) -> None:
         """Wait until `load` can see every finished step. Without this, it can within a second."""
         if self._session is not None:

@@ -24,7 +24,7 @@ def run(
     out: Annotated[str | None, typer.Option(help="The folder to record into.")] = None,
     config: Annotated[Path | None, typer.Option(help="A TOML or JSON file of settings. Options win over it.")] = None,
     format: Annotated[Many, typer.Option(help="parquet, csv, or both.")] = None,
-    monitors: Annotated[Many, typer.Option(help="Some of param, optimizer and grad.")] = None,
+    monitors: Annotated[Many, typer.Option(help="Such as grad,activation.")] = None,
     include: Annotated[Many, typer.Option(help="Record only names that match this glob. May be repeated.")] = None,
     exclude: Annotated[Many, typer.Option(help="Leave out names that match this glob. May be repeated.")] = None,
     start: Annotated[int | None, typer.Option(help="The first step to record.")] = None,
@@ -34,6 +34,7 @@ def run(
     first_step: Annotated[int | None, typer.Option(help="The number of the first step.")] = None,
     accumulation_steps: Annotated[int | None, typer.Option(help="Backward passes meant for each step.")] = None,
     exact: Annotated[bool | None, typer.Option("--exact", help="Work out signals from every element.")] = None,
+    escalate: Annotated[bool | None, typer.Option("--escalate", help="Look deeper after a finding.")] = None,
     strict: Annotated[bool | None, typer.Option("--strict", help="Raise when recording fails.")] = None,
 ) -> None:
     """Run a training script, unchanged, and record each optimizer that steps in it."""
@@ -57,10 +58,14 @@ def run(
     folder = settings.out or default_folder()
     require_writable(folder)
     print(f"trainprobe: recording to {printable(folder)}", file=sys.stderr, flush=True)
+    origin = settings.origin
     paths = [str(Path(startup.__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(paths),
         "TRAINPROBE_RUN": json.dumps(settings.as_json() | {"out": str(folder)}),
+        "TRAINPROBE_RUN_CONFIG": json.dumps(
+            origin and [str(origin.path), origin.values, list(origin.keywords)], default=str
+        ),
         "TRAINPROBE_RUN_PID": str(os.getpid()),
     }
     arguments = [sys.executable, *(["-m"] if module else []), *command]

@@ -43,9 +43,11 @@ def array_of(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
         return pa.Array.from_buffers(kind, len(values), [mask, pa.py_buffer(data)])
     if pa.types.is_string(kind):
         values = [storable(value or "").encode() for value in values]
-    offsets = pa.py_buffer(np.cumsum([0, *(len(value or ()) for value in values)], dtype=np.int32))
+    offsets = pa.py_buffer(np.cumsum([0, *(0 if value is None else len(value) for value in values)], dtype=np.int32))
     if pa.types.is_string(kind):
         return pa.Array.from_buffers(kind, len(values), [mask, offsets, pa.py_buffer(b"".join(values))])
+    if len(values) and isinstance(values[0], np.ndarray):
+        return pa.Array.from_buffers(kind, len(values), [mask, offsets], children=[_numbers(np.concatenate(values))])
     items = list(itertools.chain.from_iterable(v.items() if isinstance(v, dict) else v or () for v in values))
     if pa.types.is_map(kind):
         parts = [array_of([key for key, _ in items], kind.key_type), array_of([v for _, v in items], kind.item_type)]
@@ -61,12 +63,25 @@ class Encoder:
         self._attempt = attempt
         self._dictionaries: dict[Labels, pa.Array] = {}
 
+    def table(self, name: str, batches: Sequence[StepBatch]) -> pa.Table:
+        """`stats`, `signals`, or one of the details."""
+        if name in ("stats", "signals"):
+            return self.stats(batches) if name == "stats" else self.signals(batches)
+        rows = [batch.details.get(name, ()) for batch in batches]
+        flat, fields = list(itertools.chain.from_iterable(rows)), list(schema.SCHEMAS[name])[3:]
+        columns = [array_of([row[index] for row in flat], field.type) for index, field in enumerate(fields)]
+        return _table([*self._step_keys(batches, list(map(len, rows))), *columns], name)
+
     def stats(self, batches: Sequence[StepBatch]) -> pa.Table:
-        stage, name, scope = np.concatenate([batch.stat_keys for batch in batches], axis=1)
-        values = np.concatenate([batch.stats for batch in batches], axis=1)
+        values = np.concatenate([part for batch in batches for part in (batch.traced.stats, batch.stats)], axis=1)
+        keys, start = np.full((6, values.shape[1]), -1, np.int32), 0
+        for part in (part for batch in batches for part in (batch.traced.keys, batch.stat_keys)):
+            keys[: len(part), start : start + part.shape[1]] = part
+            start += part.shape[1]
+        stage, name, scope, micro_step, call, item = keys
         columns = [
-            *self._step_keys(batches, [batch.stats.shape[1] for batch in batches]),
-            pa.nulls(len(name), pa.int32()),
+            *self._step_keys(batches, [len(batch.traced) + batch.stats.shape[1] for batch in batches]),
+            _numbers(micro_step, micro_step >= 0),
             _numbers(stage),
             self._labels(name, self._vocabulary.names),
             self._labels(scope, self._vocabulary.scopes),
@@ -74,6 +89,8 @@ class Encoder:
                 _measured(column.view(np.float64)) if schema.MIN <= row <= schema.NORM else _numbers(column)
                 for row, column in enumerate(values)
             ),
+            _numbers(call, call >= 0),
+            self._labels(np.maximum(item, 0), self._vocabulary.items, item >= 0),
         ]
         return _table(columns, "stats")
 
@@ -102,11 +119,12 @@ class Encoder:
             _numbers(np.array([batch.row.step for batch in batches], np.int64).repeat(counts)),
         ]
 
-    def _labels(self, codes: NDArray[np.int32], labels: Labels) -> pa.Array:
+    def _labels(self, codes: NDArray[np.int32], labels: Labels, valid: Any = None) -> pa.Array:
         if labels not in self._dictionaries or len(self._dictionaries[labels]) != len(labels.texts):
             self._dictionaries[labels] = array_of(labels.texts[:], pa.string())
         kind = pa.dictionary(pa.int32(), pa.string())
-        return pa.DictionaryArray.from_buffers(kind, len(codes), _numbers(codes).buffers(), self._dictionaries[labels])
+        buffers = _numbers(codes, valid).buffers()
+        return pa.DictionaryArray.from_buffers(kind, len(codes), buffers, self._dictionaries[labels])
 
 
 def _table(columns: list[pa.Array], name: str) -> pa.Table:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ from trainprobe.core.text import storable
 Int32s = NDArray[np.int32]
 Int64s = NDArray[np.int64]
 Floats = NDArray[np.float64]
+Details = Mapping[str, Sequence[Any]]  # for some of the tables in `details.ROWS`, their rows
 
 
 class Labels:
@@ -40,6 +42,7 @@ class Vocabulary:
     optimizers: Labels = field(default_factory=Labels)
     names: Labels = field(default_factory=Labels)
     scopes: Labels = field(default_factory=Labels)
+    items: Labels = field(default_factory=Labels)
 
 
 @dataclass
@@ -74,7 +77,10 @@ class StepRow:
     checksum_pre: int | None = None
     checksum_post: int | None = None
     values: Mapping[str, float] = field(default_factory=dict)  # replaced, never changed: the writer reads it
+    monitors: Sequence[str] | None = None
+    reconfigured: bool = False
     closed: bool = False
+    unfinished: bool = False  # the run ended before the update, so there are only rows of its passes
 
     @property
     def lr(self) -> float | None:
@@ -118,6 +124,20 @@ class TensorRow:
 
 
 @dataclass(frozen=True)
+class Traced:
+    """The rows of `stats` that come from forward and backward passes, in the order in which they ran."""
+
+    keys: Int32s  # vpp_stage, name, scope, micro_step, call, item (-1 for none)
+    stats: Int64s
+
+    def __len__(self) -> int:
+        return int(self.keys.shape[1])
+
+
+NOTHING_TRACED = Traced(np.empty((6, 0), np.int32), np.empty((9, 0), np.int64))
+
+
+@dataclass(frozen=True)
 class StepBatch:
     """Each array has one column for each row of its table."""
 
@@ -128,11 +148,18 @@ class StepBatch:
     signal_keys: Int32s  # vpp_stage, name
     signals: Floats  # schema.SIGNAL_VALUES, NaN for null
     sampled: Int64s
+    traced: Traced = NOTHING_TRACED
+    details: Details = field(default_factory=dict)
+
+    @staticmethod
+    def of_passes(row: StepRow, traced: Traced, details: Details) -> "StepBatch":
+        keys, stats = NOTHING_TRACED.keys, NOTHING_TRACED.stats
+        return StepBatch(row, (), keys[:3], stats, keys[:2], np.empty((6, 0)), stats[0], traced, details)
 
     @property
     def nbytes(self) -> int:
         arrays = (self.stat_keys, self.stats, self.signal_keys, self.signals, self.sampled)
-        return 2048 + sum(array.nbytes for array in arrays)
+        return 2048 + sum(a.nbytes for a in arrays) + 96 * len(self.traced) + 512 * sum(map(len, self.details.values()))
 
 
 @dataclass(frozen=True)

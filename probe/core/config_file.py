@@ -23,13 +23,16 @@ _TOKENS = re.compile(
 )
 
 
-def read_config(path: Path) -> tuple[dict[str, Any], str]:
-    """The file's settings and its text. A file may hold them at the top or in a `trainprobe` table."""
+def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            return file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         raise SettingsError(f"config file {path} cannot be read: {getattr(error, 'strerror', error)}") from None
+
+
+def parse_config(path: Path, data: bytes) -> tuple[dict[str, Any], str]:
+    """The file's settings and its text. A file may hold them at the top or in a `trainprobe` table."""
     if len(data) > MAX_BYTES:
         raise SettingsError(f"config file {path} is larger than the limit of {MAX_BYTES // 1024} KiB")
     try:

@@ -1,11 +1,11 @@
-"""Checks that `include` and `exclude` fit the parameters that there are."""
+"""Checks that `include` and `exclude` fit the parameters and modules that there are."""
 
 from collections.abc import Sequence
 
 from trainprobe.core.errors import SettingsError, nearest, warn
 from trainprobe.core.launch import current_launch
 from trainprobe.core.protocols import Source
-from trainprobe.core.settings import Settings, matches
+from trainprobe.core.settings import PASS_MONITORS, Settings, matches
 
 
 def check_filters(settings: Settings, sources: Sequence[Source], may_raise: bool = True) -> None:
@@ -14,6 +14,8 @@ def check_filters(settings: Settings, sources: Sequence[Source], may_raise: bool
     if not sources or not (settings.include or settings.exclude) or not current_launch().alone:
         return
     slots = [slot for source in sources for slot in source.roster().slots]
+    if not PASS_MONITORS.isdisjoint(settings.monitors):
+        slots += [slot for source in sources for slot in source.modules()]
     names = [name for slot in slots for name in (slot.name, *slot.aliases)]
     unused = [pattern for pattern in settings.include if not matches(names, [pattern])]
     message = f"setting 'include': {unused[0]!r} matches no parameter. {nearest(unused[0], names)}" if unused else ""

@@ -22,9 +22,10 @@ class LiveFindings:
         self._undelivered: deque[Finding] = deque()
         self.raised: BaseException | None = None  # the callback's own exception, which no guard may swallow
 
-    def step(self, batch: StepBatch) -> None:
-        if self._judge is not None:
-            self._publish(self._judge.step(batch))
+    def step(self, batch: StepBatch) -> list[Finding]:
+        findings = [] if self._judge is None else self._judge.step(batch)
+        self._publish(findings)
+        return findings
 
     def finish(self) -> None:
         judge, self._judge = self._judge, None

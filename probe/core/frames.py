@@ -10,6 +10,7 @@ from trainprobe.core.schema import SCHEMAS
 
 _NULLABLE_INTEGERS = {
     "micro_step",
+    "call",
     "group",
     *(field.name for field in SCHEMAS["steps"] if pa.types.is_int64(field.type) and field.name != "step"),
 }

@@ -1,8 +1,8 @@
 """The sink of a monitor that works alone."""
 
 from collections import deque
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from trainprobe.core.arrow import Encoder
 from trainprobe.core.batch import Finding, Gap, StepBatch, Vocabulary
@@ -20,12 +20,12 @@ class MemorySink:
         self.vocabulary = Vocabulary()
         self._batches: deque[StepBatch] = deque()
 
-    def take(self) -> "pd.DataFrame":
+    def take(self, name: str) -> "pd.DataFrame":
         from trainprobe.core.frames import to_frame  # pandas is loaded only by those who ask for it
 
         batches = [self._batches.popleft() for _ in range(len(self._batches))]
-        table = Encoder(self.vocabulary, 0).stats(batches) if batches else SCHEMAS["stats"].empty_table()
-        return to_frame(with_rank(conform(table, "stats"), current_launch().rank), "stats")
+        table = Encoder(self.vocabulary, 0).table(name, batches) if batches else SCHEMAS[name].empty_table()
+        return to_frame(with_rank(conform(table, name), current_launch().rank), name)
 
     def write(self, batch: StepBatch) -> None:
         self._batches.append(batch)
@@ -35,6 +35,9 @@ class MemorySink:
 
     def found(self, finding: Finding) -> None:
         """A monitor alone runs no rules."""
+
+    def changed(self, steps: Mapping[str, int | None], settings: Mapping[str, Any]) -> None:
+        """There is no manifest."""
 
     def take_failure(self) -> str | None:
         return None

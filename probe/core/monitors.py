@@ -1,6 +1,7 @@
 """The abstract monitors. A framework's subclass says where the tensors are, and nothing else."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from trainprobe.core.batch import Floats
@@ -21,12 +22,14 @@ class Monitor(ABC):
     """Finds one kind of tensor for a probe. It also works alone, and then keeps its rows in memory."""
 
     kind: ClassVar[str]
+    _table: ClassVar[str] = "stats"
 
     def __init__(self, model: Any = None, optimizer: Any = None, **settings: Any) -> None:
-        for name in sorted(settings.keys() & {"out", "format", "monitors", "ranks", "rules", "on_finding"}):
+        for name in sorted(settings.keys() & {"out", "format", "monitors", "ranks", "rules", "on_finding", "escalate"}):
             raise SettingsError(f"setting {name!r} belongs to attach(): a monitor alone keeps its rows in memory")
         self._model, self._optimizer = model, optimizer
-        self._settings = Settings.of(settings.pop("config", None), settings | {"monitors": self.kind})
+        given = Settings.of(settings.pop("config", None), settings | {"monitors": self.kind})
+        self._settings = replace(given, origin=None)
         self._sink = MemorySink()
         self._session: Session | None = None
 
@@ -43,8 +46,8 @@ class Monitor(ABC):
         return self
 
     def collect(self) -> "pd.DataFrame":
-        """The rows of `stats` since the last call."""
-        return self._sink.take()
+        """Its rows since the last call."""
+        return self._sink.take(self._table)
 
     def stop(self) -> None:
         """Remove the monitor from the optimizer. Its rows can still be collected."""
@@ -101,3 +104,33 @@ class OptimizerMonitor(Monitor):
     @abstractmethod
     def adam_constants(self, source: Any, roster: Roster) -> Floats:
         """Rows of 1-beta1^t, 1-beta2^t and epsilon, with NaN for a parameter that Adam does not update."""
+
+
+class ActivationMonitor(Monitor):
+    """What goes into and comes out of each module: `input`, `output`, `grad_input` and `grad_output`."""
+
+    kind = "activation"
+
+
+class LocalGradMonitor(Monitor):
+    """Each backward pass's own gradients, before accumulation and reduction: the scope `local_grad`."""
+
+    kind = "local_grad"
+
+
+class HistogramMonitor(Monitor):
+    """The table `histograms`, of the tensors that the three default monitors find."""
+
+    kind, _table = "histogram", "histograms"
+
+
+class SpectralMonitor(Monitor):
+    """The table `spectra`."""
+
+    kind, _table = "spectral", "spectra"
+
+
+class AttentionMonitor(Monitor):
+    """The table `attention`."""
+
+    kind, _table = "attention", "attention"

@@ -11,6 +11,7 @@ from trainprobe.core import process
 from trainprobe.core.batch import Gap, StepBatch, StepRow, TensorRow
 from trainprobe.core.errors import RecordingError, describe
 from trainprobe.core.protocols import Source
+from trainprobe.core.settings import Settings
 from trainprobe.core.step import WHOLE, Flags, Plan, Step, global_norm, weights_checksum
 
 if TYPE_CHECKING:
@@ -34,7 +35,8 @@ class Recorder:
         self._resumed = False  # whether the first update is yet to come, and follows those of an earlier optimizer
         self._missed: list[tuple[int, str]] = []
         self._session = session
-        self._settings = session.settings
+        self._scheduled = False  # whether the step under way is one to record
+        self._recorded_with: object = None
         self._next = session.settings.first_step
         self._plan: Plan | None = None
         self._step: Step | None = None
@@ -59,6 +61,15 @@ class Recorder:
         return True
 
     @property
+    def _settings(self) -> Settings:
+        return self._session.settings
+
+    @property
+    def next(self) -> int | None:
+        """The number of the step under way or to come, which the first step settles."""
+        return self._next
+
+    @property
     def due(self) -> bool:
         """Whether the step under way, or else the next, may be one that is recorded."""
         return self._session.active and (self._next is None or self._settings.records(self._next))
@@ -73,6 +84,10 @@ class Recorder:
         return None if self._step is None else self._step.row.checksum_pre
 
     @property
+    def reads_gradients(self) -> bool:
+        return "grad" in self._settings.monitors or "histogram" in self._settings.monitors
+
+    @property
     def recording(self) -> bool:
         return self._step is not None
 
@@ -80,15 +95,18 @@ class Recorder:
         self.in_step, self._step, self.thread = True, None, threading.get_ident()
         if not self._session.check():
             return
+        self._scheduled = self.due
         with self:
+            self._session.control.step_begins()
             if self._next is None:
                 self._next = self._first_number()
             if not self.ended:
                 self._resumed = self._settings.records(self._next) and (self._next > 1 or self._takes_over())
             self._look_for_overlap()
-            if self._settings.records(self._next):
-                row = StepRow(self.source.label, self._next)
-                self._step = Step(self.source, self._current_plan(), self._settings, row, self._omit)
+            self._scheduled = self._settings.records(self._next)
+            if self._scheduled:
+                row = StepRow(self.source.label, self._next, monitors=self._settings.monitors)
+                self._step = Step(self.source, self._current_plan(), row, self._omit)
                 row.group_lrs = self.source.learning_rates()
                 self._step.begin(keep_momentum)
 
@@ -103,7 +121,7 @@ class Recorder:
             self._step.row.group_lrs = self.source.learning_rates()
 
     def without_gradients(self, reason: str) -> None:
-        if self._step is not None and "grad" in self._settings.monitors:
+        if self._step is not None and self.reads_gradients:
             self._omit("*", f"grad cannot be read: {reason}")
 
     def norm_of(self, gradients: Sequence[Any]) -> float | None:
@@ -142,7 +160,7 @@ class Recorder:
                         batch = self._write(step)
                         raise
         finally:
-            if batch is None and self._settings.records(number):
+            if batch is None and self._scheduled:
                 self._session.sink.note(Gap(self.source.label, number, number, self._fault or "it was interrupted"))
             self.close_row()
             number += 1
@@ -155,7 +173,7 @@ class Recorder:
             self.last_row = None if batch is None else batch.row
             self.ended += 1
             with self:
-                self._session.step_ended(self, batch)
+                self._session.step_ended(self, number - 1, batch)
         self._session.findings.deliver()
 
     def close_row(self) -> None:
@@ -167,9 +185,15 @@ class Recorder:
         step.row.host_memory_bytes = self._session.host_memory()
         step.row.values = self._session.logbook.numbers(self.source.note(step.row))
         step.row.concurrent, step.row.resumed = self.overlapped, self._resumed
+        step.row.reconfigured = self._recorded_with not in (None, step.basis)
+        if step.row.reconfigured:
+            self._fingerprint, self._described = None, {}
+        if step.passes is None:
+            step.passes = self._session.trace.take(self.source)
         batch = step.end([] if self._fingerprint == (step.fingerprint,) else self._changed_tensors(step))
         self._session.sink.write(batch)
         self._fingerprint, self._resumed = (step.fingerprint,), self._resumed and step.row.skipped
+        self._recorded_with = step.basis
         self._described.update({(row.vpp_stage, row.name): row for row in batch.tensors})
         return batch
 
@@ -199,7 +223,7 @@ class Recorder:
 
     def _current_plan(self) -> Plan:
         roster = self.source.roster()
-        if self._plan is None or self._plan.roster is not roster:
+        if self._plan is None or self._plan.roster is not roster or self._plan.settings is not self._settings:
             self._plan = Plan(roster, self._settings, self._session.sink.vocabulary)
             self._fingerprint = None
         return self._plan

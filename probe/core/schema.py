@@ -9,6 +9,7 @@ import pyarrow as pa
 FORMAT_VERSION = 1
 
 PARAM_PRE, PARAM_POST, GRAD, EXP_AVG, EXP_AVG_SQ = "param_pre", "param_post", "grad", "exp_avg", "exp_avg_sq"
+INPUT, OUTPUT, GRAD_INPUT, GRAD_OUTPUT, LOCAL_GRAD = "input", "output", "grad_input", "grad_output", "local_grad"
 
 # The rows of a meter's result, each 8 bytes wide.
 STAT_VALUES = ("numel", "min", "max", "mean", "norm", "nans", "infs", "zeros", "checksum")
@@ -27,6 +28,8 @@ SCHEMAS = {
             *_TENSOR,
             ("scope", pa.string()),
             *((name, pa.float64() if MIN <= row <= NORM else pa.int64()) for row, name in enumerate(STAT_VALUES)),
+            ("call", pa.int32()),
+            ("item", pa.string()),
         ]
     ),
     "signals": pa.schema(
@@ -60,6 +63,8 @@ SCHEMAS = {
                 for name in ("grads_carried", "clipped_while_scaled", "eval_mode", "concurrent", "resumed")
             ),
             ("logged", pa.map_(pa.string(), pa.float64())),
+            ("monitors", pa.list_(pa.string())),
+            ("reconfigured", pa.bool_()),
         ]
     ),
     "tensors": pa.schema(
@@ -82,6 +87,38 @@ SCHEMAS = {
             *_TENSOR,
             *((name, pa.string()) for name in ("scope", "rule", "severity", "message", "advice")),
             ("figures", pa.map_(pa.string(), pa.float64())),
+        ]
+    ),
+    "histograms": pa.schema(
+        [
+            *_STEP,
+            *_TENSOR,
+            ("scope", pa.string()),
+            *((name, pa.int64()) for name in ("numel", "zeros", "nans", "infs")),
+            ("first_exponent", pa.int32()),
+            *((name, pa.list_(pa.int64())) for name in ("positive", "negative")),
+            *((f"{kind}_{end}flow", pa.float64()) for kind in ("fp16", "e4m3", "e5m2") for end in ("under", "over")),
+        ]
+    ),
+    "spectra": pa.schema([*_STEP, *_TENSOR, ("top_singular_value", pa.float64()), ("stable_rank", pa.float64())]),
+    "attention": pa.schema(
+        [
+            *_STEP,
+            ("micro_step", pa.int32()),
+            *_TENSOR,
+            ("call", pa.int32()),
+            *((name, pa.int64()) for name in ("queries", "keys")),
+            *((name, pa.float64()) for name in ("max_logit", "entropy")),
+        ]
+    ),
+    "units": pa.schema(
+        [
+            *_STEP,
+            *_TENSOR,
+            ("scope", pa.string()),
+            ("call", pa.int32()),
+            ("item", pa.string()),
+            *((name, pa.int64()) for name in ("units", "silent", "dead")),
         ]
     ),
 }

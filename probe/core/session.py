@@ -8,14 +8,16 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import psutil
 
-from trainprobe.core import process
-from trainprobe.core.batch import StepBatch
+from trainprobe.core import process, schema
+from trainprobe.core.batch import StepBatch, StepRow
+from trainprobe.core.control import Control
 from trainprobe.core.errors import RecordingError, describe, warn
 from trainprobe.core.findings import Judge, LiveFindings
 from trainprobe.core.logbook import Logbook
 from trainprobe.core.protocols import Sink, Source
 from trainprobe.core.recorder import Recorder
 from trainprobe.core.settings import Settings
+from trainprobe.core.trace import Trace
 
 _MOST_WARNINGS = 100
 
@@ -36,6 +38,8 @@ class Session:
         self._process = psutil.Process()
         self._said: set[Hashable] = set()
         self._lock = threading.RLock()
+        self.trace = Trace(self)
+        self.control = Control(self, settings)
 
     def start(self, sources: Sequence[Source]) -> None:
         self.active = True
@@ -49,13 +53,14 @@ class Session:
             raise
 
     def add(self, source: Source) -> Recorder:
-        source.meter.prepare()
+        source.meter.prepare(self.settings.possible_monitors)
         recorder = Recorder(self, source)
         with self._lock:
             self.recorders = [*self.recorders, recorder]
             recorder.undo.callback(source.meter.close)
             source.install(recorder, recorder.undo)
             source.watch(lambda: self.remove(recorder), recorder.undo)
+            self.trace.arm()
         return recorder
 
     def remove(self, recorder: Recorder) -> None:
@@ -66,7 +71,11 @@ class Session:
             recorder.close_row()
         if recorder.last_row is not None and recorder.ended > 1:
             self.weights_left.append(recorder.last_row.checksum_post)
+        if not self.recorders:
+            self._rescue(recorder)
+            self.trace.close()
         if not self.recorders and not self._stays_open and self.active:
+            self.control.close()
             self.active, self.orphaned = False, True
             self.logbook = Logbook(self)
             self.findings.finish()
@@ -78,6 +87,8 @@ class Session:
             return
         with self._lock:
             unseen = [recorder.source for recorder in self.recorders if not recorder.ended]
+            for recorder in self.recorders[:1]:
+                self._rescue(recorder)
             self._release()
         try:
             self.findings.finish()
@@ -91,12 +102,24 @@ class Session:
         self.findings.deliver()
         self._raise_failure()
 
+    def _rescue(self, recorder: Recorder) -> None:
+        """A loop that meets a NaN often stops before the update. Its last passes are the ones that matter."""
+        with self.trace:
+            traced, details, _ = self.trace.take(None)
+            if len(traced) and (traced.stats[schema.NANS].any() or traced.stats[schema.INFS, -1]):
+                row = StepRow(recorder.source.label, recorder.next or 0, unfinished=True)
+                batch = StepBatch.of_passes(row, traced, details)
+                self.sink.write(batch)
+                self.findings.step(batch)
+
     def _release(self) -> None:
         self.active = False
         recorders, self.recorders = self.recorders, []
         with contextlib.ExitStack() as undo:
             for recorder in recorders:
                 undo.push(recorder.undo)
+            undo.callback(self.trace.close)
+            undo.callback(self.control.close)
 
     @property
     def forked(self) -> bool:
@@ -117,10 +140,11 @@ class Session:
         wanted = {thread} if thread in threads and threads - {thread, None} else {thread, None}
         return [recorder for recorder in recorders if recorder.thread in wanted]
 
-    def step_ended(self, recorder: Recorder, batch: StepBatch | None) -> None:
+    def step_ended(self, recorder: Recorder, step: int, batch: StepBatch | None) -> None:
         self.logbook.step_ended(recorder)
-        if batch is not None:
-            self.findings.step(batch)
+        self.trace.discard()
+        findings = [] if batch is None else self.findings.step(batch)
+        self.control.step_ended(recorder.source.label, step, findings)
         for other in self.recorders_here():
             other.source.mark()
         process.guard_termination()

@@ -3,16 +3,20 @@
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from trainprobe.core.config_file import line_of, read_config
+from trainprobe.core.config_file import line_of, parse_config, read_bytes
 from trainprobe.core.errors import SettingsError, nearest
 
 FORMATS = ("parquet", "csv")
-MONITORS = ("param", "optimizer", "grad")
+DEFAULT_MONITORS = ("param", "optimizer", "grad")
+DEEP_MONITORS = ("activation", "local_grad", "histogram", "spectral", "attention")
+MONITORS = (*DEFAULT_MONITORS, *DEEP_MONITORS)
+PASS_MONITORS = frozenset({"activation", "local_grad", "attention"})  # they work between the steps
+LIVE = ("monitors", "include", "exclude", "start", "stop", "every", "escalate")  # may change during a run
 OWN_RULE = "a function of the program"  # stands for one in a manifest
 
 Config = Mapping[str, Any] | str | os.PathLike[str] | None
@@ -78,6 +82,18 @@ def _rules(value: Any) -> dict[str, Any] | bool:
     return {key if callable(given) else key.strip().lower(): given for key, given in value.items()}
 
 
+def _escalation(value: Any) -> dict[str, Any] | bool:
+    checks = {"monitors": _some(_choice(DEEP_MONITORS)), "steps": _whole(1)}
+    if isinstance(value, bool):
+        return value and _escalation({})
+    if not isinstance(value, Mapping):
+        raise ValueError(f"expected true, or a table such as {{'steps': 5}}, got {value!r}")
+    given = {str(key).strip().lower(): inner for key, inner in value.items()}
+    for key in sorted(given.keys() - checks.keys()):
+        raise ValueError(f"unknown key {key!r}. {nearest(key, checks)}")
+    return {key: checks[key](inner) for key, inner in ({"monitors": DEEP_MONITORS, "steps": 20} | given).items()}
+
+
 def _function(value: Any) -> Any:
     if not callable(value):
         raise ValueError(f"expected a function that takes a finding, got {value!r}")
@@ -89,10 +105,19 @@ def _setting(default: Any, check: Check) -> Any:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """The config file, what it said, and the settings that keywords have taken out of its hands."""
+
+    path: Path
+    values: dict[str, Any]
+    keywords: frozenset[str]
+
+
+@dataclass(frozen=True)
 class Settings:
     out: Path | None = _setting(None, _path)  # noqa: RUF009 - it is a field()
     format: tuple[str, ...] = _setting(("parquet",), _some(_choice(FORMATS)))
-    monitors: tuple[str, ...] = _setting(MONITORS, _some(_choice(MONITORS)))
+    monitors: tuple[str, ...] = _setting(DEFAULT_MONITORS, _some(_choice(MONITORS)))
     include: tuple[str, ...] = _setting((), _some(_text, may_be_empty=True))
     exclude: tuple[str, ...] = _setting((), _some(_text, may_be_empty=True))
     start: int = _setting(0, _whole(0))
@@ -105,25 +130,44 @@ class Settings:
     rules: Mapping[str, Any] | bool = _setting(True, _rules)
     on_finding: Callable[[Any], Any] | None = _setting(None, _function)  # noqa: RUF009
     strict: bool = _setting(False, _flag)
+    escalate: Any = _setting(False, _escalation)  # noqa: RUF009
+    # These two are no settings of the user's.
+    origin: Origin | None = None
+    focus: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # for each escalated monitor, name prefixes
 
     @staticmethod
     def of(config: Config = None, keywords: Mapping[str, Any] | None = None) -> "Settings":
         """Keywords win over `config`. A value of None leaves a setting as it would be without it."""
-        values: dict[str, Any] = {}
+        path, values = None, {}
         if isinstance(config, str | os.PathLike):
             path = Path(os.path.expanduser(config))
-            table, text = read_config(path)
-            values = _checked(table, lambda key: f"config file {path}, line {line_of(key, text)}: ")
+            values = file_values(path, read_bytes(path))
         elif isinstance(config, Mapping):
             values = _checked(config, lambda _: "config: ")
         elif config is not None:
             raise SettingsError(f"config: expected a dict or the path of a TOML or JSON file, got {config!r}")
-        settings = Settings(**values | _checked(keywords or {}, lambda _: ""))
-        if settings.stop is not None and settings.stop <= settings.start:
-            raise SettingsError(f"setting 'stop' ({settings.stop}) must be above 'start' ({settings.start})")
-        if settings.stop is not None and settings.stop <= (settings.first_step or 0):
-            raise SettingsError(f"setting 'stop' ({settings.stop}) must be above 'first_step' ({settings.first_step})")
-        return settings
+        given = _checked(keywords or {}, lambda _: "")
+        origin = Origin(path.absolute(), values, frozenset(given)) if path and path.is_file() else None
+        return Settings(**values | given, origin=origin)._consistent()
+
+    def changed(self, keywords: Mapping[str, Any]) -> "Settings":
+        """For a run that is live. A value of None puts a setting back to its default."""
+        defaults: dict[str, Any] = {_spelled(key): getattr(Settings, _spelled(key), None) for key in keywords}
+        values = defaults | _checked(keywords, lambda _: "")
+        for name in (name for name, value in values.items() if name not in LIVE and value != getattr(self, name)):
+            raise SettingsError(f"setting {name!r} cannot change during a run; these can: {', '.join(LIVE)}")
+        return replace(self, **values)._consistent()
+
+    def _consistent(self) -> "Settings":
+        if self.stop is not None and self.stop <= self.start:
+            raise SettingsError(f"setting 'stop' ({self.stop}) must be above 'start' ({self.start})")
+        if self.stop is not None and self.stop <= (self.first_step or 0):
+            raise SettingsError(f"setting 'stop' ({self.stop}) must be above 'first_step' ({self.first_step})")
+        return self
+
+    @property
+    def possible_monitors(self) -> tuple[str, ...]:
+        return (*self.monitors, *(self.escalate["monitors"] if self.escalate else ()))
 
     def records(self, step: int) -> bool:
         return self.start <= step and (self.stop is None or step < self.stop) and not (step - self.start) % self.every
@@ -132,11 +176,31 @@ class Settings:
         """Whether a tensor that goes by these names is recorded."""
         return (not self.include or matches(names, self.include)) and not matches(names, self.exclude)
 
+    def selects_module(self, name: str, parameters: Iterable[str]) -> bool:
+        """A module is included by its name, or by that of a parameter of its own. Only its name excludes it."""
+        return (not self.include or matches([name, *parameters], self.include)) and not matches([name], self.exclude)
+
+    def in_focus(self, monitor: str, name: str) -> bool:
+        """Whether a monitor is on for something that the filters select."""
+        return monitor in self.monitors and f"{name}.".startswith(self.focus.get(monitor, ""))
+
     def as_json(self) -> dict[str, Any]:
-        values = {setting.name: getattr(self, setting.name) for setting in fields(self)}
+        values = {name: getattr(self, name) for name in CHECKS}
         if not isinstance(self.rules, bool):
             values["rules"] = {key: OWN_RULE if callable(given) else given for key, given in self.rules.items()}
         return values | {"out": None if self.out is None else str(self.out), "on_finding": None}
+
+
+CHECKS: dict[str, Check] = {one.name: one.metadata["check"] for one in fields(Settings) if one.metadata}
+
+
+def file_values(path: Path, data: bytes) -> dict[str, Any]:
+    table, text = parse_config(path, data)
+    return _checked(table, lambda key: f"config file {path}, line {line_of(key, text)}: ")
+
+
+def _spelled(key: object) -> str:
+    return str(key).strip().lower().replace("-", "_")
 
 
 def matches(names: Iterable[str], patterns: Iterable[str]) -> bool:
@@ -145,17 +209,16 @@ def matches(names: Iterable[str], patterns: Iterable[str]) -> bool:
 
 
 def _checked(given: Mapping[Any, Any], place: Callable[[str], str]) -> dict[str, Any]:
-    checks = {setting.name: setting.metadata["check"] for setting in fields(Settings)}
     values: dict[str, Any] = {}
     for key, value in given.items():
-        name = str(key).strip().lower().replace("-", "_")
-        if name not in checks:
-            raise SettingsError(f"{place(str(key))}unknown setting {key!r}. {nearest(name, checks)}")
+        name = _spelled(key)
+        if name not in CHECKS:
+            raise SettingsError(f"{place(str(key))}unknown setting {key!r}. {nearest(name, CHECKS)}")
         if name in values:
             raise SettingsError(f"{place(key)}setting {name!r} is given twice")
         try:
             if value is not None:
-                values[name] = checks[name](value)
+                values[name] = CHECKS[name](value)
         except ValueError as error:
             raise SettingsError(f"{place(key)}setting {name!r}: {error}") from None
     return values

@@ -9,9 +9,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainprobe.core import schema
-from trainprobe.core.batch import Floats, Int32s, Int64s, StepBatch, StepRow, TensorRow, Vocabulary
+from trainprobe.core.batch import (
+    NOTHING_TRACED,
+    Details,
+    Floats,
+    Int32s,
+    Int64s,
+    StepBatch,
+    StepRow,
+    TensorRow,
+    Traced,
+    Vocabulary,
+)
+from trainprobe.core.deep_step import DeepStep
 from trainprobe.core.protocols import Found, Roster, Source, Table
-from trainprobe.core.settings import Settings
+from trainprobe.core.settings import DEFAULT_MONITORS, Settings
 
 if TYPE_CHECKING:
     from trainprobe.core.monitors import GradMonitor, OptimizerMonitor, ParamMonitor
@@ -25,7 +37,7 @@ class Plan:
 
     def __init__(self, roster: Roster, settings: Settings, vocabulary: Vocabulary) -> None:
         self.roster = roster
-        self._settings = settings
+        self.settings = settings
         self.vocabulary = vocabulary
         self.held: Flags = roster.groups >= 0
         if not self.held.any():  # with no optimizer, the global gradient norm is that of every parameter
@@ -37,10 +49,16 @@ class Plan:
     def catch_up(self) -> None:
         """Take in the slots that the roster has gained."""
         if new := self.roster.slots[len(self.selected) :]:
-            selected = [self._settings.selects(slot.name, *slot.aliases) for slot in new]
+            selected = [self.settings.selects(slot.name, *slot.aliases) for slot in new]
             keys = [[slot.vpp_stage for slot in new], self.vocabulary.names.codes(slot.name for slot in new)]
             self.selected = np.append(self.selected, selected)
             self.keys = np.append(self.keys, np.array(keys, np.int32), axis=1)
+
+    def watched_by(self, monitor: str) -> Flags:
+        """The selected slots that a deep monitor is on for."""
+        if monitor not in self.settings.focus:
+            return self.selected
+        return np.logical_and(self.selected, [self.settings.in_focus(monitor, s.name) for s in self.roster.slots])  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
@@ -59,13 +77,14 @@ class _Gradients:
 
 
 class Step:
-    def __init__(
-        self, source: Source, plan: Plan, settings: Settings, row: StepRow, omit: Callable[[str, str], None]
-    ) -> None:
-        self.row = row
-        self.plan = plan
+    def __init__(self, source: Source, plan: Plan, row: StepRow, omit: Callable[[str, str], None]) -> None:
+        self.row, self.plan, settings = row, plan, plan.settings
+        # What the rules' memory of earlier steps rests on.
+        self.basis = settings.include, settings.exclude, {*settings.monitors} & {*DEFAULT_MONITORS}
+        self.passes: tuple[Traced, Details, list[tuple[str, str]]] | None = None
+        self._deep = None if {"histogram", "spectral"}.isdisjoint(settings.monitors) else DeepStep(source, plan, omit)
         self._source, self._meter, self._exact, self._omit = source, source.meter, settings.exact, omit
-        on = {kind: source.monitors[kind] for kind in settings.monitors}
+        on = {kind: source.monitors[kind] for kind in settings.monitors if kind in DEFAULT_MONITORS}
         self._param = cast("ParamMonitor | None", on.get("param"))
         self._grad = cast("GradMonitor | None", on.get("grad"))
         self._optimizer = cast("OptimizerMonitor | None", on.get("optimizer"))
@@ -95,6 +114,8 @@ class Step:
 
         `late` says that the update is over. Gradients that have been cleared since then replace nothing.
         """
+        if self._deep is not None:
+            self._deep.gradients(within, late)
         if self._grad is None:
             return
         found = self._grad.gradients(self._source, self.plan.roster)
@@ -144,9 +165,13 @@ class Step:
         signalled = np.flatnonzero(self._numel >= 0)
         signal_keys = self.plan.keys.take(signalled, axis=1)
         signals = _shorten(self._signals.take(signalled, axis=1))
-        return StepBatch(
-            self.row, tensors, keys, stats, signal_keys, signals, self._meter.sampled(self._numel[signalled])
-        )
+        sampled = self._meter.sampled(self._numel[signalled])
+        traced, details, omitted = self.passes or (NOTHING_TRACED, {}, [])
+        for name, reason in omitted:
+            self._omit(name, reason)
+        if self._deep is not None:
+            details = {**details, **self._deep.end(self.row.skipped)}
+        return StepBatch(self.row, tensors, keys, stats, signal_keys, signals, sampled, traced, details)
 
     def _end_weights(self, before: _Read) -> tuple[str, Int64s, Int64s]:
         after = self._read_parameters(schema.PARAM_POST)

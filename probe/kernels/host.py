@@ -1,16 +1,35 @@
 """The `Meter` for tensors in host memory: it cuts work into pieces and shares them among threads."""
 
 import itertools
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trainprobe.kernels import signals, stats
-from trainprobe.kernels.table import ADDRESS, ITEM_SIZE, KIND, LAYOUT, NUMEL, SAMPLED, SPARSE, HostTable, Int64s
+from trainprobe.core import schema
+from trainprobe.kernels import histogram, signals, spectral, stats
+from trainprobe.kernels.table import (
+    ADDRESS,
+    C32,
+    C128,
+    DENSE,
+    F32,
+    ITEM_SIZE,
+    KIND,
+    LAYOUT,
+    NUMEL,
+    SAMPLED,
+    SPARSE,
+    HostTable,
+    HostTensor,
+    Int64s,
+)
 
 Floats = NDArray[np.float64]
 
@@ -32,13 +51,20 @@ class HostMeter:
         self._threads = threads
         self._pool: ThreadPoolExecutor | None = None
 
-    def prepare(self) -> None:
+    def prepare(self, monitors: Collection[str] = ()) -> None:
         """Compile the kernels or load them from the cache now, so that no training step has to."""
         nothing = HostTable.of([])
         self.stats(nothing)
         self.update(self.keep(nothing), nothing)
         self.agreement(nothing, nothing)
         self.adam(nothing, nothing, nothing, np.empty((3, 0)))
+        if "activation" in monitors or "local_grad" in monitors:
+            self.stats_of_one(0, 0, F32)
+        if "histogram" in monitors:
+            self.histograms(nothing)
+            self.adam_histograms(nothing, nothing, np.empty((3, 0)))
+        if "spectral" in monitors:
+            _gram_product(HostTable.of([HostTensor(None, 0, 0, F32)]), 0, 1.0, np.zeros(1))
 
     def close(self) -> None:
         if self._pool is not None:
@@ -66,6 +92,14 @@ class HostMeter:
             scan(0, count)
         out = np.empty((9, len(table)), np.int64)
         stats.finish(table.columns, pieces, partials, out)
+        return out
+
+    def stats_of_one(self, address: int, numel: int, kind: int) -> Int64s:
+        """Of a contiguous tensor."""
+        if numel > _BYTES_PER_THREAD // 2 and self._threads() > 1:
+            return self.stats(HostTable(np.array([[address], [numel], [kind], [DENSE]], np.int64)))[:, 0]
+        out = np.empty(9, np.int64)
+        stats.measure_one(address, numel, kind, out)
         return out
 
     def _share(self, work: Callable[[int, int], None], cuts: list[int]) -> None:
@@ -110,6 +144,50 @@ class HostMeter:
         tables = tuple((table.columns, table.layouts) for table in (gradients, firsts, seconds))
         signals.adam(tables, gradients.divisor, np.ascontiguousarray(constants), self._exact, out)
         return out
+
+    def histograms(self, table: HostTable) -> list[tuple[Any, ...]]:
+        out = np.empty((len(table), histogram.WORDS), np.int64)
+        histogram.count(table.columns, table.layouts, table.divisor, out)
+        return list(_trimmed(out))
+
+    def adam_histograms(self, firsts: HostTable, seconds: HostTable, constants: Floats) -> list[tuple[Any, ...]]:
+        out = np.empty((len(firsts), histogram.WORDS), np.int64)
+        constants = np.ascontiguousarray(constants)
+        histogram.count_adam(firsts.columns, firsts.layouts, seconds.columns, seconds.layouts, constants, out)
+        return list(_trimmed(out))
+
+    def spectra(self, table: HostTable, widths: Sequence[int]) -> list[tuple[float | None, float | None]]:
+        known = self.stats(table)
+        real = (table.columns[KIND] < C32) | (table.columns[KIND] > C128)
+        norms = np.where(real & (known[schema.NANS] + known[schema.INFS] == 0), known[schema.NORM].view(float), np.nan)
+        result: list[tuple[float | None, float | None]] = []
+        for index, (norm, width) in enumerate(zip(norms.tolist(), widths, strict=True)):
+            if 1e-140 < norm < 1e140:
+                share = spectral.top_eigenvalue(partial(_gram_product, table, index, 1 / norm), width)
+                result.append((math.sqrt(share) * norm, max(1 / share, 1.0)))
+            else:
+                result.append((0.0 if norm == 0 else None, None))
+        return result
+
+
+def _gram_product(table: HostTable, index: int, scale: float, vector: Floats) -> Floats:
+    out = np.zeros(len(vector))
+    spectral.gram_product(table.columns, table.layouts, index, scale, vector, np.empty(len(vector)), out)
+    return out
+
+
+def _trimmed(counts: Int64s) -> Iterator[tuple[Any, ...]]:
+    """Each tensor's columns of `histograms`, from `numel` on, without the empty bins at both ends."""
+    bins = counts[:, : histogram.ZEROS].reshape(-1, 2, histogram.BINS)
+    used = bins.any(axis=1)
+    starts = used.argmax(axis=1)
+    stops = np.where(used.any(axis=1), histogram.BINS - used[:, ::-1].argmax(axis=1), 0)
+    totals = counts[:, : histogram.FIRST_LIMIT].sum(axis=1).tolist()
+    for own, start, stop, numel, rest in zip(
+        bins, starts.tolist(), stops.tolist(), totals, counts[:, histogram.ZEROS :].tolist(), strict=True
+    ):
+        shares = [count / numel if numel else None for count in rest[3:]]
+        yield numel, *rest[:3], start + histogram.LOWEST if stop else 0, *own[:, start:stop].copy(), *shares
 
 
 def _pieces(table: HostTable) -> Int64s:

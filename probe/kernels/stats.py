@@ -21,6 +21,7 @@ from trainprobe.kernels.jit import entry, f64, helper, i64, reduction
 _MIN, _MAX, _SUM, _SUM_LARGE, _SQUARES_SMALL, _SQUARES, _SQUARES_LARGE = range(7)
 _NANS, _INFS, _ZEROS, _CHECKSUM = range(7, 11)
 PARTIAL_WORDS = 11
+_PARTIAL_BYTES = 8 * (PARTIAL_WORDS + 1)
 _FAR = 2.0**600
 
 # The rows of a list of pieces.
@@ -205,38 +206,43 @@ def _add_block(address: int, kind: int, count: int, scale: float, partial: int) 
     return weighed, scale
 
 
+@helper
+def _scan_piece(tensor: tuple[int, int, int, int], divisor: float, start: int, stop: int, partial: int) -> None:
+    address, _, kind, layout = tensor
+    staging = simd.scratch(BLOCK_BYTES)
+    floats, counts = simd.pointer(partial, np.float64), simd.pointer(partial, np.int64)
+    for word in range(PARTIAL_WORDS):
+        counts[word] = 0
+    floats[_MIN], floats[_MAX] = math.inf, -math.inf
+    size, scale = t.ITEM_SIZE[kind], _FIRST_SCALE
+    per_block = BLOCK_BYTES // size
+    while start < stop:
+        absent = elements.next_stored(layout, start, stop) - start
+        if absent >= per_block:
+            count = absent - absent % per_block
+            floats[_MIN], floats[_MAX] = min(floats[_MIN], 0.0), max(floats[_MAX], 0.0)
+            counts[_ZEROS] += count
+        else:
+            count = min(per_block, stop - start)
+            block = address + start * size
+            if layout:
+                elements.gather(address, size, layout, start, count, staging)
+                block = staging
+            if divisor != 1 and (kind == t.F32 or kind == t.F64):
+                elements.divide(block, kind, count, divisor, staging)
+                block = staging
+            weighed, scale = _add_block(block, kind, count, scale, partial)
+            counts[_CHECKSUM] += weighed * checksum.block_weight(start // per_block)
+        start += count
+
+
 @entry
 def scan(columns: Any, layouts: Any, divisor: float, pieces: Any, first: int, last: int, partials: Any) -> None:
     """Fill `partials[first:last]` from those pieces. A piece starts at a block's boundary."""
-    staging = simd.scratch(BLOCK_BYTES)
     for piece in range(first, last):
-        address, _, kind, layout = elements.locate(columns, layouts, pieces[TENSOR, piece])
+        tensor = elements.locate(columns, layouts, pieces[TENSOR, piece])
         partial = i64(partials.ctypes.data) + piece * partials.strides[0]
-        floats, counts = simd.pointer(partial, np.float64), simd.pointer(partial, np.int64)
-        for word in range(PARTIAL_WORDS):
-            counts[word] = 0
-        floats[_MIN], floats[_MAX] = math.inf, -math.inf
-        size, scale = t.ITEM_SIZE[kind], _FIRST_SCALE
-        per_block = BLOCK_BYTES // size
-        start, stop = pieces[START, piece], pieces[STOP, piece]
-        while start < stop:
-            absent = elements.next_stored(layout, start, stop) - start
-            if absent >= per_block:
-                count = absent - absent % per_block
-                floats[_MIN], floats[_MAX] = min(floats[_MIN], 0.0), max(floats[_MAX], 0.0)
-                counts[_ZEROS] += count
-            else:
-                count = min(per_block, stop - start)
-                block = address + start * size
-                if layout:
-                    elements.gather(address, size, layout, start, count, staging)
-                    block = staging
-                if divisor != 1 and (kind == t.F32 or kind == t.F64):
-                    elements.divide(block, kind, count, divisor, staging)
-                    block = staging
-                weighed, scale = _add_block(block, kind, count, scale, partial)
-                counts[_CHECKSUM] += weighed * checksum.block_weight(start // per_block)
-            start += count
+        _scan_piece(tensor, divisor, pieces[START, piece], pieces[STOP, piece], partial)
 
 
 @helper
@@ -245,6 +251,29 @@ def _shorten(value: float) -> float:
     if not 1e-300 < abs(value) < 1e300:
         return value
     return float(simd.bitcast((simd.bitcast(value, np.int64) + (1 << 28)) & -(1 << 29), np.float64))
+
+
+@helper
+def _conclude(numel: int, partial: int, out: Any) -> None:
+    floats, counts = simd.pointer(partial, np.float64), simd.pointer(partial, np.int64)
+    finite = numel - counts[_NANS] - counts[_INFS]
+    low = high = mean = norm = math.nan
+    if finite:
+        low, high = floats[_MIN], floats[_MAX]
+        mean = floats[_SUM] / finite + floats[_SUM_LARGE] / finite * _FAR
+        if floats[_SQUARES_LARGE]:
+            norm = math.sqrt(floats[_SQUARES_LARGE] + floats[_SQUARES] / _FAR / _FAR) * _FAR
+        elif floats[_SQUARES]:
+            norm = math.sqrt(floats[_SQUARES] + floats[_SQUARES_SMALL] / _FAR / _FAR)
+        else:
+            norm = math.sqrt(floats[_SQUARES_SMALL]) / _FAR
+        mean, norm = min(max(_shorten(mean), low), high), _shorten(norm)
+    out[0] = numel
+    for row, value in enumerate((low, high, mean, norm)):
+        out[1 + row] = simd.bitcast(value, np.int64)
+    for row in range(4):
+        out[5 + row] = counts[_NANS + row]
+    out[8] += numel * checksum.PER_ELEMENT
 
 
 @entry
@@ -263,22 +292,12 @@ def finish(columns: Any, pieces: Any, partials: Any, out: Any) -> None:
             for word in range(_NANS, PARTIAL_WORDS):
                 counts[word] += partials[piece, word]
             piece += 1
-        numel = columns[t.NUMEL, tensor]
-        finite = numel - counts[_NANS] - counts[_INFS]
-        low = high = mean = norm = math.nan
-        if finite:
-            low, high = floats[_MIN], floats[_MAX]
-            mean = floats[_SUM] / finite + floats[_SUM_LARGE] / finite * _FAR
-            if floats[_SQUARES_LARGE]:
-                norm = math.sqrt(floats[_SQUARES_LARGE] + floats[_SQUARES] / _FAR / _FAR) * _FAR
-            elif floats[_SQUARES]:
-                norm = math.sqrt(floats[_SQUARES] + floats[_SQUARES_SMALL] / _FAR / _FAR)
-            else:
-                norm = math.sqrt(floats[_SQUARES_SMALL]) / _FAR
-            mean, norm = min(max(_shorten(mean), low), high), _shorten(norm)
-        out[0, tensor] = numel
-        for row, value in enumerate((low, high, mean, norm)):
-            out[1 + row, tensor] = simd.bitcast(value, np.int64)
-        for row in range(4):
-            out[5 + row, tensor] = counts[_NANS + row]
-        out[8, tensor] += numel * checksum.PER_ELEMENT
+        _conclude(columns[t.NUMEL, tensor], partial, out[:, tensor])
+
+
+@entry
+def measure_one(address: int, numel: int, kind: int, out: Any) -> None:
+    """All of `scan` and `finish` for one contiguous tensor, in a call that costs a microsecond."""
+    partial = simd.scratch(_PARTIAL_BYTES)
+    _scan_piece((address, numel, kind, i64(0)), f64(1), i64(0), numel, partial)
+    _conclude(numel, partial, out)

@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from trainprobe.core.errors import SettingsError, nearest
-from trainprobe.rules import gradients, memory, numerics, spikes, state, updates, wiring
+from trainprobe.rules import activations, gradients, memory, numerics, spikes, state, updates, wiring
 from trainprobe.rules.rule import Rule
 from trainprobe.rules.view import RecordedStep
 
@@ -29,6 +29,9 @@ _ORDER: tuple[type[Rule], ...] = (
     updates.NotUpdating,
     state.StateInconsistent,
     updates.UpdateTooLarge,
+    activations.AttentionLogitGrowth,
+    activations.ActivationGrowth,
+    activations.DeadUnits,
     gradients.NoGradient,
     gradients.GradVanishing,
     gradients.GradBelowEps,

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,9 +11,10 @@ import numpy as np
 from trainprobe.core.batch import Finding, StepBatch, Vocabulary
 from trainprobe.core.errors import describe
 from trainprobe.core.logbook import number_or_none
+from trainprobe.core.settings import DEFAULT_MONITORS
 from trainprobe.core.text import storable
 from trainprobe.rules.catalogue import RULES, RuleSet
-from trainprobe.rules.evidence import EVIDENCE
+from trainprobe.rules.evidence import EVIDENCE, MONITORS
 from trainprobe.rules.rule import Rule
 from trainprobe.rules.view import RecordedStep, StepView, Tensors
 
@@ -27,16 +28,21 @@ class _Stream:
         self.rules = [RULES[key](**thresholds) for key, thresholds in engine.rules.thresholds.items()]
         for rule in self.rules:
             rule.accumulation_steps = engine.accumulation_steps
+        self.awake = self.rules[:]
+        self.monitors: Sequence[str] | None = ()
         self.own = dict(engine.rules.own)
         self.tensors = Tensors(engine.vocabulary)
         self.unsettled: StepView | None = None
         self.last_update: StepView | None = None
-        self.steps = 0
+        self.steps = self.steps_at_change = 0
         self.explained_until: dict[str, float] = {}
         self.informed: set[str] = set()
         self.steps_at_others_nan: int | None = None
         self.nan_at: int | None = None
         self.unmet = set(EVIDENCE) - ({"accumulation"} if engine.accumulation_steps else set())
+
+    def retire(self, rule: Rule) -> None:
+        self.rules, self.awake = ([other for other in some if other is not rule] for some in (self.rules, self.awake))
 
 
 class Engine:
@@ -64,6 +70,17 @@ class Engine:
                 batch.row.optimizer, _Stream(self)
             )
             findings = self._settle(stream)
+            if batch.row.unfinished:
+                stream.awake = [rule for rule in stream.awake if rule.id == "nonfinite"]
+                return findings + self._ask(stream, StepView(batch, stream.tensors, None), logged=False)
+            if batch.row.reconfigured:
+                stream.tensors, stream.last_update = Tensors(self.vocabulary), None
+                for rule in stream.rules:
+                    rule.forget_tensors()
+            if batch.row.monitors != stream.monitors:
+                stream.monitors, on = batch.row.monitors, set(batch.row.monitors or DEFAULT_MONITORS)
+                stream.awake = [r for r in stream.rules if all(MONITORS.get(need, on) <= on for need in r.needs)]
+                stream.steps_at_change = stream.steps
             previous = stream.last_update
             if batch.tensors:
                 stream.tensors = Tensors(self.vocabulary, [*stream.tensors.rows, *batch.tensors])
@@ -99,7 +116,7 @@ class Engine:
         view, stream.unsettled = stream.unsettled, None
         if view is None:
             return []
-        if stream.steps < 100 or not stream.steps % 100:
+        if stream.steps - stream.steps_at_change < 100 or not stream.steps % 100:
             stream.unmet -= {need for need in stream.unmet if EVIDENCE[need][0](view)}
         elif view.row.loss is not None:
             stream.unmet.discard("loss")
@@ -118,13 +135,13 @@ class Engine:
 
     def _ask(self, stream: _Stream, view: StepView, logged: bool) -> list[Finding]:
         findings = []
-        for rule in stream.rules[:]:
+        for rule in stream.awake[:]:
             if stream.nan_at is not None or (view.row.skipped and not rule.sees_skipped):
                 continue
             try:
                 finding = rule.check_logged(view) if logged else rule.check(view)
             except Exception as error:  # noqa: BLE001 - reported; the other rules go on
-                stream.rules.remove(rule)
+                stream.retire(rule)
                 self._break(rule.id, error)
                 continue
             if finding is not None and self._is_news(stream, rule, finding):
@@ -150,7 +167,7 @@ class Engine:
                 until = finding.step + rule.explains_for
                 stream.explained_until[effect] = max(stream.explained_until.get(effect, until), until)
         if not rule.repeats and (not explained or stream.explained_until[rule.id] == math.inf):
-            stream.rules.remove(rule)
+            stream.retire(rule)
         return not explained and not told
 
     def _break(self, rule: str, error: Exception) -> None:

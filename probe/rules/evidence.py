@@ -27,5 +27,18 @@ EVIDENCE: dict[str, tuple[Callable[[StepView], object], str]] = {
     ),
     "consecutive": (lambda step: step.follows_previous, "no two steps in a row were recorded"),
     "model": (lambda step: not step.tensors.unnamed.all(), "no model was given"),
+    "activation": (lambda step: len(step.batch.traced) and step.is_on("activation"), "the activation monitor is off"),
+    "units": (lambda step: "units" in step.batch.details, "the activation monitor is off, or saw no rectifier"),
+    "attention": (lambda step: "attention" in step.batch.details, "the attention monitor is off, or saw no attention"),
     "accumulation": (lambda step: False, "accumulation_steps was not given"),
+}
+# The needs that only monitors can meet. A rule is not asked while one of its monitors is off.
+MONITORS = {
+    "param": {"param"},
+    "grad": {"grad"},
+    "state": {"optimizer"},
+    "adam": {"grad", "optimizer"},
+    "activation": {"activation"},
+    "units": {"activation"},
+    "attention": {"attention"},
 }

@@ -3,11 +3,13 @@
 import math
 from collections import deque
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from trainprobe.core import schema
 from trainprobe.core.batch import Finding
+from trainprobe.rules.origin import Origin, Tracker
 from trainprobe.rules.rule import SYMPTOMS, Rule
 from trainprobe.rules.view import StepView
 
@@ -30,7 +32,25 @@ class Nonfinite(Rule):
     advice = "The gradient was finite, so the state overflowed or was damaged: clip gradients, and keep state in fp32."
     sees_skipped = True
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._tracker = Tracker()
+
     def check(self, step: StepView) -> Finding | None:
+        found = self._among_parameters(step)
+        if step.row.skipped or (found is not None and found.scope != schema.GRAD):
+            return found
+        if found is None and not self._tracker.shows_harm(step):
+            return None
+        return self._placed(step, self._tracker.origin(step)) or found
+
+    def _placed(self, step: StepView, origin: Origin | None) -> Finding | None:
+        if origin is None:
+            return None
+        found = self.finding(step, origin.message, None, origin.scope, None, **origin.figures)
+        return replace(found, vpp_stage=origin.vpp_stage, name=origin.name, advice=origin.advice)
+
+    def _among_parameters(self, step: StepView) -> Finding | None:
         stats, (stages, names, scopes) = step.batch.stats, step.batch.stat_keys
         bad = np.flatnonzero(stats[schema.NANS] + stats[schema.INFS])
         if not len(bad):
@@ -57,9 +77,13 @@ class Nonfinite(Rule):
 
     def check_logged(self, step: StepView) -> Finding | None:
         loss = step.row.loss
-        if loss is None or math.isfinite(loss) or step.row.skipped:
+        if step.row.skipped:
             return None
-        return replace(self.finding(step, f"the loss is {loss}", None, "loss", loss=loss), advice=_ADVICE["loss"])
+        if loss is None or math.isfinite(loss):
+            self._tracker.was_sound(step)
+            return None
+        found = replace(self.finding(step, f"the loss is {loss}", None, "loss", loss=loss), advice=_ADVICE["loss"])
+        return self._placed(step, self._tracker.origin(step, forward_only=True)) or found
 
 
 @dataclass
@@ -76,6 +100,7 @@ class LossScaleCollapse(Rule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._tracker = Tracker()
         self._recent: deque[bool] = deque(maxlen=self.window)
         self._scales: deque[float | None] = deque(maxlen=self.skips)
 
@@ -86,6 +111,7 @@ class LossScaleCollapse(Rule):
         if self._recent or not row.skipped:  # until its first success, a scaler is still looking for its scale
             self._recent.append(row.skipped)
         if not row.skipped:
+            self._tracker.was_sound(step)
             return None
         spent = row.loss_scale is not None and row.loss_scale < 1 and run >= 3
         stuck = run >= self.skips and (bool(self._recent) or self._scales[0] == row.loss_scale)
@@ -99,7 +125,11 @@ class LossScaleCollapse(Rule):
             f", and its scale is {row.loss_scale:g}" if row.loss_scale else ""
         )
         place = int(bad[-1]) if len(bad) else None
-        return self.finding(step, message, place, schema.GRAD, skipped_in_a_row=run, loss_scale=row.loss_scale)
+        found = self.finding(step, message, place, schema.GRAD, skipped_in_a_row=run, loss_scale=row.loss_scale)
+        if (origin := self._tracker.origin(step)) is None:
+            return found
+        where: Any = {"vpp_stage": origin.vpp_stage, "name": origin.name, "scope": origin.scope}
+        return replace(found, message=f"{message}; {origin.message}", **where)
 
 
 @dataclass

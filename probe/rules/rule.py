@@ -45,6 +45,10 @@ class Rule:
         """Asked once nothing more can be logged to the step: when the next has ended, or the run."""
         return None
 
+    def forget_tensors(self) -> None:
+        """Other tensors are recorded from here on."""
+        self._arrays.clear()
+
     def memory(self, step: StepView, key: str, first: Any) -> NDArray[Any]:
         """An array that lasts from step to step, with a place for each tensor."""
         known = self._arrays.get(key)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from trainprobe.core import schema
 from trainprobe.core.arrow import Encoder
 from trainprobe.core.batch import Floats, Int32s, Int64s, StepBatch, TensorRow, Vocabulary
+from trainprobe.core.settings import DEFAULT_MONITORS
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -154,6 +155,9 @@ class StepView:
     @cached_property
     def lr(self) -> Floats:
         return self.by_group(self.row.group_lrs)
+
+    def is_on(self, monitor: str) -> bool:
+        return monitor in (self.row.monitors or DEFAULT_MONITORS)
 
     @property
     def follows_previous(self) -> bool:

@@ -110,3 +110,44 @@ def signals(before, after, gradient, momentum, m, v, step, betas, eps):
 
 def assert_signals(row, expected, rel=1e-5):
     assert {key: row[key] for key in expected} == pytest.approx(expected, rel=rel, abs=0, nan_ok=True)
+
+
+def assert_near(row, expected, where=""):
+    """For an oracle whose own hooks change the last bits of a gradient."""
+    assert (row["numel"], row["nans"], row["infs"]) == (expected["numel"], expected["nans"], expected["infs"]), where
+    for key in ("min", "max", "mean", "norm"):
+        assert row[key] == pytest.approx(expected[key], rel=1e-4, abs=1e-4 * expected["rms"]), (key, where)
+
+
+def assert_histogram(row, values):
+    import torch
+
+    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
+    counts = values.size, (values == 0).sum(), np.isnan(values).sum(), np.isinf(values).sum()
+    assert (row["numel"], row["zeros"], row["nans"], row["infs"]) == counts
+    for key, sign in (("positive", 1), ("negative", -1)):
+        exponents = np.frexp(values[np.isfinite(values) & (sign * values > 0)])[1] - 1
+        expected = dict(zip(*np.unique(exponents.clip(-150, 128), return_counts=True), strict=True))
+        assert {row["first_exponent"] + i: count for i, count in enumerate(row[key]) if count} == expected
+    for key, dtype in (("fp16", torch.float16), ("e4m3", torch.float8_e4m3fn), ("e5m2", torch.float8_e5m2)):
+        info = torch.finfo(dtype)
+        least, last_step = info.smallest_normal * info.eps, 2.0 ** math.floor(math.log2(info.max)) * info.eps
+        with np.errstate(over="ignore"):  # np.round takes a tie to the even neighbour, as a cast does
+            under, over = np.round(sizes / least) == 0, np.round(sizes / last_step) > info.max / last_step
+        shares = [flags.sum() / values.size if values.size else None for flags in (under, over)]
+        assert [row[f"{key}_underflow"], row[f"{key}_overflow"]] == shares
+
+
+def attention(logits):
+    """The largest logit and the mean entropy, over the queries that see some key."""
+    rows = np.asarray(logits, np.float64).reshape(-1, logits.shape[-1])
+    rows = rows[rows.max(axis=1) > -1e30]
+    weights = np.exp(rows - rows.max(axis=1, keepdims=True))
+    weights /= weights.sum(axis=1, keepdims=True)
+    entropy = -(weights * np.log(np.where(weights > 0, weights, 1))).sum(axis=1).mean()
+    return {"queries": len(rows), "keys": logits.shape[-1], "max_logit": rows.max(), "entropy": entropy}
+
+
+def assert_attention(row, logits):
+    expected = attention(logits)
+    assert {key: row[key] for key in expected} == pytest.approx(expected, rel=1e-4)

@@ -1,0 +1,142 @@
+"""The gradients at a module's edges, from hooks on autograd nodes that are already there.
+
+A framework's own backward hook on a module adds nodes, which changes the order of sums and so the gradients' last
+bits. Here `grad_output` is what arrives at the node that made an output. `grad_input` is what the module's own
+nodes pass on to an input, without the shares of the input's other users.
+"""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+from trainprobe.adapters.autograd import LEAF, Autograd, Base, Edge
+from trainprobe.core import schema
+from trainprobe.core.trace import Call, Trace
+
+Listener = tuple[Call, str, str]  # with a scope and an item
+Input = tuple[str, Edge, Base | None]
+Record = Callable[[list[Listener], Any], None]
+
+
+class _Shares:
+    """The parts of one input's gradient, which are held only until the last has come."""
+
+    __slots__ = ("expected", "left", "listener", "total")
+
+    def __init__(self, listener: Listener) -> None:
+        self.listener = listener
+        self.expected = self.left = 0
+        self.total: Any = None
+
+
+class EdgeGradients:
+    def __init__(self, autograd: Autograd, trace: Trace, record: Record) -> None:
+        self._autograd, self._trace, self._record = autograd, trace, record
+        self._arrives, self._passes_on = autograd.hook(self._on_arrival), autograd.hook(self._on_passing)
+        self._shared: dict[tuple[int, int], list[Listener]] = {}  # a module and its last layer have one output
+        self._unfinished: dict[_Shares, None] = {}
+        self._on_leaves: list[tuple[Any, Any]] = []  # a leaf's node outlasts the pass, so its hook must be removed
+
+    def inputs(self, tensors: list[tuple[str, Any]]) -> list[Input]:
+        """Asked before the call, which may change a tensor in place."""
+        autograd = self._autograd
+        return [(item, edge, autograd.base(t, False)) for item, t in tensors if (edge := autograd.edge(t)) is not None]
+
+    def follow(self, call: Call, inputs: list[Input], outputs: list[tuple[str, Any]], since: int) -> None:
+        """`since` is the least sequence number of the nodes that the call has made."""
+        autograd, key = self._autograd, self._autograd.key
+        made = [(item, t, edge) for item, t in outputs if (edge := autograd.edge(t)) is not None]
+        wanted: dict[tuple[Hashable, int], list[tuple[_Shares, Any]]] = {}
+        returned = {(key(node), number) for _, _, (node, number) in made}
+        for item, (node, number), base in inputs:
+            listener = call, schema.GRAD_INPUT, item
+            if (key(node), number) in returned:  # it is handed back as it came
+                self._listen((node, number), listener)
+                continue
+            shares = _Shares(listener)
+            wanted.setdefault((key(node), number), []).append((shares, None))
+            if base is not None and base.changed():
+                wanted.setdefault((key(base.edge[0]), base.edge[1]), []).append((shares, base.cut))
+        if wanted:
+            self._find_users(wanted, [edge[0] for _, _, edge in made], since)
+        for item, tensor, edge in made:
+            listener = call, schema.GRAD_OUTPUT, item
+            if len(made) == 1 and (fresh := autograd.fresh_base(tensor, since)) is not None:
+                self._listen(fresh, listener)
+            elif (base := autograd.base(tensor, True)) is None:
+                self._listen(edge, listener)
+            else:
+                for (node, number), cut in ((edge, None), (base.edge, base.cut)):
+                    self._hook(node, partial(self._arrives, number, [listener], base.changed, cut))
+
+    def _listen(self, edge: Edge, listener: Listener) -> None:
+        node, number = edge
+        place = node._sequence_nr(), number
+        listeners = None if place[0] == LEAF else self._shared.get(place)
+        if listeners is None:
+            listeners = self._shared[place] = []
+            self._hook(node, partial(self._arrives, number, listeners, None, None))
+        listeners.insert(0, listener)  # the backward pass meets them in reverse
+
+    def _hook(self, node: Any, hook: Callable[..., None]) -> None:
+        handle = node.register_prehook(hook)
+        if node._sequence_nr() == LEAF:
+            self._on_leaves.append((node, handle))
+
+    def _find_users(self, wanted: dict[tuple[Hashable, int], Any], ends: list[Any], since: int) -> None:
+        key = self._autograd.key
+        met = {key(node): node for node in ends}
+        inside = [node for node in met.values() if since <= node._sequence_nr() < LEAF]
+        for node in inside:
+            uses = []
+            for position, (before, number) in enumerate(node.next_functions):
+                if before is None:
+                    continue
+                name = key(before)
+                if (name, number) in wanted:
+                    for shares, cut in wanted[name, number]:
+                        shares.left = shares.expected = shares.expected + 1
+                        uses.append((position, shares, cut))
+                elif name not in met:
+                    met[name] = before
+                    if since <= before._sequence_nr() < LEAF:
+                        inside.append(before)
+            if uses:
+                node.register_hook(partial(self._passes_on, uses))
+
+    def _on_arrival(self, number: int, listeners: list[Listener], changed: Any, cut: Any, gradients: Any) -> None:
+        with self._trace:
+            gradient = gradients[number]
+            if gradient is not None and (changed is None or changed() == (cut is not None)):
+                self._record(listeners, gradient if cut is None else cut(gradient))
+
+    def _on_passing(self, uses: list[tuple[int, _Shares, Any]], gradients: Any, _: Any) -> None:
+        with self._trace:
+            for position, shares, cut in uses:
+                part = gradients[position]
+                if part is not None and cut is not None:
+                    part = cut(part)
+                if part is not None and shares.total is not None:
+                    with self._autograd.quietly():
+                        part = shares.total + part
+                shares.total, shares.left = shares.total if part is None else part, shares.left - 1
+                if shares.left:
+                    self._unfinished[shares] = None
+                else:
+                    self._finish(shares)
+
+    def _finish(self, shares: _Shares) -> None:
+        total, shares.total, shares.left = shares.total, None, shares.expected
+        self._unfinished.pop(shares, None)
+        if total is not None:
+            self._record([shares.listener], total)
+
+    def end_forward(self) -> None:
+        self._shared.clear()
+
+    def end_pass(self) -> None:
+        """Shares that have not come are of outputs that the loss did not use."""
+        for shares in list(self._unfinished):
+            self._finish(shares)
+        while self._on_leaves:
+            self._on_leaves.pop()[1].remove()

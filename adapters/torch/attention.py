@@ -1,0 +1,151 @@
+"""Finding attention in a PyTorch forward pass: `scaled_dot_product_attention`, or a softmax over logits.
+
+A function mode sees those calls however they were imported, and leaves the functions themselves as they are.
+"""
+
+import math
+import types
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._dynamo.eval_frame import skip_code
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from trainprobe.adapters.passes import Frame, Passes
+from trainprobe.kernels.attention import BLOCK_LOGITS, Index, sums
+
+if TYPE_CHECKING:
+    from trainprobe.adapters.torch.passes import TorchAutograd
+
+_FUSED = torch._C._nn.scaled_dot_product_attention
+_SOFTMAXES = (functional.softmax, torch.softmax, torch.Tensor.softmax, torch.special.softmax)
+_MULTI_HEAD = functional.multi_head_attention_forward
+_WATCHED = {_FUSED, _MULTI_HEAD, *_SOFTMAXES}
+_HAVE_FAST_PATHS = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
+
+
+class _Mode(TorchFunctionMode):
+    def __init__(self, watch: "AttentionWatch") -> None:
+        super().__init__()
+        self.watch = watch
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_compiling() and func in _WATCHED:
+            return self.watch.run(func, *args, **kwargs or {})
+        return func(*args, **kwargs or {})
+
+
+skip_code(_Mode.__torch_function__.__code__)
+
+
+class AttentionWatch:
+    def __init__(self, autograd: "TorchAutograd", passes: Passes) -> None:
+        self._autograd, self._passes = autograd, passes
+        self._mode = _Mode(self)
+        self.run = autograd.hook(self._run)
+        # A mode is off inside the function that it is handling, so this one gets a copy that calls us.
+        seen = {"softmax": partial(self._run, functional.softmax), _FUSED.__name__: partial(self._run, _FUSED)}
+        self._multi_head = types.FunctionType(
+            _MULTI_HEAD.__code__, vars(functional) | seen, None, _MULTI_HEAD.__defaults__
+        )
+
+    def enter(self, frame: Frame) -> None:
+        """The mode is on for the outermost call, except where it would turn a fast path off and so change results."""
+        module = frame.place.member.module()
+        fast = isinstance(module, _HAVE_FAST_PATHS) and not module.training
+        fast = fast and not (torch.is_grad_enabled() and all(p.requires_grad for p in module.parameters()))
+        if fast and frame.place.attention:
+            self._passes.trace.omit(
+                frame.place.slot.name, "attention cannot be read: it is frozen, in eval mode, and may run fused"
+            )
+        depth = torch._C._len_torch_function_stack()
+        if fast and depth and torch._C._get_function_stack_at(depth - 1) is self._mode:
+            torch._C._pop_torch_function_stack()
+            frame.undo = partial(torch._C._push_on_torch_function_stack, self._mode)
+        elif not fast and not frame.again and self._passes.depth == 1:
+            torch._C._push_on_torch_function_stack(self._mode)
+            frame.undo = torch._C._pop_torch_function_stack
+
+    def _run(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if func is _MULTI_HEAD:
+            tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+            plain = set(map(type, tensors)) <= {torch.Tensor, torch.nn.Parameter}
+            return (self._multi_head if plain else func)(*args, **kwargs)
+        result = func(*args, **kwargs)  # first, so that a wrong call raises as it would have
+        with self._passes.trace, self._autograd.quietly():
+            (self._fused if func is _FUSED else self._softmax)(*args, **kwargs)
+        return result
+
+    def _softmax(self, input: Any, dim: int | None = None, *_: Any, **__: Any) -> None:
+        if dim in (-1, input.ndim - 1) and (call := self._passes.attending(input.ndim)) is not None:
+            logits = self._autograd.array(input)
+            found = sums(torch, logits.shape, lambda index: _widened(logits[index]), _masked(logits), _most(logits))
+            self._passes.trace.add_attention(call, logits.shape[-1], found)
+
+    def _fused(
+        self,
+        query: Any,
+        key: Any,
+        value: Any,
+        attn_mask: Any = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> None:
+        if (call := self._passes.attending()) is None:
+            return
+        query, key = self._autograd.array(query), self._autograd.array(key)
+        if hasattr(attn_mask, "_materialize"):  # a causal bias, which holds no values
+            attn_mask, is_causal, offset = (
+                None,
+                True,
+                (key.shape[-2] - query.shape[-2]) * (attn_mask.variant.name == "LOWER_RIGHT"),
+            )
+        else:
+            offset = 0
+        queries, keys = query.shape[-2], key.shape[-2]
+        mask = None if attn_mask is None else self._autograd.array(attn_mask)
+        if enable_gqa:
+            heads = key.shape[-3], -1
+            mask = None if mask is None else mask.expand(*query.shape[:-1], keys).unflatten(-3, heads)
+            query, key = query.unflatten(-3, heads), key.unsqueeze(-3)
+        batch = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2], () if mask is None else mask.shape[:-2])
+        query, key = query.expand(*batch, -1, -1), key.expand(*batch, -1, -1)
+        mask = None if mask is None else mask.expand(*batch, queries, keys)
+        factor = query.shape[-1] ** -0.5 if scale is None else scale
+
+        def logits_of(index: Index) -> Any:
+            rows = index[-1]
+            seen = max(min(rows.stop + offset, keys), 1) if is_causal else keys
+            logits = (_widened(query[index]) * factor) @ _widened(key[index[:-1]][..., :seen, :]).mT
+            if mask is not None:
+                part = mask[index][..., :seen]
+                logits = logits.masked_fill_(~part, -math.inf) if part.dtype == torch.bool else logits.add_(part)
+            if is_causal:
+                ahead = torch.ones(logits.shape[-2:], dtype=torch.bool, device=logits.device).triu_(
+                    rows.start + offset + 1
+                )
+                logits.masked_fill_(ahead, -math.inf)
+            return logits
+
+        masked = _masked(query if mask is None or mask.dtype == torch.bool else mask)
+        self._passes.trace.add_attention(
+            call, keys, sums(torch, (*batch, queries, keys), logits_of, masked, _most(query))
+        )
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+def _masked(tensor: torch.Tensor) -> float:
+    """A mask is often the type's lowest value in place of -Inf."""
+    return max(torch.finfo(tensor.dtype).min / 2, -1e30)
+
+
+def _most(tensor: torch.Tensor) -> int:
+    return BLOCK_LOGITS if tensor.is_cpu else 16 * BLOCK_LOGITS  # a device pays for each launch

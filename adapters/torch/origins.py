@@ -1,0 +1,66 @@
+"""Checking each PyTorch operation for the start of a NaN or Inf, from a dispatch mode."""
+
+import math
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from trainprobe.adapters.origins import Counts, Lines, Search, calling_lines, counts_in, flattened
+from trainprobe.adapters.torch.tensors import local_part
+
+_MOST_LINES = 1 << 20
+_UNINITIALISED = ("empty", "new_empty", "resize", "set_", "_local_scalar_dense", "lift_fresh")
+_OVERWRITING = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_", "exponential_"}
+
+
+def _count(value: Any) -> Counts:
+    if not isinstance(value, torch.Tensor):
+        return 0, 0
+    tensor = local_part(value)
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta or tensor.is_nested:
+        return 0, 0
+    if not (tensor.is_floating_point() or tensor.is_complex()) or (
+        tensor.layout != torch.strided and not tensor.is_sparse
+    ):
+        return 0, 0
+    tensor = tensor._values() if tensor.is_sparse else tensor.detach()
+    tensor = tensor.float() if tensor.itemsize == 1 else tensor
+    return (0, 0) if tensor.sum().isfinite() else (int(tensor.isnan().sum()), int(tensor.isinf().sum()))
+
+
+class _Mode(TorchDispatchMode):
+    def __init__(self, search: Search) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._search = search
+        self._lines: dict[int, Lines] = {}  # by the sequence number of the node that each made
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        node, number = torch._C._current_autograd_node(), torch._C._autograd._get_sequence_nr() - 1
+        if number not in self._lines:
+            self._lines[number] = calling_lines() if node is None else self._lines.get(node._sequence_nr(), ())
+            self._lines.pop(number - _MOST_LINES, None)
+        if (
+            func.is_view or name.startswith(_UNINITIALISED) or "c10d" in func.namespace
+        ):  # a collective may be unfinished
+            return func(*args, **kwargs)
+        inputs = [*args[name in _OVERWRITING :], *(value for key, value in kwargs.items() if key != "out")]
+        given = counts_in(inputs, _count) if func._schema.is_mutable else None
+        result = func(*args, **kwargs)
+        made = counts_in([args[0] if result is None and func._schema.is_mutable else result], _count)
+        if not any(made):
+            self._search.saw_operations = True
+            return result
+        literal = any(isinstance(value, float) and not math.isfinite(value) for value in flattened(inputs))
+        given = given or counts_in(inputs, _count)
+        if node is None or (torch.is_grad_enabled() and node.name().startswith("CheckpointFunction")):
+            self._search.judge(f"aten.{name}", "forward", calling_lines, given, made, literal)
+        else:
+            lines = self._lines.get(node._sequence_nr(), ())
+            self._search.judge(f"{node.name()} (aten.{name})", "backward", lambda: lines, given, made, literal)
+        return result
+
+
+def watching(search: Search) -> Any:
+    return _Mode(search)

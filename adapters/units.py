@@ -1,0 +1,56 @@
+"""Which units of a rectifier's output fire. A share of zeros cannot tell dead units from sparse ones."""
+
+import re
+from functools import cache
+from typing import Any
+
+from trainprobe.adapters.autograd import Autograd
+from trainprobe.core.trace import Call, Trace
+
+_FAINT = 1e-3  # a smooth rectifier's output never quite reaches 0
+
+
+@cache
+def _floor(kind: str) -> float | None:
+    """The size above which a unit counts as firing, for a module or node of this name. None if it is no rectifier."""
+    found = re.fullmatch(
+        r"(?:inplace|new|fast|quick)?(relu6?|gelu|silu|swish|mish)(?:ext|activation|backward\d|tanh)?", kind, re.I
+    )
+    return None if found is None else 0.0 if found[1].lower().startswith("relu") else _FAINT
+
+
+@cache
+def _axis(kind: str) -> int | None:
+    if re.search(r"Conv\w*\dd|BatchNorm|GroupNorm|InstanceNorm", kind):
+        return 1
+    return -1 if re.search("Linear|Dense|Conv1D", kind) else None
+
+
+class UnitWatch:
+    def __init__(self, autograd: Autograd, trace: Trace) -> None:
+        self._autograd, self._trace = autograd, trace
+        self._axis: int | None = None  # where the latest layer has its units
+        self._latest = -1  # the node whose result was looked at last
+
+    def after(self, kind: str) -> None:
+        """A module of this class has run."""
+        self._axis = _axis(kind) or self._axis
+
+    def look(self, call: Call, scope: str, item: str, tensor: Any, maker: str) -> None:
+        """`maker` is the class of the module that has returned the tensor, if one has."""
+        autograd = self._autograd
+        node = autograd.node(tensor)
+        floor = _floor(maker)
+        if floor is None and node is not None and (floor := _floor(node.name())) is not None:
+            floor = floor if node._sequence_nr() != self._latest else None
+        if floor is None or len(tensor.shape) < 2 or 0 in tensor.shape:
+            return
+        self._latest = -1 if node is None else node._sequence_nr()
+        with autograd.quietly():
+            values, xp = autograd.array(tensor), autograd.xp
+            axis = (self._axis or (1 if values.ndim > 3 else -1)) % values.ndim
+            others = tuple(dimension for dimension in range(values.ndim) if dimension != axis)
+            silent = xp.amax(values, others) <= floor
+            if floor:
+                silent = silent & (xp.amin(values, others) >= -floor)
+            self._trace.add_peaks(call, scope, item, ~silent)

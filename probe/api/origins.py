@@ -1,0 +1,26 @@
+"""`trace_nonfinite`."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Iterator
+
+from trainprobe.adapters.origins import Origin, Search
+from trainprobe.core.errors import SettingsError
+
+
+@contextlib.contextmanager
+def trace_nonfinite(raises: bool = False) -> Iterator[list[Origin]]:
+    """Check each operation in the block, forward and backward, for the start of a NaN or Inf.
+
+    Each origin is printed and added to the list that this yields. With `raises`, the first raises FloatingPointError.
+    """
+    loaded = [name for name in ("torch", "mindspore") if name in sys.modules]
+    if not loaded:
+        raise SettingsError("trace_nonfinite: import torch or mindspore first")
+    search = Search(raises)
+    with contextlib.ExitStack() as modes:
+        for name in loaded:
+            modes.enter_context(importlib.import_module(f"trainprobe.adapters.{name}.origins").watching(search))
+        yield search.origins
+    search.finish()
