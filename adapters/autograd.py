@@ -20,6 +20,7 @@ class Base:
     edge: Edge
     changed: Callable[[], bool]
     cut: Callable[[Any], Any]  # the view's part of a gradient of the base
+    alone: Callable[[Any], Any]  # that gradient, with zeros outside the view's part
 
 
 class Autograd(ABC):

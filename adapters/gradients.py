@@ -47,27 +47,39 @@ class EdgeGradients:
         autograd, key = self._autograd, self._autograd.key
         made = [(item, t, edge) for item, t in outputs if (edge := autograd.edge(t)) is not None]
         wanted: dict[tuple[Hashable, int], list[tuple[_Shares, Any]]] = {}
-        returned = {(key(node), number) for _, _, (node, number) in made}
+        returned = {(key(node), number): tensor for _, tensor, (node, number) in made}
         for item, (node, number), base in inputs:
             listener = call, schema.GRAD_INPUT, item
             if (key(node), number) in returned:  # it is handed back as it came
-                self._listen((node, number), listener)
+                self._listen_to(returned[key(node), number], (node, number), listener)
                 continue
             shares = _Shares(listener)
             wanted.setdefault((key(node), number), []).append((shares, None))
             if base is not None and base.changed():
                 wanted.setdefault((key(base.edge[0]), base.edge[1]), []).append((shares, base.cut))
+            elif len(made) == 1 and (view := autograd.base(made[0][1], True)) is not None:
+                self._listen_past(view, (node, number) if base is None else base.edge, base and base.cut, listener)
         if wanted:
             self._find_users(wanted, [edge[0] for _, _, edge in made], since)
         for item, tensor, edge in made:
             listener = call, schema.GRAD_OUTPUT, item
             if len(made) == 1 and (fresh := autograd.fresh_base(tensor, since)) is not None:
                 self._listen(fresh, listener)
-            elif (base := autograd.base(tensor, True)) is None:
-                self._listen(edge, listener)
             else:
-                for (node, number), cut in ((edge, None), (base.edge, base.cut)):
-                    self._hook(node, partial(self._arrives, number, [listener], base.changed, cut))
+                self._listen_to(tensor, edge, listener)
+
+    def _listen_to(self, tensor: Any, edge: Edge, listener: Listener) -> None:
+        if (base := self._autograd.base(tensor, True)) is None:
+            self._listen(edge, listener)
+        else:
+            for (node, number), cut in ((edge, None), (base.edge, base.cut)):
+                self._hook(node, partial(self._arrives, number, [listener], base.changed, cut))
+
+    def _listen_past(self, view: Base, origin: Edge, cut: Any, listener: Listener) -> None:
+        """For an output that is a view of an input. Once it is changed in place, the call's own nodes never run."""
+        if view.edge[0] is origin[0] and view.edge[1] == origin[1]:
+            part = view.alone if cut is None else lambda gradient: cut(view.alone(gradient))
+            self._hook(origin[0], partial(self._arrives, origin[1], [listener], view.changed, part))
 
     def _listen(self, edge: Edge, listener: Listener) -> None:
         node, number = edge

@@ -161,7 +161,13 @@ class TorchAutograd(Autograd):
                     gradient = gradient.new_empty_strided(*whole).copy_(gradient)
                 return gradient.as_strided(*part)
 
-        return Base((base.grad_fn, base.output_nr), lambda: tensor._version != version, cut)
+        def alone(gradient: torch.Tensor) -> torch.Tensor:
+            with self.quietly():
+                result = gradient.new_empty_strided(*whole).zero_()
+                result.as_strided(*part).copy_(cut(gradient))
+                return result
+
+        return Base((base.grad_fn, base.output_nr), lambda: tensor._version != version, cut, alone)
 
     def fresh_base(self, tensor: Any, since: int) -> Edge | None:
         base = tensor._base

@@ -10,7 +10,7 @@ import oracle
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch_passes import DEEP, assert_rows, by_hooks, recorded, rows_of
 from torch_runs import loss_of, mlp, train
 
@@ -69,7 +69,9 @@ def test_grad_input_is_the_modules_own_share_and_a_second_call_has_its_own_rows(
 
 
 @pytest.mark.parametrize("shape", [(5, 3), (2, 5, 3)], ids=["plain", "a view"])
-@pytest.mark.parametrize("between", [nn.Identity(), nn.Flatten(0, -2), Net(lambda _, x: (x * 2)[..., :4].mT.mT)])
+@pytest.mark.parametrize(
+    "between", [nn.Identity(), nn.Flatten(0, -2), Net(lambda _, x: (x * 2).mT.mT), Net(lambda _, x: x[1:])]
+)
 def test_in_place_operations_give_the_rows_of_the_others(out, shape, between):
     def made(inplace):
         torch.manual_seed(0)
@@ -115,7 +117,7 @@ def test_tuples_dicts_dataclasses_and_keywords(out):
 
 
 def selective():
-    return create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.MUST_SAVE)
+    return create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])
 
 
 @pytest.mark.parametrize("outermost", [False, True], ids=["inside the model", "in the loop"])
