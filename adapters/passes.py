@@ -238,10 +238,9 @@ class Passes:
         """What has learnt since the optimizer's last step must have run. If it was not seen to, that is a gap."""
         autograd, places, omit = self.autograd, self.places.values(), self.trace.omit
         compiled, idle = autograd.compiled_code_ran(), all(place.seen < since for place in places)
+        if self._latest_attention < since and any(p.attention and p.attends and p.seen >= since for p in places):
+            omit("*", "attention was not recorded: no softmax or scaled_dot_product_attention was seen in it")
         if not compiled and not idle:
-            attends = any(place.attention and place.attends and place.seen >= since for place in places)
-            if attends and self._latest_attention < since:
-                omit("*", "attention was not recorded: no softmax or scaled_dot_product_attention was seen in it")
             return
         learning = {id(parameter) for parameter in source.roster().parameters if autograd.has_gradient(parameter)}
         if learning & self._parameters.keys() and self._latest_pass < since:

@@ -7,7 +7,7 @@ import torch
 from torch import nn, optim
 from torch.nn import functional as F
 from zoo_cases import faulty
-from zoo_tasks import Experts, blobs, fit, fit_scaled, gan, images, layers, lora, regression, text
+from zoo_tasks import WITH_PASSES, Experts, blobs, fit, fit_scaled, gan, images, layers, lora, regression, text
 
 
 @faulty("nonfinite", "head.*", at=15)
@@ -290,3 +290,34 @@ def outputs_kept_for_a_metric(attach):
     task, kept = blobs(), []
     task.model[0].register_forward_hook(lambda module, x, y: kept.append(y.detach().repeat(400, 1)))
     fit(attach, task, steps=140)
+
+
+@faulty("nonfinite", "blocks.1.norm2", at=8)
+def a_hand_written_norm_without_epsilon(attach):
+    class Norm(nn.Module):
+        def forward(self, x):
+            return (x - x.mean(-1, keepdim=True)) / (x * self.keep).std(-1, keepdim=True)
+
+    task = text()
+    norm = task.model.blocks[1].norm2 = Norm()
+    fit(attach, task, steps=12, before=lambda step: setattr(norm, "keep", step != 8), monitors=WITH_PASSES)
+
+
+@faulty("dead_units", "4", by=(10, 30))
+def a_bias_initialised_far_below_zero(attach):
+    task = blobs()
+    task.model[3].bias.data.normal_(-3, 1.5)
+    fit(attach, task, steps=30, monitors=WITH_PASSES)
+
+
+@faulty("activation_growth", by=(5, 150))
+def a_regulariser_with_the_wrong_sign(attach):
+    task, seen = blobs(nn.Sequential(*layers(16, 48, 48, 48), nn.LayerNorm(48), nn.Linear(48, 5))), []
+    task.model[6].register_forward_hook(lambda module, x, y: seen.append(y.square().mean().log()))
+    fit(attach, task, task.adam(1e-2), 150, lambda _: task.loss() - seen.pop(), monitors=WITH_PASSES)
+
+
+@faulty("attention_logit_growth", "blocks.*", by=(5, 150))
+def a_high_rate_with_no_norm_on_queries_and_keys(attach):
+    task = text()
+    fit(attach, task, task.adam(0.06, weight_decay=0), 150, monitors=WITH_PASSES)

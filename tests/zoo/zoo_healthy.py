@@ -6,7 +6,7 @@ import torch
 from torch import nn, optim
 from torch.nn import functional as F
 from zoo_cases import healthy
-from zoo_tasks import Experts, Task, bandit, blobs, fit, fit_scaled, gan, images, layers, lora, regression, text
+from zoo_tasks import WITH_PASSES, Experts, Task, bandit, blobs, fit, fit_scaled, gan, images, layers, lora, regression, text
 
 
 def scheduled(attach, task, optimizer, factor, steps=100, **options):
@@ -229,3 +229,31 @@ def lbfgs(attach):
 
     for _ in range(40):
         probe.log(loss=optimizer.step(closure))
+
+
+@healthy
+def a_transformer_under_the_deep_monitors(attach):
+    task = text()
+    fit(attach, task, task.adam(1e-2), monitors=WITH_PASSES)
+
+
+@healthy
+def sparse_rectifiers_in_tiny_batches(attach):
+    task = blobs(size=2)
+    task.model[3].bias.data.fill_(-0.2)
+    fit(attach, task, steps=60, monitors=WITH_PASSES)
+
+
+@healthy
+def outputs_that_grow_to_meet_large_targets(attach):
+    task = regression(nn.Linear(16, 1), scale=3000)
+    fit(attach, task, task.sgd(0.002), monitors=WITH_PASSES)
+
+
+@healthy
+def a_causal_mask_of_minus_infinity(attach):
+    encoder = nn.TransformerEncoderLayer(4, 2, 16, batch_first=True)
+    mask = nn.Transformer.generate_square_subsequent_mask(4)
+    encoder.register_forward_pre_hook(lambda _, args: (args[0], mask))
+    task = blobs(nn.Sequential(nn.Unflatten(1, (4, 4)), encoder, nn.Flatten(), nn.Linear(16, 5)))
+    fit(attach, task, steps=40, monitors=WITH_PASSES)

@@ -95,3 +95,10 @@ def ms_a_compiled_step_with_warm_up(attach):
     probe, step = attach(task.model, optimizer), ms.jit(cell)
     for _ in range(80):
         probe.log(loss=step(*task.batch()))
+
+
+@faulty("dead_units", "4", by=(10, 30))
+def ms_a_bias_initialised_far_below_zero(attach):
+    task = Blobs()
+    task.model[3].bias.set_data(ms.Tensor(np.random.normal(-3, 1.5, 48), ms.float32))
+    fit(attach, task, nn.Adam(task.weights), 20, monitors=["grad", "activation"])

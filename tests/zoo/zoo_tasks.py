@@ -9,6 +9,8 @@ from torch.nn import functional as F
 from trainprobe.adapters.demo import Corpus
 from trainprobe.adapters.torch.demo import Transformer
 
+WITH_PASSES = ["param", "optimizer", "grad", "activation", "attention"]
+
 
 class Task:
     def __init__(self, model, batch, loss=F.cross_entropy):

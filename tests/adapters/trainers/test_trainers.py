@@ -7,6 +7,7 @@ import torch
 import transformers
 from doc_blocks import assert_recorded, recipes, run_block
 from torch import nn
+from torch_passes import recorded
 from torch_runs import TorchWitness, WitnessedAdamW, check, loss_of, mlp
 
 import trainprobe
@@ -178,3 +179,24 @@ def test_recipes(block):
         names["trainer"] = gpt_trainer("job")[0]
     run_block(block, **names)
     assert_recorded(4)
+
+
+@pytest.mark.parametrize("kind", ["GPT2", "Llama", "Bert"])
+def test_attention_of_transformers_models(tmp_path, kind):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 20}
+    sizes |= {"intermediate_size": 16, "num_key_value_heads": 2, "initializer_range": 0.3}
+    batch = {"input_ids": torch.arange(14).view(2, 7), "attention_mask": torch.arange(7) < torch.tensor([[7], [4]])}
+    frames = []
+    for way in ("eager", "sdpa"):
+        torch.manual_seed(0)
+        config = getattr(transformers, f"{kind}Config")(**sizes, attn_implementation=way)
+        model = getattr(transformers, f"{kind}Model")(config).eval()
+        run = recorded(tmp_path / way, model, lambda model: model(**batch)[0].square().sum().backward())
+        assert run.findings().empty
+        frames.append(run.attention())
+        if way == "eager":
+            weights = model(**batch, output_attentions=True).attentions
+    entropies = [torch.special.entr(w.double()).sum(-1).mean().item() for w in weights]
+    for frame in frames:
+        assert frame.entropy.tolist() == pytest.approx(entropies, rel=1e-4)
+        assert frame.max_logit.tolist() == pytest.approx(frames[0].max_logit.tolist(), rel=1e-4)
