@@ -6,7 +6,21 @@ import torch
 from torch import nn, optim
 from torch.nn import functional as F
 from zoo_cases import healthy
-from zoo_tasks import WITH_PASSES, Experts, Task, bandit, blobs, fit, fit_scaled, gan, images, layers, lora, regression, text
+from zoo_tasks import (
+    WITH_PASSES,
+    Experts,
+    Task,
+    bandit,
+    blobs,
+    fit,
+    fit_scaled,
+    gan,
+    images,
+    layers,
+    lora,
+    regression,
+    text,
+)
 
 
 def scheduled(attach, task, optimizer, factor, steps=100, **options):
