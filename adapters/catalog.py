@@ -16,6 +16,7 @@ Groups = Sequence[Sequence[Any]]
 
 _DEEPEST = 8
 _WRAPPER_NAMES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+_RECOMPUTER = "_recompute_cell"  # MindSpore's own child of a recomputed cell, which only calls that cell
 
 
 @dataclass
@@ -192,7 +193,7 @@ class Catalog:
             )
             self._called.setdefault(id(module), member)
         for name, child in children.items():
-            if self._framework.is_module(child) and id(child) not in above:
+            if self._framework.is_module(child) and id(child) not in above and name != _RECOMPUTER:
                 silent = name == hidden or name in _WRAPPER_NAMES
                 inner = prefix if silent else f"{prefix}{name}."
                 self._walk(child, inner, stage, root, at_root and silent, above | {id(module)})

@@ -58,7 +58,7 @@ class Plan:
         """The selected slots that a deep monitor is on for."""
         if monitor not in self.settings.focus:
             return self.selected
-        return np.logical_and(self.selected, [self.settings.in_focus(monitor, s.name) for s in self.roster.slots])  # type: ignore[no-any-return]
+        return self.selected & np.array([self.settings.in_focus(monitor, s.name) for s in self.roster.slots], bool)
 
 
 @dataclass(frozen=True)

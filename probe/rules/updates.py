@@ -23,7 +23,7 @@ class UpdateTooLarge(Rule):
     advice = "Lower the learning rate, warm it up, or clip; check that the loss is a mean and not a sum."
     needs = ("param", "grad")
     least_steps = 10
-    explains = SYMPTOMS
+    explains = SYMPTOMS | {"dead_units", "activation_growth", "attention_logit_growth"}
 
     ratio: float = 0.5
     steps: int = 10

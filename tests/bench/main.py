@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
 PEERS = ["torch ops", "msprobe", "wandb"]
@@ -22,10 +23,16 @@ SECTIONS = {
         "wide, clipped": ("speed", "torch", "wide", "float32", 1, True),
         "wide, 2 threads": ("speed", "torch", "wide", "float32", 2),
     },
+    "activation: added CPU time, as a multiple of the floor": {
+        "narrow, 2,048 tokens": ("deep_cases.activation", "narrow", (16, 128)),
+        "wide, 256 tokens": ("deep_cases.activation", "wide", (2, 128)),
+    },
+    "other deep monitors: added CPU time": {"wide, 256 tokens": ("deep_cases.others", "wide", (2, 128))},
     "memory and disk": {size: ("memory", size) for size in ("wide", "deep")},
     "long run": {"100,000 steps": ("long_run",)},
 }
 LIMITS = {"trainprobe": 2.0, "% of a 4,096-token step": 1.0, "bytes a row": 32}
+LIMITS |= {"activation": 2.5, "share of msprobe's": 0.2, "calls left when off": 0}
 
 
 def measure(case):
@@ -59,9 +66,8 @@ def main(word=""):
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--case"]:
-        import cases
-
-        name, *arguments = json.loads(sys.argv[2])
-        Path("result.json").write_text(json.dumps(getattr(cases, name)(*arguments)))
+        path, *arguments = json.loads(sys.argv[2])
+        module, _, name = path.rpartition(".")
+        Path("result.json").write_text(json.dumps(getattr(import_module(module or "cases"), name)(*arguments)))
     else:
         main(*sys.argv[1:])

@@ -26,11 +26,11 @@ def torch_ops(workload, folder):
 
 
 @contextlib.contextmanager
-def msprobe(workload, folder):
+def msprobe(workload, folder, kinds=("param", "optimizer", "weight_grad")):
     from msprobe.core.monitor_v2.trainer import TrainerMonitorV2
 
     on = {"enabled": True, "ops": ["min", "max", "mean", "norm", "nans"]}
-    monitors = {"param": on, "optimizer": on, "weight_grad": on}
+    monitors = dict.fromkeys(kinds, on)
     config = folder / "config.json"
     settings = {"framework": "pytorch", "output_dir": str(folder), "monitors": monitors, "patch_optimizer_step": False}
     config.write_text(json.dumps(settings))

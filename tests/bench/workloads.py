@@ -9,6 +9,7 @@ import torch
 SIZES = {
     "wide": {"alphabet": 8192, "width": 512, "blocks": 8, "heads": 8, "context": 128},
     "deep": {"alphabet": 128, "width": 32, "blocks": 80, "heads": 2, "context": 128},
+    "narrow": {"alphabet": 128, "width": 128, "blocks": 2, "heads": 2, "context": 128},
     "tiny": {"alphabet": 16, "width": 8, "blocks": 1, "heads": 1, "context": 8},
 }
 
@@ -23,18 +24,18 @@ def cpu_seconds(work):
 class TorchWorkload:
     """A whole training step on a few tokens, so that little noise hides the monitor's share."""
 
-    def __init__(self, size, dtype="float32", clip=False):
+    def __init__(self, size, dtype="float32", clip=False, shape=(1, 4)):
         from trainprobe.adapters.torch.demo import Transformer
 
         torch.manual_seed(0)
         self.model = Transformer(**SIZES[size]).to(getattr(torch, dtype))
         self.parameters = list(self.model.parameters())
         self.optimizer = torch.optim.AdamW(self.parameters, 1e-4, fused=True)
-        self.alphabet, self.clip = SIZES[size]["alphabet"], clip
+        self.alphabet, self.clip, self.shape = SIZES[size]["alphabet"], clip, shape
         self.step()
 
-    def step(self, shape=(1, 4)):
-        tokens = torch.randint(self.alphabet, shape)
+    def step(self, shape=None):
+        tokens = torch.randint(self.alphabet, shape or self.shape)
         self.optimizer.zero_grad(set_to_none=False)
         torch.nn.functional.cross_entropy(self.model(tokens).flatten(0, 1).float(), tokens.flatten()).backward()
         if self.clip:

@@ -317,7 +317,19 @@ def a_regulariser_with_the_wrong_sign(attach):
     fit(attach, task, task.adam(1e-2), 150, lambda _: task.loss() - seen.pop(), monitors=WITH_PASSES)
 
 
-@faulty("attention_logit_growth", "blocks.*", by=(5, 150))
-def a_high_rate_with_no_norm_on_queries_and_keys(attach):
-    task = text()
-    fit(attach, task, task.adam(0.06, weight_decay=0), 150, monitors=WITH_PASSES)
+@faulty("attention_logit_growth", "Lookup", by=(5, 200))
+def a_learnt_temperature_that_is_never_clamped(attach):
+    class Lookup(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.log_scale = nn.Parameter(torch.tensor(2.3))
+
+        def forward(self, keys, values):
+            return F.scaled_dot_product_attention(self.log_scale.exp() * keys, keys, values, scale=1.0)
+
+    def loss(_):
+        keys, values = F.normalize(torch.randn(4, 1, 64, 3), dim=-1), torch.randn(4, 1, 64, 3)
+        return F.mse_loss(task.model(keys, values), values)
+
+    task = blobs(Lookup())
+    fit(attach, task, task.adam(0.1, weight_decay=0), 200, loss, monitors=WITH_PASSES)
