@@ -95,6 +95,10 @@ class Autograd(ABC):
     @abstractmethod
     def has_gradient(self, parameter: Any) -> bool: ...
 
+    def on_host(self, tensor: Any) -> bool:
+        """Whether a result for this tensor can be looked at without waiting for a device."""
+        return bool(getattr(tensor, "is_cpu", False))
+
     def base(self, tensor: Any, lasting: bool) -> Base | None:
         """None unless it is a view. A `lasting` answer keeps no memory of the tensor alive."""
         return None

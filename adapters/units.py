@@ -47,10 +47,16 @@ class UnitWatch:
             return
         self._latest = -1 if node is None else node._sequence_nr()
         with autograd.quietly():
-            values, xp = autograd.array(tensor), autograd.xp
+            values = autograd.array(tensor)
             axis = (self._axis or (1 if values.ndim > 3 else -1)) % values.ndim
-            others = tuple(dimension for dimension in range(values.ndim) if dimension != axis)
-            silent = xp.amax(values, others) <= floor
-            if floor:
-                silent = silent & (xp.amin(values, others) >= -floor)
-            self._trace.add_peaks(call, scope, item, ~silent)
+            # Most often each unit has fired within the first few examples, and the rest need not be read.
+            few = values[: max(len(values) // 16, 1)] if axis and autograd.on_host(tensor) else values
+            fired = self._fired(few, axis, floor)
+            if len(few) < len(values) and not fired.all():
+                fired = self._fired(values, axis, floor)
+            self._trace.add_peaks(call, scope, item, fired)
+
+    def _fired(self, values: Any, axis: int, floor: float) -> Any:
+        xp, others = self._autograd.xp, tuple(dimension for dimension in range(values.ndim) if dimension != axis)
+        silent = xp.amax(values, others) <= floor
+        return ~(silent & (xp.amin(values, others) >= -floor) if floor else silent)

@@ -5,27 +5,35 @@ import statistics
 import sys
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from monitors import msprobe
 from workloads import TorchWorkload, cpu_seconds
 
 import trainprobe
+from trainprobe.adapters.torch.attention import AttentionWatch
+from trainprobe.adapters.torch.hooks import StepHooks
+from trainprobe.adapters.torch.passes import TorchAutograd
 from trainprobe.core.settings import DEFAULT_MONITORS, MONITORS
 
 
 class Stopwatch:
-    """Adds up the time inside some calls, for work that is too small a part of a step to show in a difference."""
+    """Adds up the time inside some functions, whose share of a step is too small to show in a difference."""
 
     def __init__(self):
         self.seconds = 0.0
 
-    def timed(self, work, *args):
-        start = time.thread_time()
-        work(*args)
-        self.seconds += time.thread_time() - start
+    def timing(self, function):
+        def timed(*args, **kwargs):
+            start = time.thread_time()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.seconds += time.thread_time() - start
+
+        return timed
 
 
 def _floor(workload):
@@ -33,7 +41,7 @@ def _floor(workload):
     watch = Stopwatch()
 
     def read(tensor):
-        watch.timed(torch.sum, tensor.detach())
+        watch.timing(torch.sum)(tensor.detach())
 
     def hook(module, inputs, output):
         for tensor in (*inputs, output):
@@ -48,33 +56,40 @@ def _floor(workload):
     return watch.seconds
 
 
-def _added(workload, folder, monitor, pairs):
-    """The median gain of a recorded step, with its write, over the unrecorded one beside it."""
-    settings = {"out": folder, "monitors": monitor, "every": 2, "first_step": 0, "strict": True}
-    with trainprobe.attach(workload.model, workload.optimizer, **settings) as probe:
-        times = [cpu_seconds(lambda: (workload.step(), probe.flush())) for _ in range(2 * pairs + 2)]
-    return statistics.median(on - off for on, off in zip(times[2::2], times[3::2], strict=True))
+def _added(workload, monitor, steps):
+    """The time in each way into trainprobe from the passes and the update, and all of the writer thread's."""
+    watch, hidden, times = Stopwatch(), TorchAutograd.hook, []
+
+    def hook(self, function):  # `_run` makes the model's own call, and then `_fused`
+        is_ours = getattr(function, "__name__", "") != "_run"
+        return watch.timing(hidden(self, function)) if is_ours else hidden(self, function)
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        stack.enter_context(patch.object(TorchAutograd, "hook", hook))
+        for owner, name in ((StepHooks, "_before"), (StepHooks, "_after"), (AttentionWatch, "_fused")):
+            stack.enter_context(patch.object(owner, name, watch.timing(getattr(owner, name))))
+        with trainprobe.attach(workload.model, workload.optimizer, out=folder, monitors=monitor, strict=True) as probe:
+            workload.step(), probe.flush()
+            others = time.process_time() - time.thread_time()
+            for _ in range(steps):
+                watch.seconds = 0.0
+                workload.step()
+                times.append(watch.seconds)
+            probe.flush()
+            return statistics.median(times) + (time.process_time() - time.thread_time() - others) / steps
 
 
-def activation(size, shape, pairs=30):
+def activation(size, shape, steps):
     torch.set_num_threads(1)
     workload = TorchWorkload(size, shape=tuple(shape))
-    floors, gains = [], []
-    with tempfile.TemporaryDirectory() as folder:
-        for _ in range(3):
-            floors += [_floor(workload) for _ in range(3)]
-            gains.append(_added(workload, Path(folder), "activation", pairs // 3))
-        floor, added = statistics.median(floors), statistics.median(gains)
-        bare = statistics.median(cpu_seconds(workload.step) for _ in range(3))
-        with partial(msprobe, kinds=["module"])(workload, Path(folder)) as step:
-            peer = statistics.median(cpu_seconds(step) for _ in range(3)) - bare
-    return {
-        "step ms": bare * 1e3,
-        "floor ms": floor * 1e3,
-        "activation": added / floor,
-        "msprobe": peer / floor,
-        "share of msprobe's": added / peer,
-    }
+    floors = [_floor(workload) for _ in range(steps // 2)]
+    added = _added(workload, "activation", steps)
+    floor = statistics.median(floors + [_floor(workload) for _ in range(steps // 2)])
+    bare = statistics.median(cpu_seconds(workload.step) for _ in range(3))
+    with tempfile.TemporaryDirectory() as folder, msprobe(workload, Path(folder), ["module"]) as step:
+        peer = statistics.median(cpu_seconds(step) for _ in range(3)) - bare
+    times = {"step ms": bare * 1e3, "floor ms": floor * 1e3}
+    return times | {"activation": added / floor, "msprobe": peer / floor, "share of msprobe's": added / peer}
 
 
 def _calls_into_trainprobe(workload):
@@ -86,13 +101,13 @@ def _calls_into_trainprobe(workload):
     return sum(name.startswith("trainprobe") and not name.endswith("demo") for name in calls)
 
 
-def others(size, shape, pairs=10):
+def others(size, shape, steps=6):
     torch.set_num_threads(1)
     workload = TorchWorkload(size, shape=tuple(shape))
     row = {"step ms": 1e3 * statistics.median(cpu_seconds(workload.step) for _ in range(3))}
     with tempfile.TemporaryDirectory() as folder:
         for monitor in ("local_grad", "histogram", "spectral", "attention"):
-            row[f"{monitor} ms"] = 1e3 * _added(workload, Path(folder), monitor, pairs)
+            row[f"{monitor} ms"] = 1e3 * _added(workload, monitor, steps)
         counts = []
         for earlier in (DEFAULT_MONITORS, MONITORS):
             with trainprobe.attach(workload.model, workload.optimizer, out=folder, monitors=earlier) as probe:

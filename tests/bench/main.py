@@ -24,10 +24,14 @@ SECTIONS = {
         "wide, 2 threads": ("speed", "torch", "wide", "float32", 2),
     },
     "activation: added CPU time, as a multiple of the floor": {
-        "narrow, 2,048 tokens": ("deep_cases.activation", "narrow", (16, 128)),
-        "wide, 256 tokens": ("deep_cases.activation", "wide", (2, 128)),
+        "wide, 4,096 tokens": ("deep_cases.activation", "wide", (32, 128), 3),
+        "narrow, 16,384 tokens": ("deep_cases.activation", "narrow", (128, 128), 10),
     },
-    "other deep monitors: added CPU time": {"wide, 256 tokens": ("deep_cases.others", "wide", (2, 128))},
+    "variants of activation, whose tensors stay in the processor's cache": {
+        "narrow, 2,048 tokens": ("deep_cases.activation", "narrow", (16, 128), 30),
+        "wide, 256 tokens": ("deep_cases.activation", "wide", (2, 128), 10),
+    },
+    "other deep monitors: added CPU time": {"wide, 1,024 tokens": ("deep_cases.others", "wide", (8, 128))},
     "memory and disk": {size: ("memory", size) for size in ("wide", "deep")},
     "long run": {"100,000 steps": ("long_run",)},
 }
