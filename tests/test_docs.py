@@ -60,3 +60,10 @@ def test_the_rules_page(block):
         with pytest.raises(SystemExit):
             names["train_step"](None)
         assert Path("step-0.pt").exists()
+
+
+def test_the_deep_page():
+    live, tracing = blocks("docs/deep.md")
+    run_block(live, **a_loop())
+    assert set(trainprobe.load("runs/a").stats(scope="output").step) == {2}
+    assert run_block(tracing, **a_loop())["origins"][0].operation == "aten.log"
