@@ -22,10 +22,10 @@ lint: .venv/both/ready
 	PYTHONPATH=build/lint $(BOTH)/lint-imports --no-cache
 
 bench: .venv/bench/ready
-	.venv/bench/bin/python tests/bench/main.py $(ONLY)
+	.venv/bench/bin/python tests/bench/main.py "$(ONLY)"
 
 zoo: .venv/both/ready
-	$(BOTH)/python tests/zoo/main.py $(ONLY)
+	$(BOTH)/python tests/zoo/main.py "$(ONLY)"
 
 zoo-pretrained: .venv/both/ready
 	$(BOTH)/python tests/zoo/distilgpt2.py

@@ -40,6 +40,10 @@ class Member:
     parameter_ids: tuple[int, ...]
 
 
+def without_wrappers(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
+
+
 def same_objects(one: Sequence[Any], other: Sequence[Any]) -> bool:
     return len(one) == len(other) and all(map(is_, one, other))
 
@@ -95,6 +99,10 @@ class Catalog:
         """As of the latest roster, outermost first."""
         return list(self._called.values())
 
+    def all_modules(self) -> list[Any]:
+        """Wrappers too."""
+        return [module for reference in self._walked if (module := reference()) is not None]
+
     def module_slot(self, module: Any) -> Slot | None:
         return self._modules.get(id(module))
 
@@ -103,6 +111,7 @@ class Catalog:
         framework = self._framework
         if depth > _DEEPEST:
             raise SettingsError(f"model: nested deeper than {_DEEPEST} levels at {prefix!r}")
+        given = framework.model_in(given)
         if framework.is_module(given):
             self._roots.append((prefix, stage, weakref.ref(given)))  # a model may hold its own optimizer
         elif isinstance(given, framework.tensor_type):
@@ -132,7 +141,7 @@ class Catalog:
         while names and all(len(parts) > 1 and parts[0] == "module" for parts in names):
             names = [parts[1:] for parts in names]
         for parts, (_, value) in zip(names, pairs, strict=True):
-            name = ".".join(part for part in parts if part not in _WRAPPER_NAMES)
+            name = without_wrappers(".".join(parts))
             if value is not None:
                 self._take(value, f"{prefix}{name}.", stage, depth + 1)
 
@@ -164,7 +173,7 @@ class Catalog:
 
     def _scan(self) -> None:
         earlier, self._named, self._modules, self._watched = self._named, {}, {}, []
-        self._called = {}
+        self._called, self._walked = {}, list[Callable[[], Any]]()
         for root, (prefix, stage, get) in enumerate(self._roots):
             given = get()
             if given is None:  # the program has dropped the module and kept its parameters
@@ -179,6 +188,7 @@ class Catalog:
     def _walk(self, module: Any, prefix: str, stage: int, root: int, at_root: bool, above: frozenset[int]) -> None:
         parameters, children = self._framework.contents(module)
         self._watched += parameters, children
+        self._walked.append(weakref.ref(module))
         self._modules.setdefault(id(module), Slot(prefix[:-1] or type(module).__name__, stage))
         for name, tensor in parameters.items():
             if tensor is not None:

@@ -51,6 +51,10 @@ class Framework(ABC):
     @abstractmethod
     def sources_of(self, optimizer: Any, label: str, catalog: "Catalog", settings: Settings) -> list[Source]: ...
 
+    def model_in(self, given: Any) -> Any:
+        """The module that an object such as a pipeline stage stands for, or else `given`."""
+        return given
+
     def is_module(self, candidate: Any) -> bool:
         return issubclass(type(candidate), self.module_type) and not self.is_optimizer(candidate)
 
@@ -59,7 +63,7 @@ class Framework(ABC):
 
         catalog = Catalog(self, model)
         sources = [s for label, one in _labelled(optimizer) for s in self.sources_of(one, label, catalog, settings)]
-        if not any(source.roster().parameters for source in sources):
+        if not any(source.roster().parameters or source.groups() for source in sources):
             raise SettingsError("model: there is no parameter to record, in the model or in the optimizer")
         return sources
 

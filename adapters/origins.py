@@ -3,6 +3,7 @@
 import contextlib
 import linecache
 import math
+import os
 import site
 import sys
 import sysconfig
@@ -55,6 +56,11 @@ def calling_lines() -> Lines:
             library = library or (line,)
         frame = frame.f_back
     return library
+
+
+def call_site_text() -> str | None:
+    """The program's own line, with no folder: that may differ from rank to rank."""
+    return next((f"{os.path.basename(file)}:{line}" for file, line in reversed(calling_lines())), None)
 
 
 def flattened(values: Iterable[Any]) -> Iterator[Any]:

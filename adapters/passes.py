@@ -77,7 +77,7 @@ class Passes:
         self.due = due
         if not due:
             return
-        rosters = [source.roster() for source in sources]
+        rosters = [source.model_roster() for source in sources]
         if len(self._chosen_by) != len(rosters) + 1 or any(
             old is not new for old, new in zip(self._chosen_by, (settings, *rosters), strict=True)
         ):
@@ -94,7 +94,7 @@ class Passes:
         self._wanted = [kind for kind in ("activation", "attention") if kind in settings.monitors]
         self._parameters = {
             id(parameter): (slot, self.trace.vocabulary.names.code(slot.name))
-            for roster in (source.roster() for source in sources)
+            for roster in (source.model_roster() for source in sources)
             for parameter, slot in zip(roster.parameters, roster.slots, strict=False)
             if settings.in_focus("local_grad", slot.name) and settings.selects(slot.name, *slot.aliases)
         }
@@ -242,7 +242,7 @@ class Passes:
             omit("*", "attention was not recorded: no softmax or scaled_dot_product_attention was seen in it")
         if not compiled and not idle:
             return
-        learning = {id(parameter) for parameter in source.roster().parameters if autograd.has_gradient(parameter)}
+        learning = {id(parameter) for parameter in source.model_roster().parameters if autograd.has_gradient(parameter)}
         if learning & self._parameters.keys() and self._latest_pass < since:
             omit("*", f"local_grad was not recorded: no backward pass was seen. {autograd.compiled_advice * compiled}")
         if not self._wanted or not learning:

@@ -45,8 +45,19 @@ class HostSource(Source):
         groups = weakref.WeakMethod(self.groups)
         self.catalog.enrol(self.label, lambda: method() if (method := groups()) else [])
 
-    def roster(self) -> Roster:
+    def model_roster(self) -> Roster:
+        """The parameters as the model has them, whatever part of them this rank records."""
         return self.catalog.roster(self.label)
+
+    def roster(self) -> Roster:
+        return self.model_roster()
+
+    def measure(self, tensor: Any) -> Any:
+        """One tensor's column of statistics. Raises ValueError if it cannot be read."""
+        table, unreadable = self.table([tensor], 1.0)
+        for reason in unreadable.values():
+            raise ValueError(reason)
+        return self.meter.stats(table)[:, 0]
 
     def modules(self) -> list[Slot]:
         return [member.slot for member in self.catalog.members()]

@@ -11,10 +11,33 @@ from typing import Any
 from trainprobe.core.patch import intercept
 
 Notice = Callable[[Any], None]
+_engine_classes: set[type] = set()
+_engines_seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def install(framework: str, notice: Notice) -> None:
-    {"torch": _for_torch, "mindspore": _for_mindspore}[framework](notice)
+    """`framework` may also be the module of an engine that runs on PyTorch."""
+    {"torch": _for_torch, "mindspore": _for_mindspore}.get(framework, _for_engines)(notice)
+
+
+def _for_engines(notice: Notice) -> None:
+    """By the time that an engine calls the optimizer inside it, its own step is half over."""
+
+    def around_step(call: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if id(optimizer) in _engines_seen:
+            return call(optimizer, *args, **kwargs)
+        _engines_seen[id(optimizer)] = optimizer
+        notice(optimizer)
+        return type(optimizer).step(optimizer, *args, **kwargs)  # anew, through what has joined
+
+    from trainprobe.adapters.torch.engines.engine import kinds
+
+    classes = [one for kind in kinds() for one in kind.loaded_classes()]
+    for one in classes:
+        classes += one.__subclasses__()
+        if "step" in vars(one) and one not in _engine_classes:
+            _engine_classes.add(one)
+            intercept(one, "step", around_step)
 
 
 def _for_torch(notice: Notice) -> None:

@@ -24,7 +24,7 @@ from trainprobe.exporters.journal import NewerFormat
 
 _PACKAGES = (
     *("trainprobe", "torch", "torch_npu", "mindspore", "numpy", "numba", "pyarrow"),
-    *("transformers", "lightning", "pytorch_lightning", "accelerate", "deepspeed"),
+    *("transformers", "lightning", "pytorch_lightning", "accelerate", "deepspeed", "megatron.core", "triton"),
 )
 _JOIN_WITHIN_S = 1800
 _MOST_BYTES = 16 << 20
@@ -75,6 +75,7 @@ class Manifest:
         self.parts: dict[int, dict[str, int]] = {}
         self.changes: list[dict[str, Any]] = []  # of settings
         self.finished = False
+        self.silent = False  # whether it has made collectives, and none lately
         try:
             with contextlib.suppress(OSError):
                 read_manifest(root / layout.MANIFEST)
@@ -138,7 +139,7 @@ class Manifest:
 
     def _encoded(self, attempt: int) -> bytes:
         state = {"finished": self.finished, "parts": self.parts, "gaps": [asdict(gap) for gap in self.gaps.snapshot()]}
-        state["changes"] = self.changes[-_MOST_CHANGES:]
+        state |= {"changes": self.changes[-_MOST_CHANGES:], "silent": self.silent}
         return json.dumps({**self._content, "attempt": attempt, **state}, indent=1, default=float).encode()
 
     def save(self) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,10 @@ class Folder:
                 found.append(content)
         return sorted(found, key=lambda content: (content["attempt"], content["rank"]))
 
+    def parts(self) -> set[PartId]:
+        listings = (self._list(kind, table) for kind in _KINDS for table in ("steps", "findings", "collectives"))
+        return set(self._list(JOURNAL)).union(*listings)
+
     def inspect(self) -> dict[str, Any]:
         """Check what can be checked without reading rows. Returns the run's own manifest, if it is sound."""
         if not self.root.is_dir():
@@ -88,6 +93,10 @@ class Folder:
 
     def _check_ranks(self, manifests: list[dict[str, Any]], present: set[tuple[int, int]]) -> None:
         known = present | {(content["attempt"], content["rank"]) for content in manifests}
+        launches = {(content["attempt"], content.get("job"), content.get("world_size")) for content in manifests}
+        for attempt, count in Counter(attempt for attempt, *_ in launches).items():
+            if count > 1:
+                self._report(f"attempt {attempt} has ranks of {count} launches: give each launch a folder of its own")
         for attempt, content in {content["attempt"]: content for content in manifests}.items():
             chosen = content["settings"].get("ranks")
             expected = (rank for rank in range(content.get("world_size") or 0) if chosen is None or rank in chosen)

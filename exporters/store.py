@@ -9,7 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from trainprobe.core.arrow import Encoder
-from trainprobe.core.batch import Finding, Gap, StepBatch, StepRow, TensorRow, Vocabulary
+from trainprobe.core.batch import Collective, Finding, Gap, StepBatch, StepRow, TensorRow, Vocabulary
 from trainprobe.core.launch import Launch
 from trainprobe.core.settings import Settings
 from trainprobe.exporters.journal import OPEN_STEPS
@@ -23,6 +23,8 @@ LONGEST_PART_S = 1800.0
 # A Parquet writer keeps a little for each row group until its file ends.
 _LARGEST_JOURNAL_BYTES = 8 << 30
 _RESERVE_BYTES = 64 << 10
+_SILENT_AFTER_S = 3.0
+CALLS_LOST = "collectives are missing: the file system did not keep up"
 REMOVED = "the run's files were removed while it was recorded"
 
 
@@ -40,6 +42,8 @@ class Store:
         self._tensors: dict[tuple[str, int, str], TensorRow] = {}
         self._tensors_due: list[TensorRow] = []
         self.findings: deque[Finding] = deque()  # any thread may add to it
+        self.calls: deque[Collective] = deque()  # and to this
+        self._last_call: float | None = None
         self._spans: dict[int, dict[str, tuple[int, int]]] = {}  # each part's first and last steps
         # Given up when the disk is full, so that the manifest has room to say so.
         self._reserve: Path | None = unfinished(self.manifest.path.with_suffix(".reserve"))
@@ -96,6 +100,8 @@ class Store:
             tables |= {name: self._encoder.table(name, batches) for name in sorted(names)}
         if findings := [self.findings[index] for index in range(len(self.findings))]:
             tables["findings"] = self._encoder.rows("findings", findings)
+        if calls := [self.calls[index] for index in range(len(self.calls))]:
+            tables["collectives"] = self._encoder.rows("collectives", calls)
         if closed:
             tables["steps"] = self._encoder.rows("steps", closed)
         if changed := [row for row, old, new in still_open if old != new]:
@@ -106,7 +112,17 @@ class Store:
                 span[row.optimizer] = span.get(row.optimizer, (row.step,))[0], row.step
         for _ in findings:
             self.findings.popleft()
+        for _ in calls:
+            self.calls.popleft()
+        self._note_silence(bool(calls))
         self._open, self._tensors_due = [(row, new) for row, _, new in still_open], []
+
+    def _note_silence(self, called: bool) -> None:
+        """A rank that is alive and makes no more collectives has not merely lost its last rows to a kill."""
+        self._last_call = time.monotonic() if called else self._last_call
+        silent = self._last_call is not None and time.monotonic() - self._last_call > _SILENT_AFTER_S
+        self._manifest_is_stale |= silent != self.manifest.silent
+        self.manifest.silent = silent
 
     def _write(self, tables: Mapping[str, pa.Table]) -> int:
         if self._part is None:

@@ -4,6 +4,7 @@ The training thread only appends to the queue. When the disk is too slow or fail
 it is full, steps are dropped and put on record as a gap.
 """
 
+import contextlib
 import queue
 import threading
 import time
@@ -12,19 +13,21 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainprobe.core.batch import Finding, Gap, StepBatch, TensorRow, Vocabulary
+from trainprobe.core.batch import Collective, Finding, Gap, StepBatch, TensorRow, Vocabulary
 from trainprobe.core.errors import describe, warn
 from trainprobe.core.launch import Launch
 from trainprobe.core.settings import Settings
 from trainprobe.exporters.layout import unwritable
 from trainprobe.exporters.resume import EarlierSteps
-from trainprobe.exporters.store import REMOVED, Store
+from trainprobe.exporters.store import CALLS_LOST, REMOVED, Store
 
 INTERVAL_S = 0.4
 QUEUE_BYTES = 16 << 20
 PATIENCE_S = 10.0  # how long `close` waits for a thread that makes no progress
 _FRAME_BYTES = 2 << 20
 _FLUSH_PATIENCE_S = 3.0
+_CALL_PATIENCE_S = 0.05
+_MOST_CALLS = 100_000
 
 
 class RunWriter:
@@ -79,6 +82,18 @@ class RunWriter:
 
     def found(self, finding: Finding) -> None:
         self._store.findings.append(finding)
+
+    def called(self, row: Collective, urgent: bool) -> None:
+        if len(self._store.calls) >= _MOST_CALLS:
+            self.note(Gap(row.optimizer, row.step, row.step, CALLS_LOST, "*"))
+            self._fail(CALLS_LOST)
+            return
+        self._store.calls.append(row)
+        if urgent and self.writing and self._wakeups.empty():  # else it has not answered the last time yet
+            done: queue.SimpleQueue[None] = queue.SimpleQueue()
+            self._wakeups.put(done)
+            with contextlib.suppress(queue.Empty):
+                done.get(timeout=_CALL_PATIENCE_S)
 
     def changed(self, steps: Mapping[str, int | None], settings: Mapping[str, Any]) -> None:
         self._store.manifest.changes.append({"time": time.time(), "steps": dict(steps), "settings": dict(settings)})

@@ -29,10 +29,11 @@ from trainprobe.adapters.mindspore.tensors import host_tensor, layout_of, plain_
 from trainprobe.adapters.source import HostSource, class_name, reference_to
 from trainprobe.core.batch import Layout, StepRow
 from trainprobe.core.patch import intercept
-from trainprobe.core.protocols import Found, PassWatch, Roster
+from trainprobe.core.protocols import CollectiveWatch, Found, PassWatch, Roster
 from trainprobe.core.recorder import Recorder
 from trainprobe.core.settings import Settings
 from trainprobe.core.trace import Trace
+from trainprobe.core.traffic import Traffic
 from trainprobe.kernels.host import HostMeter, usable_cores
 from trainprobe.kernels.table import Int64s
 
@@ -153,6 +154,7 @@ class MindSporeSource(HostSource):
                     self.recorder.undo.callback(intercept(clip_func._ClipByGlobalNorm, "__call__", self._around_clip))
                 plain = isinstance(result, tuple) and len(result) == len(weights) and not self._graphs.capturing
                 self._passes.add(result[index] if plain and self.recorder.due else None)
+                self.recorder.gradient_made()
                 self._norm_before_clip, self.strays = None, {}
                 if plain and self.recorder.due and len(weights) != len(self.inner.parameters):
                     held = set(map(id, self.inner.parameters))
@@ -200,6 +202,11 @@ class MindSporeSource(HostSource):
         from trainprobe.adapters.passes import Passes
 
         return Passes(MindSporeAutograd(self), trace)
+
+    def collective_watch(self, traffic: Traffic) -> CollectiveWatch:
+        from trainprobe.adapters.mindspore.collectives import Collectives
+
+        return Collectives(traffic, self)
 
     def layout(self, tensor: Any) -> Layout:
         return layout_of(tensor)

@@ -72,7 +72,7 @@ class _Sentinel:
             return
         recorder = self._watch.source.recorder
         with recorder:
-            self._adds = recorder.due and _holds_something(self.parameter.grad)
+            self._adds = recorder.due and self._watch.can_judge and _holds_something(self.parameter.grad)
 
     def _after(self, parameter: torch.Tensor) -> None:
         if torch.compiler.is_compiling():
@@ -82,7 +82,8 @@ class _Sentinel:
             self.passes += 1
             if self.passes > watch.passes:
                 watch.begin_pass(self.passes)
-            if not watch.source.recorder.due:
+            watch.source.recorder.gradient_made()
+            if not watch.source.recorder.due or not watch.can_judge:
                 return
             if self._adds:
                 self.carried |= self.passes == 1 and watch.has_stepped
@@ -114,6 +115,7 @@ class BackwardWatch:
         self.passes = 0  # since the last step
         self.site: object = None  # where the latest pass came from
         self.has_stepped = False
+        self.can_judge = True  # whether a parameter's `grad` is where its passes add up
         self._outcome: tuple[int, int, bool] | None = None
         self._marks = self._passes_at_mark = 0
         self._nodes = _Nodes()
@@ -143,7 +145,7 @@ class BackwardWatch:
         self._outcome = max(outcomes, key=outcomes.count, default=None)
 
     def note(self, row: StepRow) -> None:
-        row.backward_passes = self.passes or None
+        row.backward_passes = (self.can_judge and self.passes) or None
         if self._outcome is not None:
             row.passes_kept, row.passes_discarded, row.grads_carried = self._outcome
 

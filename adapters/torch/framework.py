@@ -6,7 +6,9 @@ import torch
 
 from trainprobe.adapters.catalog import Catalog
 from trainprobe.adapters.framework import Framework
-from trainprobe.adapters.torch.optimizers import family, own_groups
+from trainprobe.adapters.torch.engines.engine import engine_of, outermost
+from trainprobe.adapters.torch.optimizers import family, own_groups, unwrapped
+from trainprobe.adapters.torch.placement import is_stage
 from trainprobe.adapters.torch.source import TorchSource
 from trainprobe.core.protocols import Source
 from trainprobe.core.settings import Settings
@@ -41,14 +43,30 @@ class _Torch(Framework):
         return issubclass(type(candidate), torch.optim.Optimizer)
 
     def members_of(self, optimizer: Any) -> list[Any]:
+        if (engine := engine_of(optimizer)) is not None:
+            return [optimizer, *engine.inner()]
         wrappers, inner = family(optimizer)
         return wrappers + inner
 
     def held_by(self, optimizer: Any) -> list[Any]:
+        if (engine := engine_of(optimizer)) is not None:
+            return [stretch.parameter for stretch in engine.stretches()]
         return [tensor for group in own_groups(optimizer) for tensor in group["params"]]
 
     def sources_of(self, optimizer: Any, label: str, catalog: Catalog, settings: Settings) -> list[Source]:
-        return [TorchSource(optimizer, label, catalog, settings)]
+        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            return [TorchSource(optimizer, label, catalog, settings)]
+        from trainprobe.adapters.torch.sharded import ShardedSource
+
+        engines = [
+            module for module in catalog.all_modules() if type(module).__module__.startswith("deepspeed.runtime")
+        ]
+        if engines and (optimizer is None or optimizer is engines[0]):
+            optimizer = getattr(engines[0], "optimizer", None)
+        return [ShardedSource(outermost(unwrapped(optimizer)), label, catalog, settings)]
+
+    def model_in(self, given: Any) -> Any:
+        return given.submod if is_stage(given) else given
 
 
 FRAMEWORK = _Torch()

@@ -9,7 +9,6 @@ from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from trainprobe.adapters.source import reference_to
@@ -211,7 +210,7 @@ class StepHooks:
         if part == WHOLE or len(inner) == 1:
             return None
         owners = {id(p): i for i, one in reversed(list(enumerate(inner))) for g in own_groups(one) for p in g["params"]}
-        return np.array([owners.get(id(tensor), 0) == part for tensor in self._source.roster().parameters], bool)
+        return self._source.owned_by(owners, part)
 
     def skip(self) -> None:
         """A scaler has passed over the step."""

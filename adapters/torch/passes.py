@@ -95,11 +95,20 @@ class TorchAutograd(Autograd):
 
     def watch_parameters(self, passes: Passes, parameters: list[Any]) -> None:
         wanted = {id(p): p for p in parameters if not torch.nn.parameter.is_lazy(p)}
-        for key in self._hooks.keys() - wanted.keys():
+        if any(hasattr(p, "placements") for p in parameters):
+            wanted |= {key: whole for key, whole in self._gathered(passes) if key in wanted}
+        for key in [key for key, (tensor, _) in self._hooks.items() if wanted.get(key) is not tensor]:
             remove_hooks(*self._hooks.pop(key))
         for key in wanted.keys() - self._hooks.keys():
             hook = torch.utils.hooks.unserializable_hook(self.hook(partial(passes.local_gradient, key)))
             self._hooks[key] = wanted[key], wanted[key].register_hook(hook)
+
+    def _gathered(self, passes: Passes) -> Iterator[tuple[int, Any]]:
+        """FSDP2 runs its passes on other parameters than those that it shows. It makes them in the first."""
+        for module in (place.member.module() for place in passes.places.values()):
+            for group in module._get_fsdp_state()._fsdp_param_groups if hasattr(module, "_get_fsdp_state") else ():
+                made = (one for one in group.fsdp_params if hasattr(one, "_unsharded_param"))
+                yield from ((id(one.sharded_param), one._unsharded_param) for one in made)
 
     def hook(self, function: Callable[..., Any]) -> Callable[..., Any]:
         hidden: Callable[..., Any] = torch.compiler.disable(function)

@@ -20,10 +20,12 @@ from trainprobe.adapters.torch.state import first_of
 from trainprobe.adapters.torch.tensors import host_tensor, layout_of, plain_columns
 from trainprobe.core.batch import Floats, Layout, StepRow
 from trainprobe.core.logbook import number_or_none
-from trainprobe.core.protocols import PassWatch, Roster
+from trainprobe.core.protocols import CollectiveWatch, PassWatch, Roster
 from trainprobe.core.recorder import Recorder
 from trainprobe.core.settings import Settings
+from trainprobe.core.step import Flags
 from trainprobe.core.trace import Trace
+from trainprobe.core.traffic import Traffic
 from trainprobe.kernels.host import HostMeter
 from trainprobe.kernels.table import HostTable
 
@@ -74,9 +76,13 @@ class TorchSource(HostSource):
     def groups(self) -> Groups:
         return [group["params"] for group in self.param_groups()]
 
-    def roster(self) -> Roster:
-        self._latest = super().roster()
+    def model_roster(self) -> Roster:
+        self._latest = super().model_roster()
         return self._latest
+
+    def owned_by(self, owners: Mapping[int, int], part: int) -> Flags:
+        """The parameters whose tensors `owners` gives to `part`, by id. Part 0 also has those that it leaves out."""
+        return np.array([owners.get(id(tensor), 0) == part for tensor in self.roster().parameters], bool)
 
     def all_leaves(self, roster: Roster) -> bool:
         if self._leaves[0] is not roster:
@@ -86,14 +92,14 @@ class TorchSource(HostSource):
     def held(self) -> list[Any]:
         """The parameters that the global gradient norm is over."""
         held = {id(tensor): tensor for group in self.groups() for tensor in group}
-        return list(held.values()) or self.roster().parameters
+        return list(held.values()) or self.model_roster().parameters
 
     def install(self, recorder: Recorder, undo: ExitStack) -> None:
         self.recorder = recorder
         self.hooks.install(undo)
         self.scaling.install(undo)
         undo.callback(self.backward.close)
-        self._watched = self.roster()
+        self._watched = self.model_roster()
         self.backward.watch(self.held())
 
     def on_backward(self) -> None:
@@ -129,6 +135,11 @@ class TorchSource(HostSource):
         from trainprobe.adapters.torch.passes import TorchAutograd
 
         return Passes(TorchAutograd(self), trace)
+
+    def collective_watch(self, traffic: Traffic) -> CollectiveWatch:
+        from trainprobe.adapters.torch.collectives import Collectives
+
+        return Collectives(traffic, self)
 
     def fingerprint(self, table: HostTable, tensors: Sequence[Any]) -> object:
         return super().fingerprint(table, tensors), list(map(attrgetter("requires_grad"), tensors))

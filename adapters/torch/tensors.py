@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import repeat
 from operator import attrgetter
 from typing import Any
@@ -66,7 +67,16 @@ def _fill(columns: Int64s, tensors: Sequence[torch.Tensor]) -> None:
     columns[ADDRESS] = addresses
 
 
+@dataclass(frozen=True)
+class Unreadable:
+    """Stands in for a tensor whose values this rank does not have."""
+
+    reason: str
+
+
 def host_tensor(tensor: Any) -> HostTensor:
+    if isinstance(tensor, Unreadable):
+        raise ValueError(tensor.reason)
     with torch.no_grad():
         tensor = local_part(tensor).detach()
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_quantized:
@@ -113,9 +123,8 @@ def _type_name(tensor: torch.Tensor) -> str:
 
 
 def layout_of(tensor: Any) -> Layout:
-    placement = ", ".join(map(repr, tensor.placements)) if hasattr(tensor, "placements") else None
     local = local_part(tensor)
     if torch.nn.parameter.is_lazy(local):
         return Layout((0,), None, _type_name(local), str(local.device), tensor.requires_grad)
     strides = tuple(local.stride()) if local.layout == torch.strided else None
-    return Layout(tuple(local.shape), strides, _type_name(local), str(local.device), tensor.requires_grad, placement)
+    return Layout(tuple(local.shape), strides, _type_name(local), str(local.device), tensor.requires_grad)

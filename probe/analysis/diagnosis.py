@@ -1,18 +1,25 @@
 """The offline verdict: the rules, run over the stored rows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
+from trainprobe.analysis.digest import Digest, Replicas, calls_in
+from trainprobe.analysis.ranks import Across, in_common_steps
 from trainprobe.analysis.replay import batches
 from trainprobe.core.batch import Finding, Vocabulary
 from trainprobe.core.errors import SettingsError, warn
 from trainprobe.core.settings import OWN_RULE, Settings
-from trainprobe.rules.catalogue import RULES, RuleSet
+from trainprobe.exporters.store import CALLS_LOST, REMOVED
+from trainprobe.rules.catalogue import RANK_RULES, RULES, RuleSet
 from trainprobe.rules.engine import Engine
+from trainprobe.rules.ranks import Rank
 
 if TYPE_CHECKING:
     from trainprobe.analysis.run import Run
+
+Spread = Callable[[Callable[[Any], Any], list[Any]], Iterable[Any]]  # as `map` is
 
 
 @dataclass(frozen=True)
@@ -32,41 +39,107 @@ class Diagnosis:
     problems: list[str]
 
 
-def diagnose(run: "Run", rules: Mapping[str, Any] | bool | None = None, latest: bool = False) -> Diagnosis:
+@dataclass(frozen=True)
+class _Task:
+    """Judging one rank of one attempt. It holds no open file, so another machine can do it."""
+
+    run: "Run"
+    attempt: int
+    rank: int
+    manifest: dict[str, Any]
+    rules: RuleSet | None
+    replicas: Replicas | None  # None if there is no other rank to compare with
+
+
+@dataclass
+class _Verdict:
+    rank: Rank
+    findings: list[Finding]
+    unchecked: list[Unchecked]
+    steps: int
+    doubts: bool
+    watched: set[int]  # the steps with the `collective` monitor on
+    problems: list[str]
+
+
+def diagnose(
+    run: "Run", rules: Mapping[str, Any] | bool | None = None, latest: bool = False, spread: Spread = map
+) -> Diagnosis:
     """`rules` takes the place of the setting that the run was recorded with. `latest` keeps to its last attempt."""
     chosen = None if rules is None else RuleSet(Settings.of(None, {"rules": rules}).rules)
-    settings = {(row["attempt"], row["rank"]): row["settings"] for row in run.attempts().to_dict("records")}
-    pieces = (piece for table in ("steps", "findings") for piece in run._scan(table) if piece.num_rows)
-    seen = {(piece["attempt"][0].as_py(), piece["rank"][0].as_py()) for piece in pieces}
+    manifests = {(manifest["attempt"], manifest["rank"]): manifest for manifest in run._folder.manifests()}
+    seen = sorted(manifests.keys() | {(part.attempt, part.rank) for part in run._folder.parts()})
     findings, unchecked, count = [], [], 0
-    for attempt, rank in sorted(key for key in seen if not latest or key[0] == max(seen)[0]):
-
-        def scan(table: str, attempt: int = attempt, rank: int = rank) -> Any:
-            return run._scan(table, rank=rank, attempt=attempt)
-
-        stored = settings.get((attempt, rank), {})
-        vocabulary, judged = Vocabulary(), set()
-        in_force = chosen or _stored_rules(stored.get("rules", True))
-        engine = Engine(in_force, stored.get("accumulation_steps"), vocabulary, attempt, rank, warn)
-        found = []
-        for batch in batches(scan, vocabulary):
-            found += engine.step(batch)
-            judged.add((batch.row.optimizer, batch.row.step))
-        found += engine.finish()
-        # What cannot be worked out again is taken as it was found live: the user's own rules, and steps since lost.
-        again = {(finding.optimizer, finding.rule) for finding in found}
-        for row in (row for piece in scan("findings") for row in piece.to_pylist()):
-            lost = (row["optimizer"], row["step"]) not in judged and row["rule"] in in_force.thresholds
-            if (row["optimizer"], row["rule"]) not in again and (lost or (chosen is None and row["rule"] not in RULES)):
-                found.append(Finding(**row | {"figures": dict(row["figures"] or ()), "advice": row["advice"] or ""}))
+    for attempt, keys in groupby((key for key in seen if not latest or key[0] == seen[-1][0]), lambda key: key[0]):
+        ours = {rank: manifests.get((attempt, rank), {}) for _, rank in keys}
+        across, replicas = None, {}
+        if len(ours) > 1:
+            across = Across(run, attempt, chosen or _stored_rules(next(iter(ours.values()))))
+            replicas = across.wholes.replicas()
+        tasks = [_Task(run, attempt, r, ours[r], chosen, replicas.get(r, {}) if across else None) for r in ours]
+        verdicts = list(spread(_judge, tasks))
+        run._folder.problems.update(dict.fromkeys(problem for verdict in verdicts for problem in verdict.problems))
+        found = [finding for verdict in verdicts for finding in verdict.findings]
+        unchecked += [blind for verdict in verdicts for blind in verdict.unchecked]
+        count += max(verdict.steps for verdict in verdicts)
+        if across is not None:
+            ranks = _ranks(across, verdicts, ours)
+            more, blind = across.compare(ranks)
+            unchecked += [Unchecked(attempt, ranks[0].number, *one) for one in blind]
+            whole = across.on_whole_tensors() if any(verdict.doubts for verdict in verdicts) else []
+            found = across.fold(found + more + whole)
+        elif (next(iter(ours.values())).get("world_size") or 1) > 1:
+            unchecked += [Unchecked(attempt, min(ours), "0", rule, "only one rank was recorded") for rule in RANK_RULES]
         findings += found
-        unchecked += [Unchecked(attempt, rank, *blind) for blind in engine.unchecked()]
-        count += len(judged)
     findings.sort(key=lambda finding: (finding.attempt, finding.step))
     return Diagnosis(count, findings, unchecked, run.problems)
 
 
-def _stored_rules(setting: Any) -> RuleSet:
+def _ranks(across: Across, verdicts: list[_Verdict], manifests: dict[int, dict[str, Any]]) -> list[Rank]:
+    ranks, table = [verdict.rank for verdict in verdicts], across.wholes.table
+    parts = table.drop_duplicates(["rank", "model_part"]).groupby("rank")["model_part"].agg(tuple)
+    for rank in ranks:
+        rank.model_part = tuple(sorted(part for part in parts.get(rank.number, ()) if not part.startswith("experts")))
+    if any(manifest.get("changes") for manifest in manifests.values()):
+        in_common_steps(ranks, [verdict.watched for verdict in verdicts])
+    return ranks
+
+
+def _judge(task: _Task) -> _Verdict:
+    def scan(table: str) -> Any:
+        return task.run._scan(table, rank=task.rank, attempt=task.attempt)
+
+    stored, vocabulary = task.manifest.get("settings", {}), Vocabulary()
+    in_force = task.rules or _stored_rules(task.manifest)
+    engine = Engine(in_force, stored.get("accumulation_steps"), vocabulary, task.attempt, task.rank, warn)
+    found, judged, watched, digests = [], set(), set(), dict[str, Digest]()
+    for batch in batches(scan, vocabulary):
+        row = batch.row
+        found += engine.step(batch)
+        judged.add((row.optimizer, row.step))
+        if task.replicas is not None:
+            if row.optimizer not in digests:
+                digests[row.optimizer] = Digest(row.optimizer, task.replicas, vocabulary)
+            digests[row.optimizer].add(batch)
+            watched.update([row.step] * ("collective" in (row.monitors or ())))
+    found += engine.finish()
+    # What cannot be worked out again is taken as it was found live: the user's own rules, and steps since lost.
+    again = {(finding.optimizer, finding.rule) for finding in found}
+    for live in (live for piece in scan("findings") for live in piece.to_pylist()):
+        lost = (live["optimizer"], live["step"]) not in judged and live["rule"] in in_force.thresholds
+        if (live["optimizer"], live["rule"]) not in again and (lost or (not task.rules and live["rule"] not in RULES)):
+            found.append(Finding(**live | {"figures": dict(live["figures"] or ()), "advice": live["advice"] or ""}))
+    rank = Rank(task.rank, (), {optimizer: digest.series() for optimizer, digest in digests.items()})
+    rank.silent, rank.finished = bool(task.manifest.get("silent")), bool(task.manifest.get("finished"))
+    complete = all(gap.reason not in (CALLS_LOST, REMOVED) for gap in task.manifest.get("gaps", ()))
+    if task.replicas is not None and complete and (watched or "collective" in stored.get("monitors", ())):
+        rank.calls = calls_in(scan("collectives"))
+    unchecked = [Unchecked(task.attempt, task.rank, *blind) for blind in engine.unchecked()]
+    return _Verdict(rank, found, unchecked, len(judged), engine.doubts, watched, task.run.problems)
+
+
+def _stored_rules(manifest: dict[str, Any]) -> RuleSet:
+    setting = manifest.get("settings", {}).get("rules", True)
     if isinstance(setting, dict):
         setting = {key: value for key, value in setting.items() if value != OWN_RULE}
     try:

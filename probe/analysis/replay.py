@@ -35,8 +35,9 @@ def batches(scan: Scan, vocabulary: Vocabulary) -> Iterator[StepBatch]:
         tensors = [row for row in waiting if row.step <= step.step]
         keys, values = stats.take(step) or (NOTHING_TRACED.keys, NOTHING_TRACED.stats)
         traced = NOTHING_TRACED
-        if (in_pass := keys[3] >= 0).any():
-            traced, keys, values = Traced(keys[:, in_pass], values[:, in_pass]), keys[:, ~in_pass], values[:, ~in_pass]
+        if (in_call := (keys[3] >= 0) | (keys[4] >= 0)).any():  # of a module, or a collective
+            in_pass = keys[3] >= 0
+            traced, keys, values = Traced(keys[:, in_pass], values[:, in_pass]), keys[:, ~in_call], values[:, ~in_call]
         signal_keys, signal_values, sampled = signals.take(step) or _NO_SIGNALS
         rows = {table: found[0].tolist() for table, cursor in details.items() if (found := cursor.take(step))}
         yield StepBatch(step, tensors, keys[:3], values, signal_keys, signal_values, sampled, traced, rows)

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainprobe.analysis.diagnosis import diagnose
+from trainprobe.analysis.wholes import Wholes
 from trainprobe.core.errors import RunError, warn
 from trainprobe.core.frames import to_frame
 from trainprobe.core.schema import SCHEMAS, with_rank
@@ -75,8 +76,11 @@ class Run:
         optimizer: Texts = None,
         rank: Numbers = None,
         attempt: Numbers = None,
+        merged: bool = False,
     ) -> pd.DataFrame:
-        return self._frame("stats", steps, rank, attempt, scope=scope, name=name, optimizer=optimizer)
+        """With `merged`, shards are added up to whole tensors, and replicas count once."""
+        rows = self._frame("stats", steps, rank, attempt, scope=scope, name=name, optimizer=optimizer)
+        return Wholes(self, _numbers("attempt", attempt)).merge(rows) if merged else rows
 
     signals = _by_name("signals")
 
@@ -100,6 +104,11 @@ class Run:
         self, steps: Numbers = None, *, optimizer: Texts = None, rank: Numbers = None, attempt: Numbers = None
     ) -> pd.DataFrame:
         return self._frame("steps", steps, rank, attempt, optimizer=optimizer)
+
+    def collectives(
+        self, steps: Numbers = None, *, optimizer: Texts = None, rank: Numbers = None, attempt: Numbers = None
+    ) -> pd.DataFrame:
+        return self._frame("collectives", steps, rank, attempt, optimizer=optimizer)
 
     def tensors(
         self, name: Texts = None, *, optimizer: Texts = None, rank: Numbers = None, attempt: Numbers = None
@@ -128,9 +137,15 @@ class Run:
 
     def history(self) -> "Run":
         """The run as one line of steps: where a later attempt went back, it replaces the earlier ones from there."""
-        line = object.__new__(Run)
-        vars(line).update(vars(self), _as_history=True)
-        return line
+        return self._viewed(as_history=True)
+
+    def _everything(self) -> "Run":
+        return self._viewed(as_history=False)
+
+    def _viewed(self, as_history: bool) -> "Run":
+        view = object.__new__(Run)
+        vars(view).update(vars(self), _as_history=as_history)
+        return view
 
     def _frame(self, table: str, steps: Numbers, rank: Numbers, attempt: Numbers, **texts: Texts) -> pd.DataFrame:
         empty = with_rank(SCHEMAS[table].empty_table(), 0)

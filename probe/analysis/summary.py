@@ -78,7 +78,7 @@ def summarise(run: Run) -> Summary:
     line = run.history().steps()
     line = line[line["rank"] == line["rank"].min()]
     stat_rows, scopes, nonfinite = _scan_stats(run, steps)
-    distinct = tensors.drop_duplicates(["vpp_stage", "name"], keep="last")
+    distinct = tensors.drop_duplicates(["model_part", "vpp_stage", "name"], keep="last")
     signal_rows = sum(piece.num_rows for piece in run._scan("signals"))
     latest = attempts[attempts["attempt"] == attempts["attempt"].max()]
     return Summary(
@@ -88,7 +88,9 @@ def summarise(run: Run) -> Summary:
         finished=bool(len(latest) and latest["finished"].all()),
         steps=len(line),
         tensors=len(distinct),
-        elements=sum(int(np.prod(shape)) for shape in distinct["shape"]),
+        elements=sum(
+            int(np.prod(full or own)) for own, full in zip(distinct["shape"], distinct["full_shape"], strict=True)
+        ),
         scopes=scopes,
         rows={"stats": stat_rows, "signals": signal_rows, "steps": len(steps), "tensors": len(tensors)},
         bytes_on_disk=_bytes_on_disk(run),
@@ -106,7 +108,7 @@ def _scan_stats(run: Run, steps: pd.DataFrame) -> tuple[int, list[str], Nonfinit
     for piece in run._scan("stats"):
         count += piece.num_rows
         scopes |= dict.fromkeys(pc.unique(piece["scope"]).to_pylist())
-        infs = pc.if_else(pc.is_null(piece["micro_step"]), piece["infs"], 0)  # in a pass, Inf may be a mask
+        infs = pc.if_else(pc.is_null(piece["call"]), piece["infs"], 0)  # in a pass, Inf may be a mask
         bad = piece.filter(pc.greater(pc.add(piece["nans"], infs), 0))
         rows = (row for batch in bad.to_batches(64) for row in batch.to_pylist())
         rows = (row for row in rows if tuple(row[key] for key in keys) not in skipped)

@@ -56,7 +56,7 @@ class _Automatic:
             framework, model, elsewhere | (set(self._recorded) - set(map(id, framework.held_by(optimizer))))
         )
         (source,) = framework.sources_of(optimizer, str(self._count), catalog, self._settings)
-        self._recorded.update({id(tensor): tensor for tensor in source.roster().parameters})
+        self._recorded.update({id(tensor): tensor for tensor in catalog.roster(source.label).parameters})
         if not self._count:
             self._session = open_session(self._settings, [], stays_open=True)
         self._count += 1
@@ -77,6 +77,6 @@ def watch(framework: str, given: dict[str, Any]) -> None:
 
     def notice(optimizer: Any) -> None:
         automatic = _by_process.get(os.getpid()) or _by_process.setdefault(os.getpid(), _Automatic(settings))
-        automatic.notice(framework, optimizer)
+        automatic.notice("mindspore" if framework == "mindspore" else "torch", optimizer)
 
     triggers.install(framework, notice)

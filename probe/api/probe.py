@@ -151,6 +151,8 @@ def _overlap(some: list[Any], others: list[Any]) -> bool:
     """Whether both follow one optimizer or, where there is none, one tensor."""
 
     def subjects(sources: list[Any]) -> set[int]:
-        return {id(one) for s in sources for one in (s.roster().parameters if s.optimizer is None else [s.optimizer])}
+        return {
+            id(one) for s in sources for one in (s.model_roster().parameters if s.optimizer is None else [s.optimizer])
+        }
 
     return not subjects(some).isdisjoint(subjects(others))

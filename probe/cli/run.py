@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -47,7 +48,8 @@ def run(
     }
     given["ranks"] = [int(rank) if rank.isdecimal() else rank for rank in _split(ranks) or ()] or None
     settings = Settings.of(config, given)
-    if not module and not os.path.exists(command[0]):
+    launcher = None if module else _launcher(command[0])
+    if not module and not launcher and not os.path.exists(command[0]):
         hint = (
             "give the script alone, without the interpreter"
             if command[0].startswith("python")
@@ -68,10 +70,16 @@ def run(
         ),
         "TRAINPROBE_RUN_PID": str(os.getpid()),
     }
-    arguments = [sys.executable, *(["-m"] if module else []), *command]
+    arguments = [launcher, *command[1:]] if launcher else [sys.executable, *(["-m"] if module else []), *command]
     if sys.platform == "win32":
         raise typer.Exit(subprocess.call(arguments, env=environment))
-    os.execve(sys.executable, arguments, environment)  # the script takes this process over, signals and exit code
+    os.execve(arguments[0], arguments, environment)  # the script takes this process over, signals and exit code
+
+
+def _launcher(name: str) -> str | None:
+    if name not in ("torchrun", "msrun", "deepspeed", "accelerate", "mpirun") or os.path.exists(name):
+        return None
+    return shutil.which(name, path=os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")]))
 
 
 def _split(values: Many) -> Many:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from trainprobe.core import schema
-from trainprobe.core.batch import Finding, Labels, StepBatch, StepRow, TensorRow, Vocabulary
+from trainprobe.core.batch import Collective, Finding, Labels, StepBatch, StepRow, TensorRow, Vocabulary
 from trainprobe.core.text import storable
 
 
@@ -73,14 +73,16 @@ class Encoder:
         return _table([*self._step_keys(batches, list(map(len, rows))), *columns], name)
 
     def stats(self, batches: Sequence[StepBatch]) -> pa.Table:
-        values = np.concatenate([part for batch in batches for part in (batch.traced.stats, batch.stats)], axis=1)
+        values = np.concatenate(
+            [part for batch in batches for part in (batch.traced.stats, batch.traffic.stats, batch.stats)], axis=1
+        )
         keys, start = np.full((6, values.shape[1]), -1, np.int32), 0
-        for part in (part for batch in batches for part in (batch.traced.keys, batch.stat_keys)):
+        for part in (part for batch in batches for part in (batch.traced.keys, batch.traffic.keys, batch.stat_keys)):
             keys[: len(part), start : start + part.shape[1]] = part
             start += part.shape[1]
         stage, name, scope, micro_step, call, item = keys
         columns = [
-            *self._step_keys(batches, [len(batch.traced) + batch.stats.shape[1] for batch in batches]),
+            *self._step_keys(batches, [len(b.traced) + len(b.traffic) + b.stats.shape[1] for b in batches]),
             _numbers(micro_step, micro_step >= 0),
             _numbers(stage),
             self._labels(name, self._vocabulary.names),
@@ -105,7 +107,7 @@ class Encoder:
         ]
         return _table(columns, "signals")
 
-    def rows(self, table: str, rows: Sequence[StepRow | TensorRow | Finding]) -> pa.Table:
+    def rows(self, table: str, rows: Sequence[StepRow | TensorRow | Finding | Collective]) -> pa.Table:
         """A table whose columns, after `attempt`, are attributes of its rows."""
         _, *fields = schema.SCHEMAS[table]
         columns = [array_of([getattr(row, field.name) for row in rows], field.type) for field in fields]

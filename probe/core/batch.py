@@ -79,6 +79,7 @@ class StepRow:
     values: Mapping[str, float] = field(default_factory=dict)  # replaced, never changed: the writer reads it
     monitors: Sequence[str] | None = None
     reconfigured: bool = False
+    compute_s: float | None = None
     closed: bool = False
     unfinished: bool = False  # the run ended before the update, so there are only rows of its passes
 
@@ -103,6 +104,9 @@ class Layout:
     device: str
     trainable: bool
     placement: str | None = None
+    full_shape: tuple[int, ...] | None = None
+    shard: str | None = None
+    model_part: str | None = None
 
 
 @dataclass(frozen=True)
@@ -121,6 +125,26 @@ class TensorRow:
     device: str
     trainable: bool
     placement: str | None
+    full_shape: tuple[int, ...] | None = None
+    shard: str | None = None
+    model_part: str | None = None
+
+
+@dataclass(frozen=True)
+class Collective:
+    """A row of `collectives`."""
+
+    optimizer: str
+    step: int
+    call: int
+    kind: str
+    process_group: str
+    ranks: str
+    detail: str | None
+    numel: int
+    dtype: str | None
+    called_s: float
+    site: str | None
 
 
 @dataclass(frozen=True)
@@ -150,6 +174,7 @@ class StepBatch:
     sampled: Int64s
     traced: Traced = NOTHING_TRACED
     details: Details = field(default_factory=dict)
+    traffic: Traced = NOTHING_TRACED  # the rows of `comm_in` and `comm_out`, which no rule of one rank reads
 
     @staticmethod
     def of_passes(row: StepRow, traced: Traced, details: Details) -> "StepBatch":
@@ -159,7 +184,12 @@ class StepBatch:
     @property
     def nbytes(self) -> int:
         arrays = (self.stat_keys, self.stats, self.signal_keys, self.signals, self.sampled)
-        return 2048 + sum(a.nbytes for a in arrays) + 96 * len(self.traced) + 512 * sum(map(len, self.details.values()))
+        return (
+            2048
+            + sum(a.nbytes for a in arrays)
+            + 96 * (len(self.traced) + len(self.traffic))
+            + 512 * sum(map(len, self.details.values()))
+        )
 
 
 @dataclass(frozen=True)

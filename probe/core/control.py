@@ -51,7 +51,9 @@ class Control:
                 was_pending, now = self._pending, self._session.settings
                 if self._read_file() and not was_pending:
                     schedules = {(one.start, one.stop, one.every) for one in (now, self._wanted)}
-                    if len(schedules) == 1 and PASS_MONITORS.isdisjoint(now.monitors + self._wanted.monitors):
+                    if len(schedules) == 1 and {*PASS_MONITORS, "collective"}.isdisjoint(
+                        now.monitors + self._wanted.monitors
+                    ):
                         self._apply()
 
     def step_ended(self, optimizer: str, step: int, findings: Sequence[Finding]) -> None:
@@ -67,7 +69,7 @@ class Control:
             if self._pending:
                 self._apply()
             else:
-                self._session.trace.arm()
+                self._session.arm()
 
     def _read_file(self) -> bool:
         try:
@@ -98,7 +100,7 @@ class Control:
             focus = dict.fromkeys(added, self._escalation.focus)
             wanted = replace(wanted, monitors=wanted.monitors + added, every=1, focus=focus)
         session.settings = wanted
-        session.trace.arm()
+        session.arm()
 
     def _differs(self, key: str) -> bool:
         return bool(getattr(self._wanted, key) != getattr(self._recorded, key))

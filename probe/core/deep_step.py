@@ -75,10 +75,10 @@ class DeepStep:
         return [row for row in updates + ratios if row.numel]  # none, where v is factored
 
     def _spectra(self, weights: Found) -> list[Spectrum]:
-        layouts = [self._source.layout(tensor) for tensor in weights.tensors]
-        matrices = np.array([len(layout.shape) > 1 for layout in layouts], bool)
+        layouts = [self._source.layout(tensor) for tensor in self._plan.roster.parameters]
+        matrices = np.array([len(layout.full_shape or layout.shape) > 1 for layout in layouts], bool)
         for place in np.flatnonzero(matrices & self._plan.watched_by("spectral")[: len(layouts)]).tolist():
-            if "Shard" in (layouts[place].placement or ""):
+            if layouts[place].shard is not None:
                 matrices[place] = False
                 self._omit(self._plan.roster.slots[place].name, "it has no spectrum: this rank holds only a shard")
         table, found = self._read(weights.where(matrices), "spectral")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from trainprobe.core.arrow import Encoder
-from trainprobe.core.batch import Finding, Gap, StepBatch, Vocabulary
+from trainprobe.core.batch import Collective, Finding, Gap, StepBatch, Vocabulary
 from trainprobe.core.launch import current_launch
 from trainprobe.core.schema import SCHEMAS, conform, with_rank
 
@@ -35,6 +35,9 @@ class MemorySink:
 
     def found(self, finding: Finding) -> None:
         """A monitor alone runs no rules."""
+
+    def called(self, row: Collective, urgent: bool) -> None:
+        """Only a probe has the `collective` monitor."""
 
     def changed(self, steps: Mapping[str, int | None], settings: Mapping[str, Any]) -> None:
         """There is no manifest."""

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from trainprobe.core.batch import Finding, Floats, Gap, Int64s, Layout, StepBatch, StepRow, Vocabulary
+from trainprobe.core.batch import Collective, Finding, Floats, Gap, Int64s, Layout, StepBatch, StepRow, Vocabulary
 
 if TYPE_CHECKING:
     from trainprobe.core.monitors import Monitor
     from trainprobe.core.recorder import Recorder
     from trainprobe.core.settings import Settings
     from trainprobe.core.trace import Trace
+    from trainprobe.core.traffic import Traffic
 
 Table = Any  # a meter's own description of a list of tensors
 
@@ -28,6 +29,9 @@ class Meter(Protocol):
     def prepare(self, monitors: Collection[str] = ()) -> None: ...
     def close(self) -> None: ...
     def select(self, table: Table, positions: Int64s) -> Table: ...
+    def placed(self, table: Table, shards: Int64s) -> Table:
+        """`table`, with the checksums of shards taken where they lie. `shards` is as in `Roster`."""
+
     def stats(self, table: Table) -> Int64s: ...
     def sampled(self, numel: Int64s) -> Int64s: ...
     def keep(self, table: Table) -> Table: ...
@@ -47,6 +51,14 @@ class PassWatch(Protocol):
     def close(self) -> None: ...
 
 
+class CollectiveWatch(Protocol):
+    """Tells a `Traffic` of each call that exchanges tensors between ranks."""
+
+    def end_step(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class Slot:
     """Something that rows are named after: a parameter or a module."""
@@ -63,12 +75,21 @@ class Roster:
 
     parameters: list[Any]
     slots: list[Slot]
+    shards: Int64s | None = None  # for each parameter a column: `Shard.position`, and the count of its elements
     _others: dict[Slot, int] = field(default_factory=dict)
 
     @cached_property
     def groups(self) -> Int64s:
         """Each parameter's group, or -1."""
         return np.array([-1 if s.group is None else s.group for s in self.slots[: len(self.parameters)]], np.int64)
+
+    def placed(self, meter: Meter, table: Table, places: Int64s) -> Table:
+        """A tensor of its parameter's size is taken to be the same part of its own whole."""
+        if self.shards is None or not len(places):
+            return table
+        shards = self.shards.take(places, axis=1, mode="clip")
+        shards[4, places >= len(self.parameters)] = -1
+        return meter.placed(table, shards)
 
     def other(self, slot: Slot) -> int:
         """The place of a slot that is no parameter."""
@@ -140,6 +161,9 @@ class Source(ABC):
     def pass_watch(self, trace: "Trace") -> PassWatch: ...
 
     @abstractmethod
+    def collective_watch(self, traffic: "Traffic") -> "CollectiveWatch": ...
+
+    @abstractmethod
     def groups(self) -> Sequence[Sequence[Any]]:
         """The parameters that the optimizer holds now."""
 
@@ -179,7 +203,7 @@ class Source(ABC):
 
 
 class Sink(Protocol):
-    """Takes a session's rows. No method raises, and only `flush` and `close` wait."""
+    """Takes a session's rows. No method raises, and only `flush` and `close` wait for long."""
 
     vocabulary: Vocabulary
 
@@ -190,6 +214,10 @@ class Sink(Protocol):
     def write(self, batch: StepBatch) -> None: ...
     def note(self, gap: Gap) -> None: ...
     def found(self, finding: Finding) -> None: ...
+
+    def called(self, row: Collective, urgent: bool) -> None:
+        """Store the row without waiting for its step to end. If it is `urgent`, wait a moment for that."""
+
     def changed(self, steps: Mapping[str, int | None], settings: Mapping[str, Any]) -> None: ...
     def take_failure(self) -> str | None: ...
     def resumed_step(self, optimizer: str, counter: int | None, checksum: Callable[[], int]) -> int | None: ...

@@ -5,7 +5,9 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
 
 from trainprobe.core import process
 from trainprobe.core.batch import Gap, StepBatch, StepRow, TensorRow
@@ -15,6 +17,7 @@ from trainprobe.core.settings import Settings
 from trainprobe.core.step import WHOLE, Flags, Plan, Step, global_norm, weights_checksum
 
 if TYPE_CHECKING:
+    from trainprobe.core.monitors import ParamMonitor
     from trainprobe.core.session import Session
 
 
@@ -43,7 +46,7 @@ class Recorder:
         self._fault: str | None = None
         self._fingerprint: object = None
         self._described: dict[tuple[int, str], TensorRow] = {}
-        self._last_end = time.perf_counter()
+        self._last_end = self._last_gradient = time.perf_counter()
 
     def __enter__(self) -> None:
         pass
@@ -68,6 +71,10 @@ class Recorder:
     def next(self) -> int | None:
         """The number of the step under way or to come, which the first step settles."""
         return self._next
+
+    def coming(self) -> int:
+        """That number, or before the first step what the optimizer's counter makes of it."""
+        return (self.source.counter() or 0) if self._next is None else self._next
 
     @property
     def due(self) -> bool:
@@ -114,6 +121,10 @@ class Recorder:
         if self._step is not None:
             with self:
                 self._step.gradients(part, within, late)
+
+    def gradient_made(self) -> None:
+        """A backward pass has come this far without yet waiting for other ranks to reduce it."""
+        self._last_gradient = time.perf_counter()
 
     def read_learning_rates(self) -> None:
         """Again, since a wrapper or a closure may have set them after the step began."""
@@ -182,6 +193,7 @@ class Recorder:
 
     def _write(self, step: Step) -> StepBatch:
         step.row.time = time.time()
+        step.row.compute_s = max(self._last_gradient - self._last_end, 0) or None
         step.row.host_memory_bytes = self._session.host_memory()
         step.row.values = self._session.logbook.numbers(self.source.note(step.row))
         step.row.concurrent, step.row.resumed = self.overlapped, self._resumed
@@ -190,6 +202,7 @@ class Recorder:
             self._fingerprint, self._described = None, {}
         if step.passes is None:
             step.passes = self._session.trace.take(self.source)
+            step.traffic = self._session.traffic.take(self._omit)
         batch = step.end([] if self._fingerprint == (step.fingerprint,) else self._changed_tensors(step))
         self._session.sink.write(batch)
         self._fingerprint, self._resumed = (step.fingerprint,), self._resumed and step.row.skipped
@@ -217,8 +230,10 @@ class Recorder:
     def checksum(self) -> int:
         """Of the recorded parameters as they are now."""
         plan = self._current_plan()
-        tensors = [tensor for tensor, on in zip(plan.roster.parameters, plan.selected, strict=False) if on]
-        table, _ = self.source.table(tensors, 1.0)
+        weights = cast("ParamMonitor", self.source.monitors["param"]).parameters(self.source, plan.roster)
+        places = np.flatnonzero(plan.selected[: len(weights)])
+        table, unreadable = self.source.table([weights[place] for place in places.tolist()], 1.0)
+        table = plan.roster.placed(self.source.meter, table, np.delete(places, list(unreadable)))
         return weights_checksum(self.source.meter.stats(table))
 
     def _current_plan(self) -> Plan:

@@ -10,6 +10,7 @@ FORMAT_VERSION = 1
 
 PARAM_PRE, PARAM_POST, GRAD, EXP_AVG, EXP_AVG_SQ = "param_pre", "param_post", "grad", "exp_avg", "exp_avg_sq"
 INPUT, OUTPUT, GRAD_INPUT, GRAD_OUTPUT, LOCAL_GRAD = "input", "output", "grad_input", "grad_output", "local_grad"
+COMM_IN, COMM_OUT = "comm_in", "comm_out"
 
 # The rows of a meter's result, each 8 bytes wide.
 STAT_VALUES = ("numel", "min", "max", "mean", "norm", "nans", "infs", "zeros", "checksum")
@@ -65,6 +66,7 @@ SCHEMAS = {
             ("logged", pa.map_(pa.string(), pa.float64())),
             ("monitors", pa.list_(pa.string())),
             ("reconfigured", pa.bool_()),
+            ("compute_s", pa.float64()),
         ]
     ),
     "tensors": pa.schema(
@@ -79,6 +81,9 @@ SCHEMAS = {
             ("group", pa.int32()),
             ("aliases", pa.list_(pa.string())),
             ("placement", pa.string()),
+            ("full_shape", pa.list_(pa.int64())),
+            ("shard", pa.string()),
+            ("model_part", pa.string()),
         ]
     ),
     "findings": pa.schema(
@@ -98,6 +103,17 @@ SCHEMAS = {
             ("first_exponent", pa.int32()),
             *((name, pa.list_(pa.int64())) for name in ("positive", "negative")),
             *((f"{kind}_{end}flow", pa.float64()) for kind in ("fp16", "e4m3", "e5m2") for end in ("under", "over")),
+        ]
+    ),
+    "collectives": pa.schema(
+        [
+            *_STEP,
+            ("call", pa.int32()),
+            *((name, pa.string()) for name in ("kind", "process_group", "ranks", "detail")),
+            ("numel", pa.int64()),
+            ("dtype", pa.string()),
+            ("called_s", pa.float64()),
+            ("site", pa.string()),
         ]
     ),
     "spectra": pa.schema([*_STEP, *_TENSOR, ("top_singular_value", pa.float64()), ("stable_rank", pa.float64())]),

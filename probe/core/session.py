@@ -18,6 +18,7 @@ from trainprobe.core.protocols import Sink, Source
 from trainprobe.core.recorder import Recorder
 from trainprobe.core.settings import Settings
 from trainprobe.core.trace import Trace
+from trainprobe.core.traffic import Traffic
 
 _MOST_WARNINGS = 100
 
@@ -39,6 +40,7 @@ class Session:
         self._said: set[Hashable] = set()
         self._lock = threading.RLock()
         self.trace = Trace(self)
+        self.traffic = Traffic(self)
         self.control = Control(self, settings)
 
     def start(self, sources: Sequence[Source]) -> None:
@@ -60,8 +62,13 @@ class Session:
             recorder.undo.callback(source.meter.close)
             source.install(recorder, recorder.undo)
             source.watch(lambda: self.remove(recorder), recorder.undo)
-            self.trace.arm()
+            self.arm()
         return recorder
+
+    def arm(self) -> None:
+        """Get ready for what comes before the next step, as the settings say."""
+        self.trace.arm()
+        self.traffic.arm()
 
     def remove(self, recorder: Recorder) -> None:
         """May run in any thread, from the garbage collector, so it waits for nothing."""
@@ -74,6 +81,7 @@ class Session:
         if not self.recorders:
             self._rescue(recorder)
             self.trace.close()
+            self.traffic.close()
         if not self.recorders and not self._stays_open and self.active:
             self.control.close()
             self.active, self.orphaned = False, True
@@ -119,6 +127,7 @@ class Session:
             for recorder in recorders:
                 undo.push(recorder.undo)
             undo.callback(self.trace.close)
+            undo.callback(self.traffic.close)
             undo.callback(self.control.close)
 
     @property
@@ -143,6 +152,7 @@ class Session:
     def step_ended(self, recorder: Recorder, step: int, batch: StepBatch | None) -> None:
         self.logbook.step_ended(recorder)
         self.trace.discard()
+        self.traffic.restart()
         findings = [] if batch is None else self.findings.step(batch)
         self.control.step_ended(recorder.source.label, step, findings)
         for other in self.recorders_here():

@@ -14,7 +14,7 @@ from trainprobe.core.errors import SettingsError, nearest
 FORMATS = ("parquet", "csv")
 DEFAULT_MONITORS = ("param", "optimizer", "grad")
 DEEP_MONITORS = ("activation", "local_grad", "histogram", "spectral", "attention")
-MONITORS = (*DEFAULT_MONITORS, *DEEP_MONITORS)
+MONITORS = (*DEFAULT_MONITORS, *DEEP_MONITORS, "collective")
 PASS_MONITORS = frozenset({"activation", "local_grad", "attention"})  # they work between the steps
 LIVE = ("monitors", "include", "exclude", "start", "stop", "every", "escalate")  # may change during a run
 OWN_RULE = "a function of the program"  # stands for one in a manifest

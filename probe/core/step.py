@@ -58,7 +58,8 @@ class Plan:
         """The selected slots that a deep monitor is on for."""
         if monitor not in self.settings.focus:
             return self.selected
-        return self.selected & np.array([self.settings.in_focus(monitor, s.name) for s in self.roster.slots], bool)
+        focused = [self.settings.in_focus(monitor, slot.name) for slot in self.roster.slots]
+        return np.where(self.selected, focused, False)
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class Step:
         # What the rules' memory of earlier steps rests on.
         self.basis = settings.include, settings.exclude, {*settings.monitors} & {*DEFAULT_MONITORS}
         self.passes: tuple[Traced, Details, list[tuple[str, str]]] | None = None
+        self.traffic = NOTHING_TRACED
         self._deep = None if {"histogram", "spectral"}.isdisjoint(settings.monitors) else DeepStep(source, plan, omit)
         self._source, self._meter, self._exact, self._omit = source, source.meter, settings.exact, omit
         on = {kind: source.monitors[kind] for kind in settings.monitors if kind in DEFAULT_MONITORS}
@@ -138,7 +140,8 @@ class Step:
                 share = self._meter.agreement(ours, theirs)
                 negated = np.array([*self._optimizer.maximises(self._source), False])[self.plan.roster.groups[places]]
                 self._signals[schema.SIGN_AGREEMENT, places] = np.where(negated, 1 - share, share)
-        self._gradients[part] = _Gradients(found, stats, sample)
+        # An engine frees each part's gradients as soon as it has used them, which we must not hold up.
+        self._gradients[part] = _Gradients(found if self._exact else replace(found, tensors=()), stats, sample)
 
     def end(self, tensors: list[TensorRow]) -> StepBatch:
         blocks: list[tuple[str, Int64s, Int64s]] = []
@@ -171,7 +174,7 @@ class Step:
             self._omit(name, reason)
         if self._deep is not None:
             details = {**details, **self._deep.end(self.row.skipped)}
-        return StepBatch(self.row, tensors, keys, stats, signal_keys, signals, sampled, traced, details)
+        return StepBatch(self.row, tensors, keys, stats, signal_keys, signals, sampled, traced, details, self.traffic)
 
     def _end_weights(self, before: _Read) -> tuple[str, Int64s, Int64s]:
         after = self._read_parameters(schema.PARAM_POST)
@@ -233,7 +236,7 @@ class Step:
                 if self.plan.selected[place]:
                     self._omit(self.plan.roster.slots[place].name, f"{found.scope} cannot be read: {reason}")
             found = found.where(readable)
-        return _Read(found.places, table), found
+        return _Read(found.places, self.plan.roster.placed(self._meter, table, found.places)), found
 
     def _keep(self, read: _Read) -> _Read:
         return _Read(read.places, self._meter.keep(read.table))

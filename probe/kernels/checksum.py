@@ -42,14 +42,17 @@ def weigh(address: int, keys: int) -> Any:
 
 
 @helper
-def weigh_bytes(address: int, start: int, stop: int) -> int:
-    """The weighted sum of the bytes `start:stop` of a block. `start` is a multiple of the vector size."""
+def weigh_bytes(address: int, start: int, stop: int, within: int) -> int:
+    """The weighted sum of the bytes `start:stop` from `address`, which is byte `within` of its block.
+
+    `start` is a multiple of the vector size, and `within` one of 4 unless there is less than a vector.
+    """
     whole = stop - (stop - start) % simd.BYTES
     lanes = simd.full(0, np.int64)
     for offset in range(start, whole, simd.BYTES):
-        lanes = lanes + weigh(address + offset, i64(KEYS.ctypes.data) + offset)
+        lanes = lanes + weigh(address + offset, i64(KEYS.ctypes.data) + within + offset)
     result: int = simd.total(lanes)
     for offset in range(whole, stop):
         byte = i64(simd.pointer(address, np.uint8)[offset])
-        result += (byte << (8 * (offset & 3))) * i64(KEYS[offset >> 2])
+        result += (byte << (8 * ((within + offset) & 3))) * i64(KEYS[(within + offset) >> 2])
     return result

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainprobe.core import schema
+from trainprobe.core.shards import AT_HOME
 from trainprobe.kernels import histogram, signals, spectral, stats
 from trainprobe.kernels.table import (
     ADDRESS,
@@ -72,7 +73,12 @@ class HostMeter:
             self._pool = None
 
     def select(self, table: HostTable, positions: Int64s) -> HostTable:
-        return replace(table, columns=table.columns.take(positions, axis=1))
+        placed = table.positions.take(positions, axis=1) if table.positions.size else table.positions
+        return replace(table, columns=table.columns.take(positions, axis=1), positions=placed)
+
+    def placed(self, table: HostTable, shards: Int64s) -> HostTable:
+        fits = (shards[4] == table.columns[NUMEL]) & (table.layouts[table.columns[LAYOUT].clip(0)] != SPARSE)
+        return replace(table, positions=np.ascontiguousarray(np.where(fits, shards[:4], np.array(AT_HOME)[:, None])))
 
     def stats(self, table: HostTable) -> Int64s:
         pieces = _pieces(table)
@@ -80,7 +86,7 @@ class HostMeter:
         partials = np.empty((count, stats.PARTIAL_WORDS + 1), np.int64)
 
         def scan(first: int, last: int) -> None:  # holds `table`, and so the tensors, if the caller is interrupted
-            stats.scan(table.columns, table.layouts, table.divisor, pieces, first, last, partials)
+            stats.scan(table.columns, table.layouts, table.positions, table.divisor, pieces, first, last, partials)
 
         sizes = (pieces[stats.STOP] - pieces[stats.START]) * ITEM_SIZE[table.columns[KIND, pieces[stats.TENSOR]]]
         total = int(sizes.sum())

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from trainprobe.core.shards import AT_HOME, Position
 from trainprobe.kernels import checksum, elements, simd
 from trainprobe.kernels import table as t
 from trainprobe.kernels.checksum import BLOCK_BYTES
@@ -65,16 +66,16 @@ def _from_bfloat(bits: int) -> float:
 
 def _vector_pass(
     lane: Any, add_sums: Callable[..., tuple[Any, Any]], to_float: Callable[[int], float]
-) -> Callable[[int, int, float, int], float]:
+) -> Callable[[int, int, int, float, int], float]:
     sign = 1 << (8 * np.dtype(lane).itemsize - 1)
     lane_bytes = np.dtype(lane).itemsize
 
-    def run(address: int, size: int, scale: float, partial: int) -> float:
+    def run(address: int, size: int, within: int, scale: float, partial: int) -> float:
         """Add `size` bytes to `partial` and return `scale`, or return the scale to try (0 if none will do).
 
         Either way, the block's checksum is left in the word after `partial`.
         """
-        keys = i64(checksum.KEYS.ctypes.data)
+        keys = i64(checksum.KEYS.ctypes.data) + within
         top_signed, top, bottom = simd.full(sign, lane), simd.full(0, lane), simd.full(-1, lane)
         nonzero, weighed = simd.full(0, lane), simd.full(0, np.int64)
         sums = squares = simd.full(0, np.float32)
@@ -180,19 +181,19 @@ def _careful_pass(address: int, kind: int, count: int, partial: int) -> None:
 
 
 @helper
-def _add_block(address: int, kind: int, count: int, scale: float, partial: int) -> tuple[int, float]:
-    """Add one block to `partial`. Returns its weighted word sum, and the scale to start the next with."""
+def _add_block(address: int, kind: int, count: int, within: int, scale: float, partial: int) -> tuple[int, float]:
+    """Add a block, from its byte `within` on. Returns the weighted word sum, and the scale to start the next with."""
     size = count * t.ITEM_SIZE[kind]
     has_vector_pass = kind == t.F32 or kind == t.BF16 or (kind == t.F16 and simd.CONVERTS_HALVES)
     whole = size - size % simd.BYTES if has_vector_pass else 0
     weighed = done = 0
     while whole:
         if kind == t.F32:
-            wanted = _single_pass(address, whole, scale, partial)
+            wanted = _single_pass(address, whole, within, scale, partial)
         elif kind == t.BF16:
-            wanted = _bfloat_pass(address, whole, scale, partial)
+            wanted = _bfloat_pass(address, whole, within, scale, partial)
         else:
-            wanted = _half_pass(address, whole, scale, partial)
+            wanted = _half_pass(address, whole, within, scale, partial)
         weighed = simd.pointer(partial, np.int64)[PARTIAL_WORDS]
         if wanted == scale:
             done = whole
@@ -200,15 +201,17 @@ def _add_block(address: int, kind: int, count: int, scale: float, partial: int) 
             break
         scale = wanted
     if whole < size:
-        weighed += checksum.weigh_bytes(address, whole, size)
+        weighed += checksum.weigh_bytes(address, whole, size, within)
     if done < size:
         _careful_pass(address + done, kind, (size - done) // t.ITEM_SIZE[kind], partial)
     return weighed, scale
 
 
 @helper
-def _scan_piece(tensor: tuple[int, int, int, int], divisor: float, start: int, stop: int, partial: int) -> None:
-    address, _, kind, layout = tensor
+def _scan_piece(
+    tensor: tuple[int, int, int, int], position: Position, divisor: float, start: int, stop: int, partial: int
+) -> None:
+    (address, _, kind, layout), (first, run, stride, skip) = tensor, position
     staging = simd.scratch(BLOCK_BYTES)
     floats, counts = simd.pointer(partial, np.float64), simd.pointer(partial, np.int64)
     for word in range(PARTIAL_WORDS):
@@ -223,7 +226,9 @@ def _scan_piece(tensor: tuple[int, int, int, int], divisor: float, start: int, s
             floats[_MIN], floats[_MAX] = min(floats[_MIN], 0.0), max(floats[_MAX], 0.0)
             counts[_ZEROS] += count
         else:
-            count = min(per_block, stop - start)
+            row, column = divmod(start + skip, run)
+            number, within = divmod((first + row * stride + column) * size, BLOCK_BYTES)
+            count = 1 if within & 3 else min((BLOCK_BYTES - within) // size, run - column, stop - start)
             block = address + start * size
             if layout:
                 elements.gather(address, size, layout, start, count, staging)
@@ -231,18 +236,28 @@ def _scan_piece(tensor: tuple[int, int, int, int], divisor: float, start: int, s
             if divisor != 1 and (kind == t.F32 or kind == t.F64):
                 elements.divide(block, kind, count, divisor, staging)
                 block = staging
-            weighed, scale = _add_block(block, kind, count, scale, partial)
-            counts[_CHECKSUM] += weighed * checksum.block_weight(start // per_block)
+            weighed, scale = _add_block(block, kind, count, within, scale, partial)
+            counts[_CHECKSUM] += weighed * checksum.block_weight(number)
         start += count
 
 
+@helper
+def _at_home() -> Position:
+    return i64(AT_HOME[0]), i64(AT_HOME[1]), i64(AT_HOME[2]), i64(AT_HOME[3])
+
+
 @entry
-def scan(columns: Any, layouts: Any, divisor: float, pieces: Any, first: int, last: int, partials: Any) -> None:
+def scan(
+    columns: Any, layouts: Any, positions: Any, divisor: float, pieces: Any, first: int, last: int, partials: Any
+) -> None:
     """Fill `partials[first:last]` from those pieces. A piece starts at a block's boundary."""
     for piece in range(first, last):
-        tensor = elements.locate(columns, layouts, pieces[TENSOR, piece])
+        index, position = pieces[TENSOR, piece], _at_home()
+        tensor = elements.locate(columns, layouts, index)
+        if positions.shape[1]:
+            position = positions[0, index], positions[1, index], positions[2, index], positions[3, index]
         partial = i64(partials.ctypes.data) + piece * partials.strides[0]
-        _scan_piece(tensor, divisor, pieces[START, piece], pieces[STOP, piece], partial)
+        _scan_piece(tensor, position, divisor, pieces[START, piece], pieces[STOP, piece], partial)
 
 
 @helper
@@ -299,5 +314,5 @@ def finish(columns: Any, pieces: Any, partials: Any, out: Any) -> None:
 def measure_one(address: int, numel: int, kind: int, out: Any) -> None:
     """All of `scan` and `finish` for one contiguous tensor, in a call that costs a microsecond."""
     partial = simd.scratch(_PARTIAL_BYTES)
-    _scan_piece((address, numel, kind, i64(0)), f64(1), i64(0), numel, partial)
+    _scan_piece((address, numel, kind, i64(0)), _at_home(), f64(1), i64(0), numel, partial)
     _conclude(numel, partial, out)

@@ -67,6 +67,7 @@ class HostTable:
     layouts: Int64s = field(default_factory=lambda: np.zeros(1, np.int64))
     owners: Any = None
     divisor: float = 1.0
+    positions: Int64s = field(default_factory=lambda: np.empty((4, 0), np.int64))  # of shards, in their whole tensors
 
     def __len__(self) -> int:
         return int(self.columns.shape[1])

@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from trainprobe.core.errors import SettingsError, nearest
-from trainprobe.rules import activations, gradients, memory, numerics, spikes, state, updates, wiring
+from trainprobe.rules import activations, gradients, memory, numerics, ranks, spikes, state, updates, wiring
 from trainprobe.rules.rule import Rule
 from trainprobe.rules.view import RecordedStep
 
@@ -17,6 +17,9 @@ _ORDER: tuple[type[Rule], ...] = (
     wiring.ConcurrentStep,
     numerics.Nonfinite,
     numerics.LossScaleCollapse,
+    ranks.CollectiveMismatch,
+    ranks.ReplicaDivergence,
+    ranks.RankOutlier,
     wiring.EvalModeTraining,
     wiring.NotInOptimizer,
     wiring.GradsNotCleared,
@@ -40,8 +43,10 @@ _ORDER: tuple[type[Rule], ...] = (
     spikes.LossSpike,
     spikes.GradSpike,
     memory.MemoryGrowth,
+    ranks.Straggler,
 )
 RULES = {rule.id: rule for rule in _ORDER}
+RANK_RULES = {rule.id: rule for rule in _ORDER if issubclass(rule, ranks.RankRule)}
 
 
 class RuleSet:

@@ -13,7 +13,7 @@ from trainprobe.core.errors import describe
 from trainprobe.core.logbook import number_or_none
 from trainprobe.core.settings import DEFAULT_MONITORS
 from trainprobe.core.text import storable
-from trainprobe.rules.catalogue import RULES, RuleSet
+from trainprobe.rules.catalogue import RANK_RULES, RULES, RuleSet
 from trainprobe.rules.evidence import EVIDENCE, MONITORS
 from trainprobe.rules.rule import Rule
 from trainprobe.rules.view import RecordedStep, StepView, Tensors
@@ -25,7 +25,7 @@ class _Stream:
     """One optimizer's steps."""
 
     def __init__(self, engine: "Engine") -> None:
-        self.rules = [RULES[key](**thresholds) for key, thresholds in engine.rules.thresholds.items()]
+        self.rules = [RULES[key](**given) for key, given in engine.rules.thresholds.items() if key not in RANK_RULES]
         for rule in self.rules:
             rule.accumulation_steps = engine.accumulation_steps
         self.awake = self.rules[:]
@@ -62,6 +62,7 @@ class Engine:
         self._streams: dict[str, _Stream] = {}
         self._broken: dict[str, str] = {}
         self._told: set[str] = set()
+        self.doubts = False  # whether a rule saw in a shard what only the whole tensor can prove
         self._lock = threading.RLock()
 
     def step(self, batch: StepBatch) -> list[Finding]:
@@ -101,7 +102,7 @@ class Engine:
         """Each optimizer and rule that could not have fired, and why."""
         result = []
         for optimizer, stream in self._streams.items():
-            for key, rule in RULES.items():
+            for key, rule in (pair for pair in RULES.items() if pair[0] not in RANK_RULES):
                 reasons = [
                     "it is switched off" * (key not in self.rules.thresholds),
                     self._broken.get(key, ""),
@@ -144,7 +145,9 @@ class Engine:
                 stream.retire(rule)
                 self._break(rule.id, error)
                 continue
-            if finding is not None and self._is_news(stream, rule, finding):
+            if finding is not None and rule.needs_whole and view.is_of_a_shard(finding):
+                self.doubts = True
+            elif finding is not None and self._is_news(stream, rule, finding):
                 findings.append(replace(finding, attempt=self._attempt, rank=self._rank))
         return findings
 

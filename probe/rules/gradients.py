@@ -18,6 +18,7 @@ class NoGradient(Rule):
     needs = ("grad",)
     least_steps = 20
     explains = frozenset({"grad_vanishing", "grad_below_eps"})
+    needs_whole = True
 
     steps: int = 20
 
@@ -58,6 +59,7 @@ class NoGradient(Rule):
 
 @dataclass
 class _Small(Rule):
+    needs_whole = True
     least_steps = 20
 
     steps: int = 20

@@ -31,6 +31,7 @@ class Rule:
     repeats: ClassVar[bool] = False
     of_process: ClassVar[bool] = False  # its cause is one for all optimizers
     sees_skipped: ClassVar[bool] = False
+    needs_whole: ClassVar[bool] = False  # a shard may be just the rows that are seldom used
 
     def __post_init__(self) -> None:
         self.accumulation_steps: int | None = None

@@ -1,5 +1,6 @@
 """One step as rules see it: an array for each statistic, with a place for each tensor."""
 
+import math
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from trainprobe.core import schema
 from trainprobe.core.arrow import Encoder
-from trainprobe.core.batch import Floats, Int32s, Int64s, StepBatch, TensorRow, Vocabulary
+from trainprobe.core.batch import Finding, Floats, Int32s, Int64s, StepBatch, TensorRow, Vocabulary
 from trainprobe.core.settings import DEFAULT_MONITORS
 
 if TYPE_CHECKING:
@@ -33,10 +34,9 @@ class Tensors:
         self.trainable = np.array([row.trainable for row in self.rows], bool)
         # With no optimizer, a step by hand is taken to update whatever is trainable.
         self.held: Flags = self.group >= 0 if (self.group >= 0).any() else self.trainable
-        self.matrix = np.array(
-            [sum(size > 1 for size in row.shape) > 1 or len(row.shape) == 2 for row in self.rows], bool
-        )
-        self.fan_in = np.array([max(np.prod(row.shape[1:]), 1) for row in self.rows], np.float64)
+        shapes = [row.full_shape or row.shape for row in self.rows]
+        self.matrix = np.array([sum(size > 1 for size in shape) > 1 or len(shape) == 2 for shape in shapes], bool)
+        self.fan_in = np.array([max(math.prod(shape[1:]), 1) for shape in shapes], np.float64)
         self.precision = np.array([_PRECISION.get(row.dtype, np.nan) for row in self.rows], np.float64)
         self.unnamed = np.array([bool(re.fullmatch(r"group\d+\.param\d+", name)) for name in self.names], bool)
         self._places = {(row.vpp_stage, vocabulary.names.code(row.name)): i for i, row in enumerate(self.rows)}
@@ -44,6 +44,9 @@ class Tensors:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def place_of(self, vpp_stage: int, name: str) -> int | None:
+        return self._places.get((vpp_stage, self.vocabulary.names.code(name)))
 
     def locate(self, keys: Int32s) -> dict[int, tuple[Any, Any]]:
         """For each scope in `keys`, its rows and their tensors' places. Most steps repeat the last one's keys."""
@@ -155,6 +158,11 @@ class StepView:
     @cached_property
     def lr(self) -> Floats:
         return self.by_group(self.row.group_lrs)
+
+    def is_of_a_shard(self, finding: Finding) -> bool:
+        """Whether it rests on the values of a part of a gradient. One that is missing is missing as a whole."""
+        place = self.tensors.place_of(finding.vpp_stage or 0, finding.name or "")
+        return place is not None and self.tensors.rows[place].shard is not None and bool(self.grad.present[place])
 
     def is_on(self, monitor: str) -> bool:
         return monitor in (self.row.monitors or DEFAULT_MONITORS)

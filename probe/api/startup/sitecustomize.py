@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-_FRAMEWORKS = ("torch", "mindspore")
+_FRAMEWORKS = ("torch", "mindspore", "deepspeed", "megatron.core.optimizer")
 
 
 class _AfterImport:

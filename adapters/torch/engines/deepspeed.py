@@ -1,0 +1,77 @@
+"""Where DeepSpeed keeps each parameter's fp32 master weights."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from trainprobe.adapters.torch.engines.engine import Engine, Stretch
+from trainprobe.adapters.torch.placement import part_of_group
+
+
+class _DeepSpeed(Engine):
+    def inner(self) -> list[Any]:
+        return [one for name in ("optimizer", "backup_optimizer") if (one := vars(self.optimizer).get(name))]
+
+    def loss_scale(self) -> Any:
+        scale = getattr(self.optimizer, "loss_scale", 1)
+        return scale if scale != 1 or getattr(self.optimizer, "dynamic_loss_scale", False) else None
+
+    def outcome(self, result: Any) -> tuple[bool, Any]:
+        return bool(self.optimizer.overflow), getattr(self.optimizer, "_global_grad_norm", None)
+
+
+class Zero(_DeepSpeed):
+    """Stages 1 and 2: each group is one flat buffer, cut evenly among the ranks."""
+
+    classes = (
+        "deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer",
+        "deepspeed.runtime.bf16_optimizer.BF16_Optimizer",
+    )
+    placement = "ZeRO"
+
+    def stretches(self) -> Iterator[Stretch]:
+        own = vars(self.optimizer)
+        groups = own.get("bit16_groups") or own["bf16_groups"]
+        holders = own.get("single_partition_of_fp32_groups") or own["fp32_groups_flat_partition"]
+        for group, (parameters, holder) in enumerate(zip(groups, holders, strict=True)):
+            part = part_of_group(own["real_dp_process_group"][group])
+            for parameter in parameters:
+                if (mapping := parameter._hp_mapping) is None:
+                    yield Stretch(parameter, group)
+                else:
+                    ours, theirs = mapping.hp_fragment_address, mapping.lp_fragment_address
+                    yield Stretch(parameter, group, holder, ours.start, theirs.start, ours.numel, part)
+
+
+class Zero3(_DeepSpeed):
+    """Each parameter is padded and cut evenly, and a rank's parts lie end to end."""
+
+    classes = ("deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3",)
+    placement = "ZeRO-3"
+
+    def stretches(self) -> Iterator[Stretch]:
+        zero = self.optimizer
+        for index, parameters in enumerate(zero.fp16_groups):
+            ranks, group = zero._get_sub_group_process_group(index), zero.sub_group_to_group_id[index]
+            holder, part = zero.fp32_partitioned_groups_flat[index], part_of_group(ranks)
+            for parameter in parameters:
+                _, offset, length = zero.grad_position[zero.get_param_id(parameter)]
+                start = ranks.rank() * length
+                yield Stretch(parameter, group, holder, offset, start, min(length, parameter.ds_numel - start), part)
+
+
+class HalfPrecision(_DeepSpeed):
+    """Without ZeRO, each rank has all master weights."""
+
+    classes = ("deepspeed.runtime.fp16.fused_optimizer.FP16_Optimizer",)
+    placement = "Replicate()"
+
+    def loss_scale(self) -> Any:
+        config = self.optimizer.loss_scale_config
+        return config.cur_scale if config.use_grad_scaling else None
+
+    def stretches(self) -> Iterator[Stretch]:
+        for group, parameters in enumerate(self.optimizer.fp16_groups):
+            offset = 0
+            for parameter in parameters:
+                yield Stretch(parameter, group, self.optimizer.fp32_groups_flat[group], offset, 0, parameter.numel())
+                offset += parameter.numel()

@@ -1,0 +1,75 @@
+"""What an engine has to say, and finding the one that an optimizer belongs to."""
+
+import gc
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar, NamedTuple
+
+from trainprobe.adapters.source import reference_to
+
+
+class Stretch(NamedTuple):
+    """`numel` elements of a parameter from `start` on, which lie in `holder` from `offset` on."""
+
+    parameter: Any
+    group: int
+    holder: Any = None  # what the inner optimizer updates; None if other ranks have all of the parameter
+    offset: int = 0
+    start: int = 0
+    numel: int = 0
+    model_part: str | None = None
+
+
+class Engine(ABC):
+    """Stands for the engine's own optimizer object, whose `step` runs ordinary optimizers on the holders."""
+
+    classes: ClassVar[tuple[str, ...]]  # as module and name
+    methods: ClassVar[tuple[str, ...]] = ("step",)
+    placement: str
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = reference_to(optimizer)
+
+    @property
+    def optimizer(self) -> Any:
+        return self._optimizer()
+
+    @classmethod
+    def loaded_classes(cls) -> tuple[type, ...]:
+        paths = (path.rpartition(".") for path in cls.classes)
+        return tuple(kind for module, _, name in paths if (kind := getattr(sys.modules.get(module), name, None)))
+
+    @abstractmethod
+    def inner(self) -> list[Any]: ...
+
+    @abstractmethod
+    def stretches(self) -> Iterator[Stretch]:
+        """One for each parameter that the engine trains."""
+
+    @abstractmethod
+    def loss_scale(self) -> Any: ...
+
+    @abstractmethod
+    def outcome(self, result: Any) -> tuple[bool, Any]:
+        """Whether the step that returned `result` was skipped, and the norm of all gradients before clipping."""
+
+
+def kinds() -> tuple[type[Engine], ...]:
+    from trainprobe.adapters.torch.engines import deepspeed, megatron
+
+    return deepspeed.Zero, deepspeed.Zero3, deepspeed.HalfPrecision, megatron.Megatron
+
+
+def engine_of(optimizer: Any) -> Engine | None:
+    return next((kind(optimizer) for kind in kinds() if isinstance(optimizer, kind.loaded_classes())), None)
+
+
+def outermost(optimizer: Any) -> Any:
+    """The engine's optimizer around one that the program made and handed over, or else that one itself."""
+    classes = tuple(one for kind in kinds() for one in kind.loaded_classes())
+    if optimizer is None or not classes or isinstance(optimizer, classes):
+        return optimizer
+    engines = (engine_of(other) for other in gc.get_objects() if issubclass(type(other), classes))
+    around = [engine for engine in engines if engine and any(one is optimizer for one in engine.inner())]
+    return max(around, key=lambda engine: len(engine.inner())).optimizer if around else optimizer
