@@ -3,7 +3,7 @@ PYTHON ?= python3
 BOTH = .venv/both/bin
 LATEST = .venv/latest/bin
 
-.PHONY: demo test lint bench soak zoo zoo-pretrained clean
+.PHONY: demo test test-engines lint bench soak zoo zoo-pretrained clean
 
 demo: .venv/latest/ready
 	$(LATEST)/trainprobe demo --out runs/demo
@@ -11,6 +11,9 @@ demo: .venv/latest/ready
 test: lint .venv/latest/ready
 	$(BOTH)/pytest -n 2 --dist loadfile -q
 	$(LATEST)/pytest -n 2 --dist loadfile -q -m "not install" --ignore tests/adapters/mindspore --ignore tests/adapters/trainers
+
+test-engines: .venv/engines/ready
+	PATH="$(CURDIR)/.venv/engines/bin:$$PATH" pytest -q tests/engines/heavy_engines.py
 
 # mypy and import-linter cannot follow the package mapping in pyproject.toml, so they get a tree of links.
 lint: .venv/both/ready

@@ -91,14 +91,19 @@ class Search:
         """`literal` says that the program itself wrote NaN or Inf among the arguments, as it does for a mask."""
         self.saw_operations = True
         self._meant_nan |= literal and bool(given[0])
-        if not any(made) or literal:
+        if not any(made) or (literal and (given[0] or not made[0])):
             return
+        known_infs = any(origin.infs for origin in self.origins)
         if not any(given):
             how = "from finite inputs"
-        elif self.origins or not made[0] or (given[0] and self._meant_nan):  # it is passed on, or is a mask
-            return
+        elif not made[0] or (bool(self.origins) or self._meant_nan if given[0] else known_infs):
+            return  # it is passed on, or is a mask
         else:
-            how = "from inputs that came with NaN" if given[0] else "from inputs with Inf, such as a fully masked row"
+            how = (
+                "from inputs that came with NaN"
+                if given[0]
+                else "from inputs with Inf, such as 0 * Inf or a masked row"
+            )
         where = lines()
         if (operation, phase, where) in self._seen or len(self.origins) >= _MOST_ORIGINS:
             return

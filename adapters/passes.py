@@ -133,7 +133,7 @@ class Passes:
         frames = self._stack.frames
         frames.pop()
         with self.trace:
-            self._units.after(frame.place.kind)
+            self._units.after(frame.place.kind, result)
             if frame.place.reads and self.due:
                 tensors = self.autograd.tensors_in(result)
                 if not frame.again:
@@ -150,6 +150,9 @@ class Passes:
         elif recording or autograd.may_be_recomputed():
             self.end_pass()  # one that raised has not been ended
             forward = self.trace.forward(place.slot.vpp_stage, recording and autograd.trains(place.member.root()))
+        elif (root := place.member.root()) is not place.member.module() and getattr(root, "training", False):
+            forward = self.trace.forward(place.slot.vpp_stage, False)  # such as a frozen backbone, or else validation
+            forward.is_part = True
         else:
             return None
         frame = Frame(place, self.trace.call(place.slot, place.name, forward), autograd.next_number(), False)
@@ -253,7 +256,7 @@ class Passes:
         if not places:
             omit("*", f"{what}: no module was given as the model")
         elif idle and not compiled:
-            omit("*", f"{what}: no module was called while the probe watched")
+            omit("*", f"{what}: no module was called after the probe joined")
         elif unseen and any((place.reads or place.attention) and place.seen < since for place in places):
             omit("*", f"{what} in compiled code: {unseen[0].slot.name!r} ran unseen. {autograd.compiled_advice}")
 

@@ -1,6 +1,7 @@
 """Which units of a rectifier's output fire. A share of zeros cannot tell dead units from sparse ones."""
 
 import re
+from collections import deque
 from functools import cache
 from typing import Any
 
@@ -29,12 +30,13 @@ def _axis(kind: str) -> int | None:
 class UnitWatch:
     def __init__(self, autograd: Autograd, trace: Trace) -> None:
         self._autograd, self._trace = autograd, trace
-        self._axis: int | None = None  # where the latest layer has its units
+        self._layers: deque[tuple[int, int, int]] = deque(maxlen=8)  # the axis, dimensions and units of the latest
         self._latest = -1  # the node whose result was looked at last
 
-    def after(self, kind: str) -> None:
+    def after(self, kind: str, result: Any) -> None:
         """A module of this class has run."""
-        self._axis = _axis(kind) or self._axis
+        if (axis := _axis(kind)) is not None and len(shape := getattr(result, "shape", ())) > 1:
+            self._layers.appendleft((axis, len(shape), shape[axis]))
 
     def look(self, call: Call, scope: str, item: str, tensor: Any, maker: str) -> None:
         """`maker` is the class of the module that has returned the tensor, if one has."""
@@ -48,7 +50,8 @@ class UnitWatch:
         self._latest = -1 if node is None else node._sequence_nr()
         with autograd.quietly():
             values = autograd.array(tensor)
-            axis = (self._axis or (1 if values.ndim > 3 else -1)) % values.ndim
+            fitting = (a for a, ndim, units in self._layers if ndim == values.ndim and values.shape[a] == units)
+            axis = next(fitting, 1 if values.ndim > 3 else -1) % values.ndim
             # Most often each unit has fired within the first few examples, and the rest need not be read.
             few = values[: max(len(values) // 16, 1)] if axis and autograd.on_host(tensor) else values
             fired = self._fired(few, axis, floor)

@@ -59,7 +59,7 @@ class AttentionWatch:
         fast = fast and not (torch.is_grad_enabled() and all(p.requires_grad for p in module.parameters()))
         if fast and frame.place.attention:
             self._passes.trace.omit(
-                frame.place.slot.name, "attention cannot be read: it is frozen, in eval mode, and may run fused"
+                frame.place.slot.name, "attention cannot be read: in eval mode with no gradients, it may run fused"
             )
         depth = torch._C._len_torch_function_stack()
         if fast and depth and torch._C._get_function_stack_at(depth - 1) is self._mode:
@@ -79,8 +79,8 @@ class AttentionWatch:
             (self._fused if func is _FUSED else self._softmax)(*args, **kwargs)
         return result
 
-    def _softmax(self, input: Any, dim: int | None = None, *_: Any, **__: Any) -> None:
-        if dim in (-1, input.ndim - 1) and (call := self._passes.attending(input.ndim)) is not None:
+    def _softmax(self, input: Any, dim: int | None = None, *_: Any, **named: Any) -> None:
+        if named.get("axis", dim) in (-1, input.ndim - 1) and (call := self._passes.attending(input.ndim)) is not None:
             logits = self._autograd.array(input)
             found = sums(torch, logits.shape, lambda index: _widened(logits[index]), _masked(logits), _most(logits))
             self._passes.trace.add_attention(call, logits.shape[-1], found)

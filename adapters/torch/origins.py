@@ -4,13 +4,14 @@ import math
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from trainprobe.adapters.origins import Counts, Lines, Search, calling_lines, counts_in, flattened
 from trainprobe.adapters.torch.tensors import local_part
 
 _MOST_LINES = 1 << 20
 _UNINITIALISED = ("empty", "new_empty", "resize", "set_", "_local_scalar_dense", "lift_fresh")
+_WITH_WORKSPACE = ("_ctc_loss", "_scaled_dot_product", "_flash_attention", "_efficient_attention")
 _OVERWRITING = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_", "exponential_"}
 
 
@@ -48,7 +49,8 @@ class _Mode(TorchDispatchMode):
         inputs = [*args[name in _OVERWRITING :], *(value for key, value in kwargs.items() if key != "out")]
         given = counts_in(inputs, _count) if func._schema.is_mutable else None
         result = func(*args, **kwargs)
-        made = counts_in([args[0] if result is None and func._schema.is_mutable else result], _count)
+        shown = result[0] if name.startswith(_WITH_WORKSPACE) and isinstance(result, tuple) else result
+        made = counts_in([args[0] if result is None and func._schema.is_mutable else shown], _count)
         if not any(made):
             self._search.saw_operations = True
             return result
@@ -58,7 +60,20 @@ class _Mode(TorchDispatchMode):
             self._search.judge(f"aten.{name}", "forward", calling_lines, given, made, literal)
         else:
             lines = self._lines.get(node._sequence_nr(), ())
-            self._search.judge(f"{node.name()} (aten.{name})", "backward", lambda: lines, given, made, literal)
+            case = f"{node.name()} (aten.{name})", "backward", lambda: lines, given, made, literal
+
+            def judge(gradients: Any, _: Any) -> None:  # a formula may divide by 0 and then mask what that gave
+                if pending.pop("hook", None) is None:  # the graph was retained, and this is a later pass
+                    return
+                with _disable_current_modes():
+                    if any(counts_in(gradients, _count)):
+                        self._search.judge(*case)
+
+            if node.name().endswith("AccumulateGrad"):
+                self._search.judge(*case)
+            else:
+                pending = {"hook": True}
+                node.register_hook(judge)
         return result
 
 

@@ -111,5 +111,5 @@ def in_common_steps(ranks: Sequence[Rank], watched: Sequence[set[int]]) -> None:
     for rank in ranks:
         for group, calls in (rank.calls or {}).items():
             kept = np.isin(calls.steps, common) | ((calls.steps > last) & (last in common))
-            arrays = calls.steps, calls.numbers, calls.forms, calls.called_s
+            arrays: Any = calls.steps, calls.numbers, calls.forms, calls.called_s
             (rank.calls or {})[group] = Calls(calls.ranks, *(array[kept] for array in arrays))

@@ -35,7 +35,7 @@ class Wholes:
         # Tensors of one name that nothing joins are told apart by their lowest rank.
         several = table.groupby([*_NAME, "model_part"])["whole"].transform("nunique") > 1
         lowest = table.groupby("whole")["rank"].transform("min")
-        table["model_part"] = table["model_part"].where(~several, "rank " + lowest.astype(str))
+        table["model_part"] = table["model_part"].where(~several, lowest.map("rank {}".format))
         self.table = table
 
     def replicas(self) -> dict[int, dict[tuple[str, int, str], tuple[int, ...]]]:
@@ -46,9 +46,9 @@ class Wholes:
         sets: dict[tuple[int, ...], tuple[int, ...]] = {}
         shared = {p: sets.setdefault(key, key) for p, ranks in holders.items() if len(key := tuple(sorted(ranks))) > 1}
         result: dict[int, dict[Any, tuple[int, ...]]] = {}
-        for piece, rank, *key in self.table[["piece", *TENSOR[1:]]].itertuples(index=False):
+        for piece, rank, *name in self.table[["piece", *TENSOR[1:]]].itertuples(index=False):
             if piece in shared:
-                result.setdefault(rank, {})[tuple(key)] = shared[piece]
+                result.setdefault(rank, {})[tuple(name)] = shared[piece]
         return result
 
     def described(self, rows: pd.DataFrame) -> pd.DataFrame:
@@ -75,7 +75,7 @@ def _added(rows: pd.DataFrame, counts: Any) -> pd.DataFrame:
     """One row for each whole tensor, from the rows that count."""
     codes = rows.groupby(["step", "whole", "scope"], sort=False).ngroup().to_numpy()
     firsts = np.unique(codes, return_index=True)[1]
-    result = rows.iloc[firsts].copy()
+    result: pd.DataFrame = rows.take(firsts)
     result["replicas_differ"] = np.bincount(codes, rows["replicas_differ"].to_numpy(float), len(firsts)) > 0
     rows, codes = rows[counts], codes[counts]
 
@@ -97,11 +97,11 @@ def _added(rows: pd.DataFrame, counts: Any) -> pd.DataFrame:
         np.logical_or, rows["shard"].str.startswith(IRREGULAR).to_numpy(bool), False
     )
     result["checksum"] = pd.arrays.IntegerArray(result["checksum"].to_numpy().copy(), unknown)
-    result["rank"] = pd.array([None] * len(result), "Int32")
+    result["rank"] = pd.Series(pd.NA, result.index, "Int32")
     return result
 
 
-def _families(run: "Run", table: pd.DataFrame) -> "pd.Series[int]":
+def _families(run: "Run", table: pd.DataFrame) -> Any:
     """Where no engine says that a tensor is replicated, ranks hold one tensor if their first rows show it.
 
     That is so for a loop that reduces gradients itself, and not for a pipeline that is made by hand.

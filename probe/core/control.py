@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from trainprobe.core import schema
 from trainprobe.core.batch import Finding
 from trainprobe.core.config_watch import ConfigWatch
 from trainprobe.core.errors import SettingsError, warn
@@ -64,7 +65,7 @@ class Control:
                 self._escalation, self._pending = None, True
             for finding in findings if plan else ():
                 if finding.severity != "info":
-                    focus = (*(self._escalation.focus if self._escalation else ()), *self._around(finding.name))
+                    focus = (*(self._escalation.focus if self._escalation else ()), *self._around(finding))
                     self._escalation, self._pending = _Escalation(optimizer, step + plan["steps"], focus), True
             if self._pending:
                 self._apply()
@@ -105,8 +106,11 @@ class Control:
     def _differs(self, key: str) -> bool:
         return bool(getattr(self._wanted, key) != getattr(self._recorded, key))
 
-    def _around(self, name: str | None) -> list[str]:
+    def _around(self, finding: Finding) -> list[str]:
         """Prefixes of the names near a suspect: its block, or its neighbours where the block is the whole model."""
+        name = finding.name
+        if finding.rule in ("nonfinite", "loss_scale_collapse") and finding.scope == schema.GRAD:
+            return [""]  # a NaN anywhere in the forward pass spoils the last layer's gradient
         modules = [slot.name for r in self._session.recorders for slot in r.source.modules()]
         owner = max((m for m in modules if f"{name}.".startswith(f"{m}.")), key=len, default=None)
         if owner is None or owner == modules[0]:

@@ -33,6 +33,7 @@ class Forward:
     micro_step: int
     trains: bool
     reached: bool = False
+    is_part: bool = False  # of a model that is training
 
     @property
     def counts(self) -> bool:
@@ -143,6 +144,16 @@ class Trace:
             self.omit("*", f"the later passes are left out: a step holds at most {MOST_ROWS:,} of their rows")
         return len(rows) < MOST_ROWS
 
+    def _count_feeders(self) -> None:
+        """A call with no gradients is part of training if its result goes straight into a call that is."""
+        given, made = self.vocabulary.scopes.code(schema.INPUT), self.vocabulary.scopes.code(schema.OUTPUT)
+        taken: dict[int, Forward] = {}
+        for call, _, scope, _, stats in () if all(c.forward.counts for c in self._calls) else reversed(self._rows):
+            if scope == given and call.forward.counts:
+                taken[int(stats[schema.CHECKSUM])] = call.forward
+            elif scope == made and call.forward.is_part and not call.forward.counts and stats[schema.CHECKSUM] in taken:
+                call.forward.reached, call.forward.micro_step = True, taken[stats[schema.CHECKSUM]].micro_step
+
     def _drop_uncounted(self) -> None:
         self._calls = [call for call in self._calls if call.forward.counts]
         self._rows = [row for row in self._rows if row[0].forward.counts]
@@ -159,6 +170,7 @@ class Trace:
             return NOTHING_TRACED, {}, []
         with self:
             self._watch.end_step(source)
+        self._count_feeders()
         self._drop_uncounted()
         counts: dict[tuple[int, int, int], int] = {}
         for call in self._calls:

@@ -93,7 +93,7 @@ class LossScaleCollapse(Rule):
     advice = "The overflow is not the scale's doing: look for NaN or Inf in the forward pass, or use bf16."
     needs = ("scaler",)
     explains = SYMPTOMS
-    sees_skipped = True
+    sees_skipped = repeats = True  # once more, as `info`, if the module is found only after monitors have come on
 
     skips: int = 10
     window: int = 40
@@ -101,6 +101,7 @@ class LossScaleCollapse(Rule):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._tracker = Tracker()
+        self._told = self._placed = False
         self._recent: deque[bool] = deque(maxlen=self.window)
         self._scales: deque[float | None] = deque(maxlen=self.skips)
 
@@ -126,10 +127,14 @@ class LossScaleCollapse(Rule):
         )
         place = int(bad[-1]) if len(bad) else None
         found = self.finding(step, message, place, schema.GRAD, skipped_in_a_row=run, loss_scale=row.loss_scale)
-        if (origin := self._tracker.origin(step)) is None:
-            return found
+        told, self._told = self._told, True
+        if self._placed or (origin := self._tracker.origin(step)) is None:
+            return None if told else found
+        self._placed = True
         where: Any = {"vpp_stage": origin.vpp_stage, "name": origin.name, "scope": origin.scope}
-        return replace(found, message=f"{message}; {origin.message}", **where)
+        return replace(
+            found, message=f"{message}; {origin.message}", severity="info" if told else self.severity, **where
+        )
 
 
 @dataclass

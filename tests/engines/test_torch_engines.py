@@ -44,6 +44,7 @@ def test_a_missing_rank_makes_a_value_partial(job, out, name, partial):
     with pytest.warns(trainprobe.RecordingWarning, match="rank 1 of 2 is missing"):
         run = trainprobe.load(out)
     rows = run.stats(name="2.weight", merged=True)
+    print(rows.to_string())
     assert set(rows.partial) == set(rows.checksum.isna()) == {partial}
 
 
@@ -112,6 +113,11 @@ def test_after_a_hang_or_an_abort_the_rank_and_the_call_are_named(tmp_path, name
     assert said in finding["message"]
 
 
+OWN_DISK = """
+import os, runpy
+os.makedirs(os.environ["RANK"]), os.chdir(os.environ["RANK"])
+runpy.run_module("trainprobe", run_name="__main__")
+"""
 TRAIN = """
 import os, torch, torch_programs as programs
 torch.distributed.init_process_group("gloo")
@@ -123,10 +129,7 @@ programs.plain(lambda *_: None, programs.sharded(programs.model_of(), programs.l
 def test_trainprobe_run_and_folders_that_are_copied_together(job, tmp_path, inside):
     launcher = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
     if inside:  # each rank has a disk of its own
-        own = script(
-            "import os, runpy; os.makedirs(disk := os.environ['RANK']); os.chdir(disk); runpy.run_module('trainprobe', run_name='__main__')",
-            "own.py",
-        )
+        own = script(OWN_DISK, "own.py")
         arguments = own, "run", "--out", "run", tmp_path / script(TRAIN)
         done = python("-m", "torch.distributed.run", *launcher, *arguments, env=environment())
         for rank in "01":

@@ -101,3 +101,49 @@ def test_trace_nonfinite_passes_over_masks_and_changes_nothing():
         nn.TransformerEncoderLayer(4, 2, 8)(torch.randn(4, 4), src_mask=mask).sum().backward()
         traced = one_step(mlp(), lambda model: loss_of(model).backward())
     assert all(map(torch.equal, traced, one_step(mlp(), lambda model: loss_of(model).backward())))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: nn.functional.normalize(x * 0),
+        lambda x: (x * 0).std(-1, keepdim=True) + x,
+        lambda x: x.relu() ** (x * 0 + 2),
+    ],
+)
+def test_a_nan_that_a_backward_formula_masks_is_no_origin(function):
+    with trainprobe.trace_nonfinite() as origins:
+        backward(around(Apply(function)))
+    assert origins == []
+
+
+def test_a_mask_that_is_multiplied_by_zero_and_a_later_fault_of_another_kind():
+    with trainprobe.trace_nonfinite() as origins:
+        (1 - torch.ones(3, 3).tril()) * -torch.inf
+        torch.full((3,), -torch.inf).softmax(0)
+    assert [origin.operation for origin in origins] == ["aten.mul", "aten._softmax"]
+
+
+def test_a_frozen_part_that_a_method_calls_is_blamed(out):
+    def passes(model):
+        with torch.no_grad():
+            model[0](torch.zeros(4) + 2)  # validation
+            features = model[0](torch.ones(4))
+        model[1](features).sum().backward()
+
+    run = recorded(out, nn.Sequential(Apply(lambda x: (x - 1.5).log()), nn.Linear(4, 4)), passes)
+    assert verdict(run) == [["nonfinite", "0", "output"]]
+    assert len(run.stats("output", "0")) == 1
+
+
+def test_escalation_finds_the_module_behind_a_collapsing_scale(out):
+    model = nn.Sequential(around(Apply(lambda x: (x - 100).log())), around(nn.Tanh()))
+    optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler("cpu", 2.0)
+    with trainprobe.attach(model, optimizer, out=out, escalate=True, strict=True):
+        for _ in range(8):
+            scaler.scale(model(torch.ones(4, 4)).sum()).backward()
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+    assert trainprobe.load(out).findings()[["severity", "name"]].to_numpy().tolist() == [
+        ["error", "1.2.weight"],
+        ["info", "0.1"],
+    ]
