@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BOTH = .venv/both/bin
 LATEST = .venv/latest/bin
+HELPERS = PYTHONPATH="$(CURDIR)/tests/support:$(CURDIR)/tests/engines"
 
 .PHONY: demo test test-engines lint bench soak zoo zoo-pretrained clean
 
@@ -25,10 +26,10 @@ lint: .venv/both/ready
 	PYTHONPATH=build/lint $(BOTH)/lint-imports --no-cache
 
 bench: .venv/bench/ready
-	.venv/bench/bin/python tests/bench/main.py "$(ONLY)"
+	$(HELPERS) .venv/bench/bin/python tests/bench/main.py "$(ONLY)"
 
 zoo: .venv/both/ready
-	$(BOTH)/python tests/zoo/main.py "$(ONLY)"
+	$(HELPERS) $(BOTH)/python tests/zoo/main.py "$(ONLY)"
 
 zoo-pretrained: .venv/both/ready
 	$(BOTH)/python tests/zoo/distilgpt2.py

@@ -82,7 +82,7 @@ class Search:
         self.origins: list[Origin] = []
         self._raises = raises
         self._seen: set[tuple[str, str, Lines]] = set()
-        self._meant_nan = False
+        self._meant_nan = self._made_inf = False
         self.saw_operations = False
 
     def judge(
@@ -93,10 +93,9 @@ class Search:
         self._meant_nan |= literal and bool(given[0])
         if not any(made) or (literal and (given[0] or not made[0])):
             return
-        known_infs = any(origin.infs for origin in self.origins)
         if not any(given):
-            how = "from finite inputs"
-        elif not made[0] or (bool(self.origins) or self._meant_nan if given[0] else known_infs):
+            how, self._made_inf = "from finite inputs", self._made_inf or bool(made[1])
+        elif not made[0] or (bool(self.origins) or self._meant_nan if given[0] else self._made_inf):
             return  # it is passed on, or is a mask
         else:
             how = (

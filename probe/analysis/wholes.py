@@ -61,7 +61,7 @@ class Wholes:
         rows = self.described(rows).assign(partial=False, replicas_differ=False).astype({"rank": "Int32"})
         sharded = rows["shard"].fillna("") != ""
         joins = rows["whole"].notna() & rows["call"].isna() & (~sharded | (rows["numel"] == rows["size"]))
-        own = rows[~joins].assign(partial=sharded & rows["call"].isna())  # such as state that is factored
+        own = rows.assign(partial=sharded & rows["call"].isna())[~joins]  # such as state that is factored
         rows = rows[joins].sort_values("rank", kind="stable")
         piece = rows.groupby(["step", "piece", "scope"], sort=False)
         rows = rows.assign(replicas_differ=rows["checksum"] != piece["checksum"].transform("first"))

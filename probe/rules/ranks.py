@@ -247,7 +247,7 @@ class CollectiveMismatch(RankRule):
 
     def compare(self, job: Job, optimizer: str) -> Iterator[Finding]:
         ranks = {rank.number: rank for rank in job.ranks if rank.calls is not None}
-        found = []
+        found: list[Finding] = []
         for group, text in {(name, c.ranks) for rank in ranks.values() for name, c in (rank.calls or {}).items()}:
             members = {number: (ranks[number].calls or {}).get(group) for number in ranks_in(text) if number in ranks}
             found += self._in_group(job, optimizer, ranks, members)

@@ -32,6 +32,7 @@ SECTIONS = {
         "wide, 256 tokens": ("deep_cases.activation", "wide", (2, 128), 10),
     },
     "other deep monitors: added CPU time": {"wide, 1,024 tokens": ("deep_cases.others", "wide", (8, 128))},
+    "ranks: the wide model under FSDP2": {f"{size} of them": ("rank_cases.fsdp", size) for size in (1, 2, 4)},
     "memory and disk": {size: ("memory", size) for size in ("wide", "deep")},
     "long run": {"100,000 steps": ("long_run",)},
 }

@@ -44,7 +44,6 @@ def test_a_missing_rank_makes_a_value_partial(job, out, name, partial):
     with pytest.warns(trainprobe.RecordingWarning, match="rank 1 of 2 is missing"):
         run = trainprobe.load(out)
     rows = run.stats(name="2.weight", merged=True)
-    print(rows.to_string())
     assert set(rows.partial) == set(rows.checksum.isna()) == {partial}
 
 

@@ -16,4 +16,4 @@ def test_one_cause_gives_one_right_finding(case):
 
 
 def test_every_rule_has_a_faulty_program():
-    assert {case.rule for case in load_cases(["zoo_faulty"])} == set(RULES)
+    assert {case.rule for case in load_cases(["zoo_faulty", "zoo_ranks"]) if case.rule} == set(RULES)

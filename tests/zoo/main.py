@@ -1,9 +1,12 @@
 """`make zoo [ONLY=word]`: runs each faulty program once and each healthy one with three seeds, and scores them."""
 
 import sys
+import tempfile
 import warnings
+from pathlib import Path
 
 import torch
+import zoo_ranks
 from zoo_cases import MODULES, load_cases, mistake, verdict
 
 
@@ -11,10 +14,14 @@ def main(word=""):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     cases = [case for case in load_cases(MODULES) if word in f"{case.program.__module__} {case.id}"]
-    wrong = set()
+    wrong, of_ranks = set(), {}
+    if word in "zoo_ranks":
+        with tempfile.TemporaryDirectory() as folder:
+            of_ranks = zoo_ranks.verdicts(Path(folder))
+    cases += of_ranks
     for case in cases:
-        for seed in range(1 if case.rule else 3):
-            findings = verdict(case, seed)
+        for seed in range(1 if case.rule or case in of_ranks else 3):
+            findings = of_ranks[case] if case in of_ranks else verdict(case, seed)
             if said := mistake(case, findings):
                 wrong.add(case)
                 print(f"{case.id}, seed {seed}: {said}", flush=True)
