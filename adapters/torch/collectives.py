@@ -54,7 +54,10 @@ class _Result:
     call: tuple[int, int, int]
     kind: str
     tensors: list[Any]
-    work: Any
+    is_async: bool
+    work: Any = None
+    future: Any = None
+    versions: list[int] | None = None  # of the tensors at the call, where a thread of the backend fills them
 
 
 def _dispatch(operator: Any, name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -138,9 +141,9 @@ class Collectives:
 
     def after(self, pending: _Result, result: Any) -> None:
         with self.traffic:
-            boxed, is_async = result[-1] if isinstance(result, tuple) else result, pending.work
+            boxed = result[-1] if isinstance(result, tuple) else result
             on_host = all(tensor.is_cpu for tensor in pending.tensors)
-            if not on_host and not is_async:  # it is queued on the current stream
+            if not on_host and not pending.is_async:  # it is queued on the current stream
                 self._read(pending)
                 return
             pending.work = torch.distributed.Work.unbox(boxed)
@@ -149,7 +152,8 @@ class Collectives:
             # A work with no future, as gloo's for recv and reduce_scatter, is finished by its `wait`.
             with contextlib.suppress(RuntimeError):
                 if on_host and pending.kind not in ("recv", "reduce_scatter"):
-                    pending.work.get_future().add_done_callback(partial(self._completed, pending.call))
+                    pending.future, pending.versions = pending.work.get_future(), _versions(pending.tensors)
+                    pending.future.add_done_callback(partial(self._completed, pending.call))
 
     def _completed(self, call: tuple[int, int, int], future: Any) -> None:
         with contextlib.suppress(RuntimeError):  # it failed, which the program will hear of
@@ -164,14 +168,16 @@ class Collectives:
 
     def _read(self, pending: _Result) -> None:
         with _quietly():
-            versions = _versions(pending.tensors)
             stats = list(map(self._measure, pending.tensors))
-            if versions == _versions(pending.tensors):
+            if pending.versions in (None, _versions(pending.tensors)):
                 self.traffic.add(pending.call, COMM_OUT, stats)
             else:
                 self.traffic.omit(pending.kind, "comm_out cannot be read: the program changed it meanwhile")
 
     def end_step(self) -> None:
+        for pending in self._pending[:]:  # a future wakes those who wait for it before it runs its callbacks
+            if pending.future is not None and pending.future.done():
+                self._completed(pending.call, pending.future)
         with self._lock:
             unread, self._pending = self._pending, []
         for pending in unread:

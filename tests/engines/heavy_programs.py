@@ -43,6 +43,8 @@ def _deepspeed(attach, stage, precision="bf16", given="optimizer", **more):
             if micro:
                 see("param_pre", utils.safe_get_full_fp32_param), see("grad", utils.safe_get_full_grad)
             engine.step()
+        if hasattr(engine.optimizer, "_relink_hp_params_optimizer_state"):
+            engine.optimizer._relink_hp_params_optimizer_state()  # else the getters miss all groups but the first
         see("param_post", utils.safe_get_full_fp32_param)
         for key in STATE:
             see(key, lambda p, key=key: utils.safe_get_full_optimizer_state(p, key))

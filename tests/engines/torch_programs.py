@@ -211,7 +211,7 @@ def a_hang(out):
         if (step, dist.get_rank()) == (3, 1):
             dist.FileStore(f"{out}.store").wait(["never"])
         loss_of(model, step).backward()
-        optimizer.step()
+        optimizer.step(), optimizer.zero_grad()
 
 
 def a_call_of_one_rank(out):
@@ -222,4 +222,4 @@ def a_call_of_one_rank(out):
         if (step, dist.get_rank()) == (3, 1):
             dist.all_reduce(loss.detach().clone())
         loss.backward()
-        optimizer.step()
+        optimizer.step(), optimizer.zero_grad()

@@ -47,7 +47,13 @@ def launch(folder, size, module, *names):
     finally:
         for process in processes:
             process.kill(), process.wait()
-    assert set(codes) == {0}, "".join((folder / f"{r}.log").read_text()[-3000:] for r in range(size) if codes[r] != 0)
+    if set(codes) != {0}:
+        raise RuntimeError(
+            min(
+                (log.read_text()[-2000:] for log in folder.glob("*.log")),
+                key=lambda text: "by peer" in text or "Error" not in text,
+            )
+        )
     results = [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(size)]
     return {name: [result[name] for result in results] for name in names}
 
