@@ -57,7 +57,7 @@ class _Result:
     is_async: bool
     work: Any = None
     future: Any = None
-    versions: list[int] | None = None  # of the tensors at the call, where a thread of the backend fills them
+    versions: list[int] | None = None  # of the tensors at the call, if the backend fills them without counting that
 
 
 def _dispatch(operator: Any, name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -152,7 +152,9 @@ class Collectives:
             # A work with no future, as gloo's for recv and reduce_scatter, is finished by its `wait`.
             with contextlib.suppress(RuntimeError):
                 if on_host and pending.kind not in ("recv", "reduce_scatter"):
-                    pending.future, pending.versions = pending.work.get_future(), _versions(pending.tensors)
+                    pending.future = pending.work.get_future()
+                    if pending.kind == "all_reduce" and len(pending.tensors) == 1 and not pending.tensors[0].is_sparse:
+                        pending.versions = _versions(pending.tensors)
                     pending.future.add_done_callback(partial(self._completed, pending.call))
 
     def _completed(self, call: tuple[int, int, int], future: Any) -> None:
@@ -168,8 +170,9 @@ class Collectives:
 
     def _read(self, pending: _Result) -> None:
         with _quietly():
+            versions = pending.versions or _versions(pending.tensors)
             stats = list(map(self._measure, pending.tensors))
-            if pending.versions in (None, _versions(pending.tensors)):
+            if versions == _versions(pending.tensors):
                 self.traffic.add(pending.call, COMM_OUT, stats)
             else:
                 self.traffic.omit(pending.kind, "comm_out cannot be read: the program changed it meanwhile")
