@@ -62,7 +62,10 @@ class Zero3(_DeepSpeed):
 class HalfPrecision(_DeepSpeed):
     """Without ZeRO, each rank has all master weights."""
 
-    classes = ("deepspeed.runtime.fp16.fused_optimizer.FP16_Optimizer",)
+    classes = (
+        "deepspeed.runtime.fp16.fused_optimizer.FP16_Optimizer",
+        "deepspeed.runtime.fp16.unfused_optimizer.FP16_UnfusedOptimizer",
+    )
     placement = "Replicate()"
 
     def loss_scale(self) -> Any:
@@ -70,8 +73,10 @@ class HalfPrecision(_DeepSpeed):
         return config.cur_scale if config.use_grad_scaling else None
 
     def stretches(self) -> Iterator[Stretch]:
+        flat = vars(self.optimizer).get("fp32_groups_flat")
         for group, parameters in enumerate(self.optimizer.fp16_groups):
             offset = 0
-            for parameter in parameters:
-                yield Stretch(parameter, group, self.optimizer.fp32_groups_flat[group], offset, 0, parameter.numel())
+            for index, parameter in enumerate(parameters):
+                holder = flat[group] if flat else self.optimizer.fp32_groups[group][index]
+                yield Stretch(parameter, group, holder, offset if flat else 0, 0, parameter.numel())
                 offset += parameter.numel()
