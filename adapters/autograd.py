@@ -97,7 +97,7 @@ class Autograd(ABC):
 
     def on_host(self, tensor: Any) -> bool:
         """Whether a result for this tensor can be looked at without waiting for a device."""
-        return bool(getattr(tensor, "is_cpu", False))
+        return False
 
     def base(self, tensor: Any, lasting: bool) -> Base | None:
         """None unless it is a view. A `lasting` answer keeps no memory of the tensor alive."""

@@ -11,7 +11,8 @@ from typing import Any
 
 from trainprobe.adapters.autograd import LEAF, Autograd, Base, Edge
 from trainprobe.core import schema
-from trainprobe.core.trace import Call, Trace
+from trainprobe.core.gathered import Call
+from trainprobe.core.trace import Trace
 
 Listener = tuple[Call, str, str]  # with a scope and an item
 Input = tuple[str, Edge, Base | None]

@@ -14,9 +14,10 @@ from trainprobe.adapters.gradients import EdgeGradients, Input, Listener
 from trainprobe.adapters.units import UnitWatch
 from trainprobe.core import schema
 from trainprobe.core.errors import describe
+from trainprobe.core.gathered import Call, Forward
 from trainprobe.core.protocols import Slot
 from trainprobe.core.settings import Settings
-from trainprobe.core.trace import Call, Forward, Trace
+from trainprobe.core.trace import Trace
 
 if TYPE_CHECKING:
     from trainprobe.adapters.source import HostSource

@@ -7,28 +7,49 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from types import FrameType
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 
 from trainprobe.adapters.catalog import Catalog
+from trainprobe.adapters.devices import Devices
 from trainprobe.core.errors import SettingsError, describe
+from trainprobe.core.lazy import Lazy, then
 from trainprobe.core.logbook import number_or_none
 from trainprobe.core.protocols import Roster, Slot, Source
 from trainprobe.core.recorder import Recorder
-from trainprobe.kernels.host import HostMeter
-from trainprobe.kernels.table import ADDRESS, DENSE, F32, F64, KIND, LAYOUT, NUMEL, HostTable, HostTensor, Int64s
+from trainprobe.core.settings import Settings
+from trainprobe.kernels.device import DeviceMeter, DeviceTable, Scale
+from trainprobe.kernels.table import (
+    ADDRESS,
+    DENSE,
+    F16,
+    F32,
+    F64,
+    ITEM_SIZE,
+    KIND,
+    KINDS,
+    LAYOUT,
+    NUMEL,
+    HostTable,
+    HostTensor,
+    Int64s,
+)
+
+_MOST_SENT_WHOLE = 64 << 20  # bytes in one list, of types that only the host can measure
+_NOTHING = HostTable.of([])
 
 
 class HostSource(Source):
-    """A source that is measured in host memory.
+    """A source whose tensors are in host memory or on a device.
 
     Wrappers, scalers and `probe.step()` put one step inside another. Each level calls `enter` and `leave`,
     and the outermost pair is the step. The optimizer is held weakly, so a forgotten probe keeps no model alive.
     """
 
     recorder: Recorder
-    meter: HostMeter
+    meter: DeviceMeter
+    devices: Devices
 
     def __init__(self, optimizer: Any, label: str, catalog: Catalog) -> None:
         self.label, self.catalog = label, catalog
@@ -40,6 +61,10 @@ class HostSource(Source):
     @property
     def optimizer(self) -> Any:
         return self._optimizer()
+
+    def measure_with(self, devices: Devices, settings: Settings, threads: Callable[[], int]) -> None:
+        self.devices, self._exact = devices, settings.exact
+        self.meter = DeviceMeter(settings.exact, threads, devices)
 
     def enrol(self) -> None:
         groups = weakref.WeakMethod(self.groups)
@@ -57,7 +82,7 @@ class HostSource(Source):
         table, unreadable = self.table([tensor], 1.0)
         for reason in unreadable.values():
             raise ValueError(reason)
-        return self.meter.stats(table)[:, 0]
+        return then(self.meter.stats(table), lambda stats: stats[:, 0])
 
     def modules(self) -> list[Slot]:
         return [member.slot for member in self.catalog.members()]
@@ -87,9 +112,9 @@ class HostSource(Source):
     def reset(self) -> None:
         """Forget what was gathered for the step that has ended."""
 
-    def diagnostics(self, optimizers: Sequence[Any]) -> dict[str, float]:
+    def diagnostics(self, optimizers: Sequence[Any]) -> dict[str, Any]:
         """The numbers that optimizers offer through a `diagnostics` method or attribute."""
-        numbers: dict[str, float] = {}
+        numbers: dict[str, Any] = {}
         for optimizer in optimizers:
             try:
                 offer = getattr(optimizer, "diagnostics", None)
@@ -99,6 +124,12 @@ class HostSource(Source):
                     f"{type(optimizer).__name__}.diagnostics raised {type(error).__name__} and is left out"
                 )
         return numbers
+
+    def number_rows(self, rows: Sequence[Sequence[Any]]) -> Lazy[list[list[float | None]]]:
+        """`meter.numbers` for rows of one length."""
+        width = len(rows[0]) if rows else 1
+        flat = self.meter.numbers([value for row in rows for value in row])
+        return then(flat, lambda numbers: [numbers[start : start + width] for start in range(0, len(numbers), width)])
 
     def stepped_by_hand(self) -> bool:
         return self.updated
@@ -113,8 +144,49 @@ class HostSource(Source):
     def host_tensor(tensor: Any) -> HostTensor:
         """Any tensor, in place if it can be and copied to the host if not."""
 
+    def table(self, tensors: Sequence[Any], divisor: SupportsFloat) -> tuple[HostTable, dict[int, str]]:
+        devices = self.devices
+        if devices.all_on_host(tensors):
+            return self.host_table(tensors, float(divisor))
+        if self._exact:
+            self.recorder.warn_of("exact=True copies every tensor to the host, which waits for the device")
+            return self.host_table(tensors, float(divisor))
+        tensors, rows, backends, whole = list(map(devices.local, tensors)), [], [], 0
+        for position, tensor in enumerate(tensors):
+            found = devices.locate(tensor)
+            backend = found and devices.choice(found[0]).backend(found[1])
+            if found and backend:
+                kind = KINDS[found[1]]
+                if divisor != 1 and kind not in (F32, F64):
+                    tensors[position] = tensor = tensor / (divisor.tensor if isinstance(divisor, Scale) else divisor)
+                rows.append((*devices.extent(tensor), kind, DENSE))
+                if kind > F16 and (whole := whole + rows[-1][1] * ITEM_SIZE[kind]) > _MOST_SENT_WHOLE:
+                    self.recorder.warn_of(
+                        f"large {found[1]} tensors are copied to the host, which waits for the device"
+                    )
+                    backend = None
+            else:
+                rows.append((0, 0, 0, DENSE))
+            backends.append(backend or None)
+        columns = np.array(rows, np.int64).reshape(-1, 4).T.copy()
+        others = np.array([position for position, backend in enumerate(backends) if backend is None], np.int64)
+        host, faults = self.host_table([tensors[i] for i in others], float(divisor)) if len(others) else (_NOTHING, {})
+        columns[:, np.delete(others, list(faults))] = host.columns
+        table = DeviceTable(
+            columns, host.layouts, host.owners, tensors=tensors, backends=backends, scale=divisor, on_host=self._at_home
+        )
+        unreadable = {int(others[position]): reason for position, reason in faults.items()}
+        return self.meter.select(
+            table, np.delete(np.arange(len(tensors)), list(unreadable))
+        ) if faults else table, unreadable
+
     @classmethod
-    def table(cls, tensors: Sequence[Any], divisor: float) -> tuple[HostTable, dict[int, str]]:
+    def _at_home(cls, tensors: Sequence[Any], divisor: float) -> HostTable:
+        """For the tensors of a `DeviceTable`, whose narrow types have been divided already."""
+        return HostTable.of(list(map(cls.host_tensor, tensors)), divisor)
+
+    @classmethod
+    def host_table(cls, tensors: Sequence[Any], divisor: float) -> tuple[HostTable, dict[int, str]]:
         columns = cls.plain_columns(tensors)
         columns[LAYOUT] = DENSE
         if divisor != 1:  # the kernel divides only the two wide float types
@@ -137,6 +209,12 @@ class HostSource(Source):
 
     def fingerprint(self, table: HostTable, tensors: Sequence[Any]) -> object:
         return table.columns[[NUMEL, KIND, LAYOUT]].tobytes(), table.layouts.tobytes()
+
+
+def group_columns(constants: Sequence[Sequence[float | None]]) -> dict[str, Any]:
+    """From each group's two betas, epsilon and weight decay."""
+    columns = list(zip(*constants, strict=True))[1:4]
+    return dict(zip(("group_beta2s", "group_epsilons", "group_weight_decays"), columns, strict=True))
 
 
 def call_site(thread: int | None) -> int:
@@ -166,9 +244,9 @@ def not_an_optimizer(given: Any, framework: str) -> SettingsError:
     return SettingsError(f"optimizer: expected a {framework} optimizer or a wrapper of one, got {type(given).__name__}")
 
 
-def _numbers_in(value: Any, path: str, depth: int) -> Iterator[tuple[str, float]]:
-    if (number := number_or_none(value)) is not None:
-        yield path or "diagnostics", number
+def _numbers_in(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
+    if set(value.shape) <= {1} if hasattr(value, "shape") else number_or_none(value) is not None:
+        yield path or "diagnostics", value
     elif depth < 4 and not hasattr(value, "shape"):
         value = value._asdict() if hasattr(value, "_asdict") else value
         items = enumerate(value) if isinstance(value, list | tuple) else None

@@ -6,7 +6,8 @@ from functools import cache
 from typing import Any
 
 from trainprobe.adapters.autograd import Autograd
-from trainprobe.core.trace import Call, Trace
+from trainprobe.core.gathered import Call
+from trainprobe.core.trace import Trace
 
 _FAINT = 1e-3  # a smooth rectifier's output never quite reaches 0
 

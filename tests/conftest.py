@@ -1,6 +1,10 @@
+import os
+
 import pytest
 from hypothesis import settings
 
+if not os.environ.get("TRAINPROBE_TEST_DEVICE"):
+    os.environ["TRITON_INTERPRET"] = "1"
 pytest.register_assert_rewrite("oracle", "ranks", "torch_runs")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")

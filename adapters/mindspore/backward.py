@@ -4,22 +4,19 @@ MindSpore hands gradients to the program, which adds them up itself. So a few el
 and the optimizer's gradient is matched against their sums. Clipping and averaging change only its length.
 """
 
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from trainprobe.adapters.source import call_site
 from trainprobe.core.batch import Floats, StepRow
+from trainprobe.core.lazy import Lazy, now, then
+from trainprobe.kernels.device import DeviceMeter
 
 _ELEMENTS = 1024
-
-
-def _sample(gradient: Any) -> Floats | None:
-    if not hasattr(gradient, "asnumpy") or hasattr(gradient, "dense_shape"):
-        return None
-    values = gradient.asnumpy().reshape(-1)
-    sample: Floats = values[:: max(len(values) // _ELEMENTS, 1)].astype(np.float64)
-    return sample
+_MOST_PASSES = 1024
+Sample: TypeAlias = Lazy[Floats | None]
 
 
 def _is_made_of(target: Floats, *parts: Floats) -> bool:
@@ -31,43 +28,63 @@ def _is_made_of(target: Floats, *parts: Floats) -> bool:
     )
 
 
+def _outcome(passes: list[Sample], one_site: bool, earlier: Sample, latest: Sample) -> dict[str, Any]:
+    samples, before, applied = [now(one) for one in passes], now(earlier), now(latest)
+    if applied is None or not samples or any(one is None or one.shape != applied.shape for one in samples):
+        return {}
+    total, count = np.sum(samples, axis=0), len(samples)  # type: ignore[arg-type]
+    if len(total) < 4:
+        return {}
+    if _is_made_of(applied, total):
+        outcome = count, 0, False
+    elif (
+        _is_made_of(applied, np.asarray(samples[-1])) and np.isfinite(total).all()
+    ):  # an overflow is dropped on purpose
+        outcome = 1, (count - 1) * one_site, False  # else it is SAM, or the like
+    elif before is not None and _is_made_of(applied - before, total):
+        outcome = count, 0, True
+    else:
+        return {}
+    return dict(zip(("passes_kept", "passes_discarded", "grads_carried"), outcome, strict=True))
+
+
 class BackwardWatch:
-    def __init__(self) -> None:
+    def __init__(self, meter: DeviceMeter) -> None:
+        self._meter = meter
         self.seen_any = False
-        self._applied: Floats | None = None
+        self._applied: Sample = None
         self.reset()
 
     def reset(self) -> None:
         self.count = self._count_at_mark = 0
-        self._sum: Floats | None = None
-        self._last: Floats | None = None
+        self._passes: list[Sample] = []
         self._sites: set[object] = set()
-        self._outcome: tuple[int, int, bool] | None = None
+        self._outcome: Lazy[dict[str, Any]] = {}
+
+    def _sample(self, gradient: Any) -> Sample:
+        if not hasattr(gradient, "asnumpy") or hasattr(gradient, "dense_shape"):
+            return None
+        stride = max(gradient.size // _ELEMENTS, 1)
+        if self._meter.devices.backend(gradient) is None:
+            return np.array(gradient.asnumpy().reshape(-1)[::stride], np.float64)
+        return then(self._meter.fetch(gradient.reshape(-1)[::stride]), lambda values: values.astype(np.float64))
 
     def add(self, gradient: Any) -> None:
         """`gradient` is that of the watched parameter, or None if the step is not recorded."""
         self.count += 1
-        self.seen_any, self._last = True, _sample(gradient)
-        if self._last is not None:
-            self._sum = self._last if self._sum is None else self._sum + self._last
-            self._sites.add(call_site(None))
+        self.seen_any = True
+        if self.count <= _MOST_PASSES:
+            self._passes.append(self._sample(gradient))
+            self._sites.add(None if gradient is None else call_site(None))
 
     def before_update(self, gradient: Any) -> None:
-        earlier, self._applied = self._applied, _sample(gradient)
-        applied, total, last = self._applied, self._sum, self._last
-        if applied is None or total is None or last is None or applied.shape != total.shape or len(total) < 4:
-            return
-        if _is_made_of(applied, total):
-            self._outcome = self.count, 0, False
-        elif _is_made_of(applied, last) and np.isfinite(total).all():  # an overflow is dropped on purpose
-            self._outcome = 1, (self.count - 1) * (len(self._sites) == 1), False  # else it is SAM, or the like
-        elif earlier is not None and _is_made_of(applied - earlier, total):
-            self._outcome = self.count, 0, True
+        earlier, self._applied = self._applied, self._sample(gradient)
+        if self.count <= _MOST_PASSES:
+            self._outcome = partial(_outcome, self._passes[:], len(self._sites) == 1, earlier, self._applied)
 
     def note(self, row: StepRow) -> None:
         row.backward_passes = self.count or None
-        if self._outcome is not None:
-            row.passes_kept, row.passes_discarded, row.grads_carried = self._outcome
+        row.fill(self._outcome, dict)
 
     def mark(self) -> None:
         self._count_at_mark = self.count

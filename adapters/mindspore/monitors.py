@@ -7,6 +7,7 @@ import numpy as np
 from trainprobe.adapters.framework import FrameworkMonitor
 from trainprobe.adapters.mindspore import optimizers
 from trainprobe.core.batch import Floats
+from trainprobe.core.lazy import Lazy, then
 from trainprobe.core.monitors import (
     ActivationMonitor,
     AttentionMonitor,
@@ -56,9 +57,8 @@ class MindSporeOptimizerMonitor(_MindSporeMonitor, OptimizerMonitor):
         groups = getattr(source.inner, "param_groups", None) or [{}] * len(source.groups())
         return [bool(group.get("maximize")) for group in groups]
 
-    def adam_constants(self, source: "MindSporeSource", roster: Roster) -> Floats:
-        constants = source.bias_corrections()
-        return np.array([*constants, [None] * 3], np.float64)[roster.groups].T
+    def adam_constants(self, source: "MindSporeSource", roster: Roster) -> Lazy[Floats]:
+        return then(source.bias_corrections(), lambda rows: np.array([*rows, [None] * 3], np.float64)[roster.groups].T)
 
 
 class MindSporeActivationMonitor(_MindSporeMonitor, ActivationMonitor):

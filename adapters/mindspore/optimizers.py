@@ -11,7 +11,8 @@ import mindspore as ms
 from mindspore import nn
 from mindspore.experimental import optim
 
-from trainprobe.core.logbook import number_or_none
+from trainprobe.core.lazy import Lazy, then
+from trainprobe.core.protocols import Meter
 from trainprobe.core.schema import EXP_AVG, EXP_AVG_SQ
 
 OPTIMIZERS = (nn.Optimizer, optim.Optimizer)
@@ -49,35 +50,36 @@ def group_numbers(optimizer: Any) -> list[int]:
     return [numbers.setdefault(key, len(numbers)) for key in keys]
 
 
-def learning_rates(optimizer: Any, firsts: Sequence[int]) -> list[float | None]:
-    """`firsts` holds the index of each group's first parameter."""
+def learning_rates(optimizer: Any, firsts: Sequence[int]) -> list[Any]:
+    """As numbers or tensors. `firsts` holds the index of each group's first parameter."""
     if isinstance(optimizer, optim.Optimizer):
-        return [number_or_none(group["lr"]) for group in optimizer.param_groups]
+        return [group["lr"] for group in optimizer.param_groups]
     if getattr(optimizer, "relative_step", False):  # AdaFactor works out a rate for each parameter
         return [None] * len(firsts)
     rates = [optimizer.learning_rate[first] if optimizer.is_group_lr else optimizer.learning_rate for first in firsts]
     return [_rate(rate, optimizer) for rate in rates]
 
 
-def _rate(rate: Any, optimizer: Any) -> float | None:
+def _rate(rate: Any, optimizer: Any) -> Any:
     listed = getattr(rate, "learning_rate", None)
     if not isinstance(rate, nn.Cell):
-        return number_or_none(rate)
+        return rate
     if not type(rate).__module__.startswith("mindspore.nn.optim") or not isinstance(listed, ms.Parameter):
         # A schedule that keeps state would be moved on by one more call.
-        return None if any(True for _ in rate.get_parameters()) else number_or_none(rate(optimizer.global_step))
-    values, step = listed.asnumpy(), int(optimizer.global_step.item())
-    return float(values) if not values.ndim else float(values[step]) if step < len(values) else None
+        return None if any(True for _ in rate.get_parameters()) else rate(optimizer.global_step)
+    if listed.ndim and optimizer.global_step.device != "CPU":
+        return listed[optimizer.global_step.clamp(0, len(listed) - 1)]
+    step = int(optimizer.global_step.item()) if listed.ndim else 0
+    return listed if not listed.ndim else float(listed.asnumpy()[step]) if step < len(listed) else None
 
 
-def counter(optimizer: Any) -> int | None:
-    for name in _COUNTERS:
-        value = optimizer._params.get(name)
-        if value is not None:
-            # mint's AdamW counts from -1.
-            late = type(optimizer).__module__.startswith("mindspore.mint") and "AdamW" in type(optimizer).__name__
-            return 0 if value.has_init else int(value.asnumpy().flat[0]) + late
-    return None
+def counter(optimizer: Any, meter: Meter) -> Lazy[int | None]:
+    value = next((found for name in _COUNTERS if (found := optimizer._params.get(name)) is not None), None)
+    if value is None or value.has_init:
+        return None if value is None else 0
+    # mint's AdamW counts from -1.
+    late = type(optimizer).__module__.startswith("mindspore.mint") and "AdamW" in type(optimizer).__name__
+    return then(meter.fetch(value), lambda counts: int(counts.flat[0]) + late)
 
 
 def state(optimizer: Any) -> dict[str, Sequence[Any]]:
@@ -115,7 +117,7 @@ def momentum_scope(optimizer: Any) -> str:
     return "momentum_buf" if hasattr(optimizer, "momentum_buf") else EXP_AVG
 
 
-def constants(optimizer: Any, firsts: Sequence[int]) -> list[list[float | None]]:
+def constants(optimizer: Any, firsts: Sequence[int]) -> list[tuple[Any, ...]]:
     """Each group's two betas, epsilon and weight decay."""
     if isinstance(optimizer, optim.Optimizer):
         groups = optimizer.param_groups
@@ -124,4 +126,4 @@ def constants(optimizer: Any, firsts: Sequence[int]) -> list[list[float | None]]
         shared = [getattr(optimizer, name, None) for name in ("beta1", "beta2", "eps")]
         decay = optimizer.weight_decay
         given = [(*shared, decay[first] if isinstance(decay, tuple) else decay) for first in firsts]
-    return [list(map(number_or_none, values)) for values in given]
+    return given

@@ -48,7 +48,7 @@ class MindSporeAutograd(Autograd):
     compiled_advice = "Run the steps that matter in PyNative mode, without jit"
 
     def __init__(self, source: "HostSource") -> None:
-        self._meter, self._table = source.meter, type(source).table
+        self._measure = source.measure
         self._state, self._mode = _State(), _Softmaxes(self)
         self._newest = 0
         self._compiled = self._reads_parameters = False
@@ -174,10 +174,7 @@ class MindSporeAutograd(Autograd):
         return int(node._unique_id())
 
     def measure(self, tensor: Any) -> Any:
-        table, unreadable = self._table([tensor], 1.0)
-        for reason in unreadable.values():
-            raise ValueError(reason)
-        return self._meter.stats(table)[:, 0]
+        return self._measure(tensor)
 
     @contextlib.contextmanager
     def quietly(self) -> Iterator[None]:

@@ -18,6 +18,7 @@ from mindspore.ops.function import clip_func
 
 from trainprobe.adapters.catalog import Catalog, Groups
 from trainprobe.adapters.mindspore import optimizers
+from trainprobe.adapters.mindspore.arrays import MindSporeDevices
 from trainprobe.adapters.mindspore.backward import BackwardWatch
 from trainprobe.adapters.mindspore.graphs import GraphWatch
 from trainprobe.adapters.mindspore.monitors import (
@@ -26,15 +27,16 @@ from trainprobe.adapters.mindspore.monitors import (
     MindSporeParamMonitor,
 )
 from trainprobe.adapters.mindspore.tensors import host_tensor, layout_of, plain_columns
-from trainprobe.adapters.source import HostSource, class_name, reference_to
+from trainprobe.adapters.source import HostSource, class_name, group_columns, reference_to
 from trainprobe.core.batch import Layout, StepRow
+from trainprobe.core.lazy import Lazy, now
 from trainprobe.core.patch import intercept
 from trainprobe.core.protocols import CollectiveWatch, Found, PassWatch, Roster
 from trainprobe.core.recorder import Recorder
 from trainprobe.core.settings import Settings
 from trainprobe.core.trace import Trace
 from trainprobe.core.traffic import Traffic
-from trainprobe.kernels.host import HostMeter, usable_cores
+from trainprobe.kernels.host import usable_cores
 from trainprobe.kernels.table import Int64s
 
 _MONITORS = {m.kind: m for m in (MindSporeParamMonitor(), MindSporeGradMonitor(), MindSporeOptimizerMonitor())}
@@ -45,7 +47,7 @@ class MindSporeSource(HostSource):
     def __init__(self, optimizer: Any, wrapper: Any, label: str, catalog: Catalog, settings: Settings) -> None:
         super().__init__(optimizer, label, catalog)
         self._wrapper = reference_to(wrapper)
-        self.meter = HostMeter(settings.exact, usable_cores)
+        self.measure_with(MindSporeDevices(), settings, usable_cores)
         self.monitors = _MONITORS
         self.gradients: Sequence[Any] = ()
         self.strays: dict[int, Any] = {}  # the last pass's gradients of parameters that the optimizer lacks
@@ -54,9 +56,9 @@ class MindSporeSource(HostSource):
         self._watches_gradients = not {"grad", "histogram"}.isdisjoint(settings.possible_monitors)
         self._groups: tuple[Any, list[list[Any]], list[int]] = (None, [], [])
         self._places: tuple[Roster | None, Int64s] = (None, np.empty(0, np.int64))
-        self._passes = BackwardWatch()
+        self._passes = BackwardWatch(self.meter)
         self._watched = 0  # the index of the parameter whose gradients tell the passes apart
-        self._norm_before_clip: float | None = None
+        self._norm_before_clip: Lazy[float | None] = None
         self._counter_at_start: int | None = None
         self.enrol()
 
@@ -212,38 +214,47 @@ class MindSporeSource(HostSource):
         return layout_of(tensor)
 
     def counter(self) -> int | None:
-        return None if self.optimizer is None else optimizers.counter(self.inner)
+        return now(self._count())
+
+    def _count(self) -> Lazy[int | None]:
+        return None if self.optimizer is None else optimizers.counter(self.inner, self.meter)
 
     def loss_scale(self) -> float:
         """What the optimizer itself divides gradients by."""
         return float(getattr(self.optimizer, "loss_scale", 1.0))
 
-    def bias_corrections(self) -> list[list[float | None]]:
+    def bias_corrections(self) -> Lazy[list[list[float | None]]]:
         """For each group, Adam's two corrections (1 where the optimizer makes none) and epsilon."""
-        steps = math.inf if isinstance(self.inner, ms.nn.AdamWeightDecay) else self.counter() or 0
-        return [
-            [None] * 3 if beta1 is None or beta2 is None else [1 - beta1**steps, 1 - beta2**steps, eps]
-            for beta1, beta2, eps, _ in optimizers.constants(self.inner, self._groups[2])
-        ]
+        corrects, count = not isinstance(self.inner, ms.nn.AdamWeightDecay), self._count()
+        groups = self.number_rows(optimizers.constants(self.inner, self._groups[2]))
 
-    def learning_rates(self) -> list[float | None]:
+        def corrections() -> list[list[float | None]]:
+            steps = now(count) or 0 if corrects else math.inf
+            return [
+                [None] * 3 if beta1 is None or beta2 is None else [1 - beta1**steps, 1 - beta2**steps, eps]
+                for beta1, beta2, eps, _ in now(groups)
+            ]
+
+        return corrections if callable(count) or callable(groups) else corrections()
+
+    def learning_rates(self) -> Lazy[list[float | None]]:
         if not self.groups():
             return []
         stepping, self.stepping = self.stepping, True  # a schedule is a cell, and may be compiled
         try:
-            return optimizers.learning_rates(self.inner, self._groups[2])
+            return self.meter.numbers(optimizers.learning_rates(self.inner, self._groups[2]))
         finally:
             self.stepping = stepping
 
     def note(self, row: StepRow) -> Mapping[str, Any]:
         scale = self.loss_scale()
         row.loss_scale = None if scale == 1 else scale
-        row.grad_norm_before_clip = None if self._norm_before_clip is None else self._norm_before_clip / scale
+        row.fill(self._norm_before_clip, lambda norm: {"grad_norm_before_clip": norm and norm / scale})
         row.clipped_while_scaled = True if scale != 1 and self._norm_before_clip is not None else None
         row.eval_mode = self.catalog.in_eval_mode(self.label)
         self._passes.note(row)
         if (inner := self.inner) is not None:
-            row.optimizer_class, constants = class_name(inner), optimizers.constants(inner, self._groups[2])
-            _, row.group_beta2s, row.group_epsilons, row.group_weight_decays = zip(*constants, strict=True)
-        row.optimizer_steps = self.counter()
+            row.optimizer_class = class_name(inner)
+            row.fill(self.number_rows(optimizers.constants(inner, self._groups[2])), group_columns)
+        row.fill(self._count(), lambda count: {"optimizer_steps": count})
         return self.diagnostics([self._wrapper()])

@@ -21,7 +21,7 @@ from trainprobe.kernels.table import ADDRESS, KIND, NUMEL, HostTensor, Int64s
 _dtype, _size, _init, _device = attrgetter("_dtype"), attrgetter("_size"), attrgetter("init"), attrgetter("device")
 
 
-def _type_name(dtype: Any) -> str:
+def type_name(dtype: Any) -> str:
     return str(dtype).lower().replace("float8e", "float8_e")
 
 
@@ -35,7 +35,7 @@ def plain_columns(tensors: Sequence[Any]) -> Int64s:
     count = len(tensors)
     dtypes = list(map(_dtype, tensors))  # to hash or compare one takes a microsecond, so they go by identity
     kinds = {
-        key: table.KINDS.get(_type_name(d), -1) for key, d in dict(zip(map(id, dtypes), dtypes, strict=True)).items()
+        key: table.KINDS.get(type_name(d), -1) for key, d in dict(zip(map(id, dtypes), dtypes, strict=True)).items()
     }
     some = np.zeros((4, count), np.int64)
     some[ADDRESS] = np.fromiter(map(TensorPy._data_ptr, tensors), np.int64, count)
@@ -61,7 +61,7 @@ def host_tensor(tensor: Any) -> HostTensor:
         raise TypeError(f"a {type(tensor).__name__} is no tensor")
     if tensor.has_init:  # reading it would draw its random values out of turn
         raise ValueError("it has not been initialised")
-    return table.from_array(tensor.asnumpy(), _type_name(tensor.dtype))
+    return table.from_array(tensor.asnumpy(), type_name(tensor.dtype))
 
 
 def _rows(tensor: Any) -> HostTensor:
@@ -71,7 +71,7 @@ def _rows(tensor: Any) -> HostTensor:
     values = np.zeros((len(rows), *given.shape[1:]), given.dtype)
     np.add.at(values, inverse, given)
     layout = table.sparse(rows.ctypes.data, len(rows), max(math.prod(given.shape[1:]), 1))
-    kind = table.kind_of(_type_name(tensor.values.dtype))
+    kind = table.kind_of(type_name(tensor.values.dtype))
     return HostTensor((values, rows), values.ctypes.data, math.prod(tensor.dense_shape), kind, layout)
 
 
@@ -83,5 +83,5 @@ def layout_of(tensor: Any) -> Layout:
         else tuple(tensor.stride())
     )
     return Layout(
-        shape, strides, _type_name(tensor.dtype), str(tensor.device).lower(), getattr(tensor, "requires_grad", False)
+        shape, strides, type_name(tensor.dtype), str(tensor.device).lower(), getattr(tensor, "requires_grad", False)
     )

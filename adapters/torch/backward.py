@@ -4,21 +4,31 @@ A Python hook on every parameter would cost as much as the rest of the probe, so
 around the accumulation of a gradient, outside any compiled graph, and are neither pickled nor copied.
 """
 
+import contextlib
 import threading
 import weakref
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from trainprobe.adapters.source import call_site
 from trainprobe.core.batch import StepRow
+from trainprobe.core.lazy import Lazy, now, then
 
 if TYPE_CHECKING:
     from trainprobe.adapters.torch.source import TorchSource
 
 _WATCHED = 8
+_WATCHED_ON_A_DEVICE = 3  # there each look is a launch
 _ELEMENTS = 32
+_MOST_PASSES = 10_000
+Outcome = tuple[int, int, bool]
+
+
+def _any(values: Any) -> bool:
+    return bool(values.any())
 
 
 def _nodes_made() -> int:
@@ -26,13 +36,37 @@ def _nodes_made() -> int:
     return int(torch._C._autograd._get_sequence_nr())
 
 
-def _holds_something(gradient: torch.Tensor | None) -> bool:
-    """Judged by a few elements. A parameter whose gradient is zero in those has no say."""
-    if gradient is None:
-        return False
-    local = getattr(gradient, "_local_tensor", gradient)
-    values = (local._values() if local.is_sparse else local).reshape(-1)
-    return any(values[:: len(values) // _ELEMENTS | 1].tolist())
+class _Pass(NamedTuple):
+    adds: Lazy[bool]  # whether the gradient held something before it
+    fills: Lazy[bool]
+    site: object
+
+
+def _outcome(passes: list[_Pass], has_stepped: bool, holds: Lazy[bool], is_same: bool) -> Outcome | None:
+    """The passes kept and discarded, and whether older ones came along. None if the program set the gradient."""
+    kept = discarded = 0
+    carried = filled = False
+    site: object = None
+    for index, one in enumerate(passes):
+        if now(one.adds):
+            carried |= not index and has_stepped
+        elif filled or carried:
+            # A pass from elsewhere in the program has a purpose of its own: SAM, a GAN, an attack on the input.
+            discarded += kept if one.site is not None and one.site == site else 0
+            kept, carried = 0, False
+        kept, filled, site = kept + 1, now(one.adds) or now(one.fills), one.site
+    if not filled:
+        raise LookupError
+    return (0, kept + discarded, False) if not now(holds) else (kept, discarded, carried) if is_same else None
+
+
+def _commonest(outcomes: list[Callable[[], Outcome | None]]) -> dict[str, Any]:
+    votes = []
+    for outcome in outcomes:
+        with contextlib.suppress(LookupError):
+            votes.append(outcome())
+    winner = max(votes, key=votes.count, default=None) or ()
+    return dict(zip(("passes_kept", "passes_discarded", "grads_carried"), winner, strict=False))
 
 
 def remove_hooks(parameter: torch.Tensor, *handles: Any) -> None:
@@ -59,10 +93,21 @@ class _Sentinel:
         self._handles = parameter.register_hook(before), parameter.register_post_accumulate_grad_hook(self._after)
 
     def reset(self) -> None:
-        self.passes = self.kept = self.discarded = 0
-        self.carried = self.filled = self._adds = False
-        self._site: object = None
+        self.passes = 0
+        self._seen: list[_Pass] = []
+        self._adds: Lazy[bool] = False
         self._gradient: weakref.ref[torch.Tensor] | None = None
+
+    def _holds_something(self) -> Lazy[bool]:
+        """Judged by a few elements. A parameter whose gradient is zero in those has no say."""
+        if (gradient := self.parameter.grad) is None:
+            return False
+        local = getattr(gradient, "_local_tensor", gradient)
+        values = (local._values() if local.is_sparse else local).reshape(-1)
+        values, source = values[:: len(values) // _ELEMENTS | 1], self._watch.source
+        return (
+            any(values.tolist()) if source.devices.backend(values) is None else then(source.meter.fetch(values), _any)
+        )
 
     def close(self) -> None:
         remove_hooks(self.parameter, *self._handles)
@@ -72,7 +117,7 @@ class _Sentinel:
             return
         recorder = self._watch.source.recorder
         with recorder:
-            self._adds = recorder.due and self._watch.can_judge and _holds_something(self.parameter.grad)
+            self._adds = self._watch.judges and self._holds_something()
 
     def _after(self, parameter: torch.Tensor) -> None:
         if torch.compiler.is_compiling():
@@ -83,29 +128,16 @@ class _Sentinel:
             if self.passes > watch.passes:
                 watch.begin_pass(self.passes)
             watch.source.recorder.gradient_made()
-            if not watch.source.recorder.due or not watch.can_judge:
-                return
-            if self._adds:
-                self.carried |= self.passes == 1 and watch.has_stepped
-            elif self.filled or self.carried:
-                # A pass from elsewhere in the program has a purpose of its own: SAM, a GAN, an attack on the input.
-                self.discarded += self.kept if watch.site is not None and watch.site == self._site else 0
-                self.kept, self.carried = 0, False
-            self.kept += 1
-            self.filled = self._adds or _holds_something(parameter.grad)
-            self._site, self._gradient = (
-                watch.site,
-                (parameter.grad is not None and weakref.ref(parameter.grad)) or None,
-            )
+            if watch.judges and len(self._seen) < _MOST_PASSES:
+                self._seen.append(_Pass(self._adds, self._adds is True or self._holds_something(), watch.site))
+                gradient = parameter.grad
+                self._gradient = None if gradient is None else weakref.ref(gradient)
 
-    def outcome(self) -> tuple[int, int, bool] | None:
-        """The passes kept and discarded, and whether older ones came along. None if the program set the gradient."""
-        gradient = self.parameter.grad
-        if self.filled and not _holds_something(gradient):
-            return 0, self.kept + self.discarded, False
-        if self._gradient is None or self._gradient() is not gradient:
-            return None
-        return self.kept, self.discarded, self.carried
+    def outcome(self) -> Callable[[], Outcome | None]:
+        """What it returns raises LookupError if this parameter has no say."""
+        is_same = self._gradient is not None and self._gradient() is self.parameter.grad
+        seen = self._seen[:] if len(self._seen) == self.passes else []
+        return partial(_outcome, seen, self._watch.has_stepped, self._holds_something(), is_same)
 
 
 class BackwardWatch:
@@ -116,15 +148,19 @@ class BackwardWatch:
         self.site: object = None  # where the latest pass came from
         self.has_stepped = False
         self.can_judge = True  # whether a parameter's `grad` is where its passes add up
-        self._outcome: tuple[int, int, bool] | None = None
+        self._outcomes: list[Callable[[], Outcome | None]] = []
         self._marks = self._passes_at_mark = 0
         self._nodes = _Nodes()
         self._nodes.at_mark = _nodes_made()
 
+    @property
+    def judges(self) -> bool:
+        return self.can_judge and self.source.recorder.due and not self.source.capturing()
+
     def watch(self, parameters: Sequence[Any]) -> None:
         self.close()
         able = [p for p in parameters if p.requires_grad and p.is_leaf and not torch.nn.parameter.is_lazy(p)]
-        count = min(len(able), _WATCHED)
+        count = min(len(able), _WATCHED if self.source.devices.all_on_host(able[:1]) else _WATCHED_ON_A_DEVICE)
         self._sentinels = [_Sentinel(self, able[i * (len(able) - 1) // max(count - 1, 1)]) for i in range(count)]
 
     def close(self) -> None:
@@ -141,16 +177,14 @@ class BackwardWatch:
 
     def before_update(self) -> None:
         """Ask the parameters that saw every pass. Most must agree, since one gradient can be zero by chance."""
-        outcomes = [one.outcome() for one in self._sentinels if one.passes == self.passes > 0 and one.filled]
-        self._outcome = max(outcomes, key=outcomes.count, default=None)
+        self._outcomes = [one.outcome() for one in self._sentinels if one.passes == self.passes > 0 and self.can_judge]
 
     def note(self, row: StepRow) -> None:
         row.backward_passes = (self.can_judge and self.passes) or None
-        if self._outcome is not None:
-            row.passes_kept, row.passes_discarded, row.grads_carried = self._outcome
+        row.fill(self._outcomes, _commonest)
 
     def reset(self) -> None:
-        self.passes, self._passes_at_mark, self._outcome, self.has_stepped = 0, 0, None, True
+        self.passes, self._passes_at_mark, self._outcomes, self.has_stepped = 0, 0, [], True
         for sentinel in self._sentinels:
             sentinel.reset()
 

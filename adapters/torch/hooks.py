@@ -13,6 +13,7 @@ import torch
 
 from trainprobe.adapters.source import reference_to
 from trainprobe.adapters.torch.optimizers import attributes, has_hooks, own_groups
+from trainprobe.core.lazy import Lazy, now
 from trainprobe.core.patch import intercept
 from trainprobe.core.step import WHOLE, Flags
 
@@ -59,7 +60,7 @@ class StepHooks:
         self._open: list[_Level] = []
         self._inner_steps = False  # whether the latest update was made by an inner optimizer's `step`
         self._wrapper_updates = False  # whether the wrapper made it by itself
-        self._checksum: int | None = None
+        self._checksum: Lazy[int] | None = None
         self._by_hand = 0
 
     def install(self, undo: ExitStack) -> None:
@@ -158,7 +159,7 @@ class StepHooks:
     def _see_if_wrapper_updated(self) -> None:
         """A call that reaches no inner optimizer is a step only if it changes the weights."""
         source = self._source
-        if self._wrapper_updates or (self._checksum is not None and self._checksum != source.recorder.checksum()):
+        if self._wrapper_updates or (self._checksum is not None and now(self._checksum) != source.recorder.checksum()):
             if self._inner_steps:
                 self._read(WHOLE, late=True)
             source.updated, self._inner_steps, self._wrapper_updates = True, False, True
@@ -174,8 +175,11 @@ class StepHooks:
         return len(self._open)
 
     def _enter(self, hooked: bool, keep_momentum: bool = False) -> _Level | None:
-        """None if another thread is inside a step of the same optimizer."""
+        """None if it is no step that runs now, or if another thread is inside a step of the same optimizer."""
         source, thread = self._source, threading.get_ident()
+        if source.capturing():
+            source.recorder.warn_of("a step that is replayed from a graph is recorded only inside `with probe.step():`")
+            return None
         if self._depth(hooked) and thread != self._thread:
             source.recorder.overlapped = True
             source.recorder.miss(1, "two threads stepped the same optimizer at once")

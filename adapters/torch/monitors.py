@@ -9,6 +9,7 @@ import torch
 from trainprobe.adapters.framework import FrameworkMonitor
 from trainprobe.adapters.torch.state import find_state, first_of
 from trainprobe.core.batch import Floats
+from trainprobe.core.lazy import Lazy, now
 from trainprobe.core.monitors import (
     ActivationMonitor,
     AttentionMonitor,
@@ -61,13 +62,16 @@ class TorchOptimizerMonitor(_TorchMonitor, OptimizerMonitor):
     def maximises(self, source: "TorchSource") -> list[bool]:
         return [bool(group.get("maximize")) for group in source.param_groups()]
 
-    def adam_constants(self, source: "TorchSource", roster: Roster) -> Floats:
-        constants = np.array([*source.group_constants(), [None] * 5], np.float64)
-        beta1, beta2, eps, _, shared_step = constants[roster.groups].T
-        steps = source.last_counters
-        steps = np.where(np.isnan(steps) | np.isinf(shared_step), shared_step, steps)
-        with np.errstate(all="ignore"):
-            return np.array([1 - beta1**steps, 1 - beta2**steps, eps])
+    def adam_constants(self, source: "TorchSource", roster: Roster) -> Lazy[Floats]:
+        groups, counters = source.group_constants(), source.last_counters
+
+        def constants() -> Floats:
+            beta1, beta2, eps, _, shared = np.array([*now(groups), [None] * 5], np.float64)[roster.groups].T
+            steps = np.where(np.isnan(now(counters)) | np.isinf(shared), shared, now(counters))
+            with np.errstate(all="ignore"):
+                return np.array([1 - beta1**steps, 1 - beta2**steps, eps])
+
+        return constants if callable(groups) or callable(counters) else constants()
 
 
 class TorchActivationMonitor(_TorchMonitor, ActivationMonitor):

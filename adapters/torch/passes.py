@@ -58,7 +58,11 @@ class TorchAutograd(Autograd):
     compiled_advice = "Run the steps that matter under torch.compiler.set_stance('force_eager')"
 
     def __init__(self, source: "HostSource") -> None:
-        self._meter, self._table = source.meter, type(source).table
+        self._meter, self._measure, self._on_host = (
+            source.meter.host,
+            source.measure,
+            source.devices.way in ("", "host"),
+        )
         self._hooks: dict[int, tuple[Any, Any]] = {}
 
     def install(self, passes: Passes, undo: ExitStack) -> None:
@@ -190,13 +194,13 @@ class TorchAutograd(Autograd):
 
     def measure(self, tensor: Any) -> Any:
         with torch._C.DisableTorchFunction():
-            if (found := plain(tensor)) is not None:
+            if self._on_host and (found := plain(tensor)) is not None:
                 return self._meter.stats_of_one(*found)
         with _without_modes():
-            table, unreadable = self._table([tensor], 1.0)
-        for reason in unreadable.values():
-            raise ValueError(reason)
-        return self._meter.stats(table)[:, 0]
+            return self._measure(tensor)
+
+    def on_host(self, tensor: Any) -> bool:
+        return self._on_host and bool(tensor.is_cpu)
 
     @contextlib.contextmanager
     def quietly(self) -> Iterator[None]:

@@ -1,9 +1,11 @@
 """Seeing what `GradScaler` and the clipping functions do to gradients on their way to the optimizer."""
 
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import torch
 from torch.nn.utils import clip_grad
@@ -11,7 +13,9 @@ from torch.nn.utils import clip_grad
 from trainprobe.adapters.torch.monitors import gradients_of
 from trainprobe.adapters.torch.optimizers import unwrapped
 from trainprobe.core.batch import StepRow
+from trainprobe.core.lazy import Lazy, now, then
 from trainprobe.core.patch import intercept
+from trainprobe.kernels.device import Scale
 
 if TYPE_CHECKING:
     from trainprobe.adapters.torch.source import TorchSource
@@ -28,26 +32,37 @@ _watching: list["Scaling"] = []
 _patches = ExitStack()
 
 
+def scaler_classes() -> list[type]:
+    """torch_npu's scaler has a `step` of its own, which does not call that of its base."""
+    module = sys.modules.get("torch_npu.npu.amp.grad_scaler")
+    return [torch.amp.GradScaler, *([] if module is None else [module.GradScaler])]
+
+
 class Scaling:
     def __init__(self, source: "TorchSource") -> None:
         self._source = source
         self.reset()
 
     def reset(self) -> None:
-        self.divisor = 1.0
-        self._scale: float | None = None
+        self.divisor: SupportsFloat = 1.0
+        self._scale: Lazy[float | None] = None
+        self._overflows: list[Lazy[float | None]] = []
         self.forget_clipping()
 
     def forget_clipping(self) -> None:
-        self._norm_before_clip: float | None = None
+        self._norm_before_clip: Lazy[float | None] = None
         self._clipped = self._clipped_while_scaled = False
+
+    def _number(self, value: Any) -> Lazy[float | None]:
+        return then(self._source.meter.numbers([value]), itemgetter(0))
 
     def install(self, undo: ExitStack) -> None:
         """All sources share one patch of each function, or a thousand optimizers would make a thousand nested calls."""
         with _lock:
             if not _watching:
-                _patches.callback(intercept(torch.amp.GradScaler, "step", _around_scaler_step))
-                _patches.callback(intercept(torch.amp.GradScaler, "unscale_", _around_unscale))
+                for kind in scaler_classes():
+                    _patches.callback(intercept(kind, "step", _around_scaler_step))
+                    _patches.callback(intercept(kind, "unscale_", _around_unscale))
                 for module, name in _CLIPPERS:
                     if hasattr(module, name):
                         _patches.callback(intercept(module, name, _around_clip))
@@ -64,15 +79,31 @@ class Scaling:
         """A fused optimizer is called even for a step to be skipped, and unscales the gradients itself."""
         scale, overflow = (getattr(optimizer, "__dict__", {}).get(name) for name in ("grad_scale", "found_inf"))
         if isinstance(overflow, torch.Tensor):
-            self._source.skipped |= bool(overflow.item())
-            self.divisor = 1.0 if scale is None else float(scale.item())
+            self._overflows.append(self._number(overflow))
+            value = 1.0 if scale is None else self._number(scale)
+            self.divisor = Scale(scale, value) if callable(value) else value or 1.0
             self._clipped_while_scaled |= self._clipped and scale is not None
 
     def note(self, row: StepRow) -> None:
-        row.loss_scale, row.grad_norm_before_clip = self._scale, self._norm_before_clip
-        row.clipped_while_scaled = self._clipped_while_scaled if self._clipped and self._scale else None
-        if self._clipped_while_scaled and self._norm_before_clip is not None:
-            row.grad_norm_before_clip = self._norm_before_clip / self._scale if self._scale else None
+        overflows, norm, clipped, too_soon = (
+            self._overflows,
+            self._norm_before_clip,
+            self._clipped,
+            self._clipped_while_scaled,
+        )
+
+        def columns(scale: float | None) -> dict[str, Any]:
+            before = now(norm)
+            if too_soon and before is not None:
+                before = before / scale if scale else None
+            return {
+                "skipped": row.skipped or any(map(now, overflows)),
+                "loss_scale": scale,
+                "grad_norm_before_clip": before,
+                "clipped_while_scaled": too_soon if clipped and scale else None,
+            }
+
+        row.fill(self._scale, columns)
 
     def follows(self, scaler: Any, optimizer: Any) -> bool:
         return bool(scaler.is_enabled()) and any(one is unwrapped(optimizer) for one in self._source.optimizers())
@@ -84,13 +115,16 @@ class Scaling:
         """Returns what to call after it, to mark the step as skipped if the optimizer was not called."""
         hooks, calls = self._source.hooks, self._source.hooks.calls
         with self._source.recorder:
-            self._scale = float(scaler.get_scale()) if self._source.recorder.due else None
+            scale = vars(scaler).get("_scale")  # `get_scale` would wait for the device
+            due = self._source.recorder.due and not self._source.capturing()
+            self._scale = self._number(scaler.get_scale() if scale is None else scale) if due else None
         return lambda: hooks.skip() if hooks.calls == calls else None
 
     def before_clip(self, clipped: set[int]) -> None:
         source = self._source
         with source.recorder:
-            if source.recorder.due and not self._clipped and not clipped.isdisjoint(map(id, held := source.held())):
+            due = source.recorder.due and not source.capturing()
+            if due and not self._clipped and not clipped.isdisjoint(map(id, held := source.held())):
                 self._clipped = True
                 self._norm_before_clip = source.recorder.norm_of([g for g in gradients_of(held) if g is not None])
 

@@ -17,7 +17,7 @@ from trainprobe.adapters.torch.pieces import Pieces
 from trainprobe.adapters.torch.source import TorchSource
 from trainprobe.adapters.torch.tensors import layout_of, local_part
 from trainprobe.core.batch import Floats, Layout, StepRow
-from trainprobe.core.logbook import number_or_none
+from trainprobe.core.lazy import Lazy, then
 from trainprobe.core.protocols import Found, Roster
 from trainprobe.core.recorder import Recorder
 from trainprobe.core.schema import GRAD
@@ -115,8 +115,9 @@ class ShardedSource(TorchSource):
     def owned_by(self, owners: Mapping[int, int], part: int) -> Flags:
         return np.array([owners.get(id(piece.holder), 0) == part for piece in self.pieces.all], bool)
 
-    def _counters(self, parameters: list[Any]) -> Floats:
-        return super()._counters(self.pieces.holders.parameters)[self.pieces.owners]
+    def _counters(self, parameters: list[Any]) -> Lazy[Floats]:
+        owners = self.pieces.owners
+        return then(super()._counters(self.pieces.holders.parameters), lambda counts: counts[owners])
 
     def layout(self, tensor: Any) -> Layout:
         shard, own = tensor.shard, layout_of(local_part(tensor.holder))
@@ -127,7 +128,8 @@ class ShardedSource(TorchSource):
     def note(self, row: StepRow) -> Mapping[str, Any]:
         values = super().note(row)
         if isinstance(self.hooks, EngineHooks):
-            row.loss_scale, row.grad_norm_before_clip = map(number_or_none, (self.hooks.scale, self.hooks.norm))
+            row.fill(self.hooks.scale, lambda scale: {"loss_scale": scale[0]})
+            row.fill(self.meter.numbers([self.hooks.norm]), lambda norm: {"grad_norm_before_clip": norm[0]})
         return values
 
 

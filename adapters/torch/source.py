@@ -1,7 +1,7 @@
 """One PyTorch optimizer, or a wrapper around some, as the session sees it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from operator import attrgetter
 from typing import Any
@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from trainprobe.adapters.catalog import Catalog, Groups
-from trainprobe.adapters.source import HostSource, class_name, not_an_optimizer, reference_to
+from trainprobe.adapters.source import HostSource, class_name, group_columns, not_an_optimizer, reference_to
+from trainprobe.adapters.torch.arrays import TorchDevices, allocated_bytes, capturing
 from trainprobe.adapters.torch.backward import BackwardWatch
 from trainprobe.adapters.torch.hooks import StepHooks
 from trainprobe.adapters.torch.monitors import TorchGradMonitor, TorchOptimizerMonitor, TorchParamMonitor, gradients_of
@@ -19,14 +20,13 @@ from trainprobe.adapters.torch.scaling import Scaling
 from trainprobe.adapters.torch.state import first_of
 from trainprobe.adapters.torch.tensors import host_tensor, layout_of, plain_columns
 from trainprobe.core.batch import Floats, Layout, StepRow
-from trainprobe.core.logbook import number_or_none
+from trainprobe.core.lazy import Lazy, now, then
 from trainprobe.core.protocols import CollectiveWatch, PassWatch, Roster
 from trainprobe.core.recorder import Recorder
 from trainprobe.core.settings import Settings
 from trainprobe.core.step import Flags
 from trainprobe.core.trace import Trace
 from trainprobe.core.traffic import Traffic
-from trainprobe.kernels.host import HostMeter
 from trainprobe.kernels.table import HostTable
 
 _MONITORS = {monitor.kind: monitor for monitor in (TorchParamMonitor(), TorchGradMonitor(), TorchOptimizerMonitor())}
@@ -41,7 +41,7 @@ class TorchSource(HostSource):
         ):
             raise not_an_optimizer(optimizer, "PyTorch")
         super().__init__(optimizer, label, catalog)
-        self.meter = HostMeter(settings.exact, torch.get_num_threads)
+        self.measure_with(TorchDevices(), settings, torch.get_num_threads)
         self.monitors = _MONITORS
         self.look_inside()
         self.hooks = StepHooks(self)
@@ -50,7 +50,7 @@ class TorchSource(HostSource):
         self._watched: Roster | None = None
         self._leaves: tuple[Roster | None, bool] = (None, False)
         self._latest: Roster | None = None
-        self.last_counters: Floats = np.empty(0)  # as `note` read them, just before the monitors are asked
+        self.last_counters: Lazy[Floats] = np.empty(0)  # as `note` read them, just before the monitors are asked
         self.enrol()
 
     def look_inside(self) -> None:
@@ -147,21 +147,31 @@ class TorchSource(HostSource):
     def layout(self, tensor: Any) -> Layout:
         return layout_of(tensor)
 
-    def _counters(self, parameters: list[Any]) -> Floats:
+    def capturing(self) -> bool:
+        return capturing()
+
+    def _counters(self, parameters: list[Any]) -> Lazy[Floats]:
         """Each parameter's own count of updates, or NaN."""
         counts = first_of(self.optimizers(), parameters, ("step",))
-        if set(map(type, counts)) == {torch.Tensor}:
+        if set(map(type, counts)) == {torch.Tensor} and self.devices.all_on_host(counts):
             return np.fromiter(map(torch.Tensor.item, counts), np.float64, len(counts))
-        return np.array([None if count is None else number_or_none(count) for count in counts], np.float64)
+        return then(self.meter.numbers(counts), lambda numbers: np.array(numbers, np.float64))
+
+    def _count(self) -> Callable[[], int | None]:
+        shared = self.meter.numbers([group.get("step") for group in self.param_groups()])
+        self.last_counters = own = self._counters((self._latest or self.roster()).parameters)
+
+        def highest() -> int | None:
+            counts = np.append(now(own), np.array(now(shared), np.float64))
+            counts = counts[np.isfinite(counts)]
+            return int(counts.max()) if len(counts) else None
+
+        return highest
 
     def counter(self) -> int | None:
-        shared = np.array([number_or_none(group.get("step")) for group in self.param_groups()], np.float64)
-        self.last_counters = self._counters((self._latest or self.roster()).parameters)
-        counts = np.append(self.last_counters, shared)
-        counts = counts[np.isfinite(counts)]
-        return int(counts.max()) if len(counts) else None
+        return self._count()()
 
-    def group_constants(self) -> list[list[float | None]]:
+    def group_constants(self) -> Lazy[list[list[float | None]]]:
         """Each group's betas, epsilon, weight decay and own step count: infinite if it makes no bias correction."""
         # A wrapper's own groups may lack the constants of the optimizer inside it.
         inner = {id(p): group for one in self.inner() for group in own_groups(one) for p in group["params"][:1]}
@@ -171,11 +181,11 @@ class TorchSource(HostSource):
             betas = group.get("betas")
             betas = betas[:2] if isinstance(betas, tuple | list) and len(betas) > 1 else [None, None]
             count = group.get("step") if group.get("correct_bias", group.get("bias_correction", True)) else math.inf
-            constants.append(list(map(number_or_none, (*betas, group.get("eps"), group.get("weight_decay"), count))))
-        return constants
+            constants.append((*betas, group.get("eps"), group.get("weight_decay"), count))
+        return self.number_rows(constants)
 
-    def learning_rates(self) -> list[float | None]:
-        return [number_or_none(group.get("lr")) for group in self.param_groups()]
+    def learning_rates(self) -> Lazy[list[float | None]]:
+        return self.meter.numbers([group.get("lr") for group in self.param_groups()])
 
     def note(self, row: StepRow) -> Mapping[str, Any]:
         self.scaling.note(row)
@@ -183,10 +193,7 @@ class TorchSource(HostSource):
         row.eval_mode = self.catalog.in_eval_mode(self.label)
         if inner := self.inner():
             row.optimizer_class = " ".join(dict.fromkeys(map(class_name, inner)))
-            _, row.group_beta2s, row.group_epsilons, row.group_weight_decays, _ = zip(
-                *self.group_constants(), strict=True
-            )
-        row.optimizer_steps = self.counter()
-        if torch.cuda.is_initialized():
-            row.device_memory_bytes = torch.cuda.memory_allocated()
+            row.fill(self.group_constants(), group_columns)
+        row.fill(self._count(), lambda count: {"optimizer_steps": count})
+        row.device_memory_bytes = allocated_bytes()
         return self.diagnostics(self.optimizers())

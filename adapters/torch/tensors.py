@@ -15,6 +15,7 @@ from trainprobe.kernels import table
 from trainprobe.kernels.table import ADDRESS, KIND, NUMEL, HostTensor, Int64s
 
 _KINDS = {getattr(torch, name): kind for name, kind in table.KINDS.items() if hasattr(torch, name)}
+TYPE_NAMES = {getattr(torch, name): name for name in table.KINDS if hasattr(torch, name)}
 # A complex tensor may be a lazy conjugate of its memory, which only the slow path looks for.
 _PLAIN_KINDS = {dtype: kind for dtype, kind in _KINDS.items() if not dtype.is_complex}
 _PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter}
@@ -72,6 +73,7 @@ class Unreadable:
     """Stands in for a tensor whose values this rank does not have."""
 
     reason: str
+    is_cpu = True
 
 
 def host_tensor(tensor: Any) -> HostTensor:

@@ -70,7 +70,7 @@ class Probe:
     def flush(self) -> None:
         """Wait until `load` can see every finished step. Without this, it can within a second."""
         if self._session is not None:
-            self._session.sink.flush()
+            self._session.flush()
 
     def stop(self) -> None:
         """Remove all that was installed and finish the files. It is safe to call twice."""
@@ -116,7 +116,7 @@ def open_probe(model: Any, optimizer: Any, settings: Settings) -> Probe:
         if not earlier.active or _overlap([recorder.source for recorder in earlier.recorders], sources):
             earlier.stop()  # as when a notebook cell is run again
         else:
-            earlier.sink.flush()  # the new attempt may continue from its last step
+            earlier.flush()  # the new attempt may continue from its last step
     out = settings.out or default_folder()
     session = open_session(replace(settings, out=out), sources)
     if session is not None:

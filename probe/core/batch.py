@@ -1,7 +1,7 @@
 """What one step produces. Rows of `stats` and `signals` stay in arrays from the kernel to the file."""
 
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainprobe.core.errors import printable
+from trainprobe.core.lazy import Lazy, T, now
 from trainprobe.core.text import storable
 
 Int32s = NDArray[np.int32]
@@ -82,6 +83,16 @@ class StepRow:
     compute_s: float | None = None
     closed: bool = False
     unfinished: bool = False  # the run ended before the update, so there are only rows of its passes
+    _awaited: list[tuple[Any, Callable[[Any], Mapping[str, Any]]]] = field(default_factory=list)
+
+    def fill(self, value: Lazy[T], columns: Callable[[T], Mapping[str, Any]]) -> None:
+        """Set the columns that follow from a value, by the time that the row is stored."""
+        self._awaited.append((value, columns))
+
+    def settle(self) -> None:
+        for value, columns in self._awaited:
+            vars(self).update(columns(now(value)))
+        self._awaited = []
 
     @property
     def lr(self) -> float | None:

@@ -9,6 +9,7 @@ import numpy as np
 from trainprobe.core import schema
 from trainprobe.core.batch import Details
 from trainprobe.core.details import Histogram, Spectrum
+from trainprobe.core.lazy import now
 from trainprobe.core.protocols import Found, Source, Table
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ class DeepStep:
         state = {found.scope: found for found in monitor.state(self._source, roster)}
         if schema.EXP_AVG not in state or schema.EXP_AVG_SQ not in state:
             return []
-        constants = monitor.adam_constants(self._source, roster)
+        constants = now(monitor.adam_constants(self._source, roster))
         (firsts, m), (seconds, v) = (self._read(state[key], "histogram") for key in (schema.EXP_AVG, schema.EXP_AVG_SQ))
         places, ours, theirs = np.intersect1d(m.places, v.places, return_indices=True)
         usable = np.isin(places, np.flatnonzero(np.isfinite(constants).all(axis=0)))

@@ -20,12 +20,18 @@ class LiveFindings:
     def __init__(self, judge: Judge | None, sink: Sink, callback: Callable[[Finding], Any] | None) -> None:
         self._judge, self._sink, self._callback = judge, sink, callback
         self._undelivered: deque[Finding] = deque()
+        self._fresh: list[Finding] = []
         self.raised: BaseException | None = None  # the callback's own exception, which no guard may swallow
 
-    def step(self, batch: StepBatch) -> list[Finding]:
+    def step(self, batch: StepBatch) -> None:
         findings = [] if self._judge is None else self._judge.step(batch)
         self._publish(findings)
-        return findings
+        self._fresh += findings
+
+    def take_fresh(self) -> list[Finding]:
+        """Those since the last call."""
+        fresh, self._fresh = self._fresh, []
+        return fresh
 
     def finish(self) -> None:
         judge, self._judge = self._judge, None

@@ -8,8 +8,11 @@ source can tell, a key that was first logged before any step keeps going to the 
 import numbers
 import threading
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, cast
 
+from trainprobe.core.batch import StepRow
+from trainprobe.core.lazy import Lazy, now, then
 from trainprobe.core.text import storable
 
 if TYPE_CHECKING:
@@ -22,13 +25,16 @@ _ANY_THREAD = 0
 class Logbook:
     def __init__(self, session: "Session") -> None:
         self._session = session
-        self._waiting: dict[int, dict[str, float]] = {}  # by thread
+        self._waiting: dict[int, dict[str, Lazy[float]]] = {}  # by thread
         self._last: Recorder | None = None
         self._thread = threading.local()
         self._leading: set[Any] = set()
 
     def log(self, values: Mapping[Any, Any]) -> None:
         thread = threading.get_ident()
+        if any(recorder.source.capturing() for recorder in self._session.recorders[:1]):
+            self._session.complain("capture", "log() inside a graph capture is not stored: call it after the replay")
+            return
         here = self._session.recorders_here()
         ours, alone = here or self._session.recorders, len(self._session.recorders) == 1
         last: Recorder | None = getattr(self._thread, "last", None) if here and not alone else self._last
@@ -43,22 +49,30 @@ class Logbook:
         if ahead and (not ours or any(recorder.due for recorder in ours)):
             self._waiting.setdefault(thread if here and not alone else _ANY_THREAD, {}).update(self.numbers(ahead))
         if last is not None and (row := last.last_row) is not None and len(ahead) < len(values):
-            row.values = {**row.values, **self.numbers({k: v for k, v in values.items() if k not in ahead})}
+            self.put(row, self.numbers({key: value for key, value in values.items() if key not in ahead}))
+            with last:
+                self._session.backlog.run()
+
+    def put(self, row: StepRow, values: Mapping[str, Lazy[float]]) -> None:
+        if values:
+            self._session.backlog.add(lambda: setattr(row, "values", {**row.values, **_known(values)}))
 
     def report(self, trainer_step: int | None, values: Mapping[str, Any]) -> None:
         """What a trainer says of the steps that have ended since it last spoke."""
         for recorder in self._session.recorders:
             row = recorder.last_row
             if row is not None and (recorder is self._last or row.trainer_step is None):
-                row.values = {**row.values, **self.numbers(values)}
+                self.put(row, self.numbers(values))
                 if trainer_step is not None:
                     row.trainer_step = trainer_step
+                with recorder:
+                    self._session.backlog.run()
 
     def step_ended(self, recorder: "Recorder") -> None:
         self._last = self._thread.last = recorder
         waiting = self._waiting.pop(_ANY_THREAD, {}) | self._waiting.pop(threading.get_ident(), {})
-        if waiting and recorder.last_row is not None:
-            recorder.last_row.values = {**recorder.last_row.values, **waiting}
+        if recorder.last_row is not None:
+            self.put(recorder.last_row, waiting)
 
     def close(self) -> None:
         """Values that wait for a step that never came are of no step, and are reported."""
@@ -66,13 +80,15 @@ class Logbook:
         self._waiting.clear()
         self._last, self._thread = None, threading.local()
         if waiting:
-            self._session.complain("unfinished", f"logged for a step that never ended, and not stored: {waiting}")
+            self._session.complain(
+                "unfinished", f"logged for a step that never ended, and not stored: {_known(waiting)}"
+            )
 
-    def numbers(self, values: Mapping[Any, Any]) -> dict[str, float]:
+    def numbers(self, values: Mapping[Any, Any]) -> dict[str, Lazy[float]]:
         """The values that are single real numbers. Any other but None gets a warning."""
-        result = {}
+        result: dict[str, Lazy[float]] = {}
         for key, value in values.items():
-            if (number := number_or_none(value)) is not None:
+            if (number := self._number(value)) is not None:
                 result[storable(key)] = number
             elif value is not None:
                 shape = f" of shape {tuple(value.shape)}" if hasattr(type(value), "shape") else ""
@@ -81,6 +97,22 @@ class Logbook:
                 )
                 self._session.complain(("log", str(key)), message)
         return result
+
+    def _number(self, value: Any) -> Lazy[float] | None:
+        if type(value) in (int, float) or not self._session.recorders:
+            return number_or_none(value)
+        recorder = self._session.recorders[0]
+        try:
+            found = recorder.source.meter.numbers([value])
+            if callable(found):
+                self._session.backlog.add(lambda: None, recorder.source.meter.seal())
+        except RuntimeError:  # the device has failed, which the program's next call will show
+            return None
+        return cast("Lazy[float] | None", then(found, itemgetter(0)))
+
+
+def _known(values: Mapping[str, Lazy[float]]) -> dict[str, float]:
+    return {key: now(value) for key, value in values.items()}
 
 
 def number_or_none(value: Any) -> float | None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 from trainprobe.core.batch import Floats
 from trainprobe.core.errors import SettingsError
 from trainprobe.core.filters import check_filters
+from trainprobe.core.lazy import Lazy
 from trainprobe.core.memory_sink import MemorySink
 from trainprobe.core.protocols import Found, Roster, Source
 from trainprobe.core.session import Session
@@ -47,6 +48,8 @@ class Monitor(ABC):
 
     def collect(self) -> "pd.DataFrame":
         """Its rows since the last call."""
+        if self._session is not None:
+            self._session.flush()
         return self._sink.take(self._table)
 
     def stop(self) -> None:
@@ -102,7 +105,7 @@ class OptimizerMonitor(Monitor):
         """For each group, whether its momentum is that of the negated gradient."""
 
     @abstractmethod
-    def adam_constants(self, source: Any, roster: Roster) -> Floats:
+    def adam_constants(self, source: Any, roster: Roster) -> Lazy[Floats]:
         """Rows of 1-beta1^t, 1-beta2^t and epsilon, with NaN for a parameter that Adam does not update."""
 
 

@@ -42,6 +42,9 @@ class _Termination:
         self.previous = previous
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
+        for session in _sessions[:]:
+            with contextlib.suppress(Exception):  # the steps that a device has finished; it may hang in a later one
+                session.backlog.run(blocking=False)
         _flush()
         if callable(self.previous):
             self.previous(number, frame)

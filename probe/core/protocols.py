@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import repeat
 from operator import is_
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, SupportsFloat
 
 import numpy as np
 
 from trainprobe.core.batch import Collective, Finding, Floats, Gap, Int64s, Layout, StepBatch, StepRow, Vocabulary
+from trainprobe.core.lazy import Lazy, Transfer
 
 if TYPE_CHECKING:
     from trainprobe.core.monitors import Monitor
@@ -24,7 +25,10 @@ Table = Any  # a meter's own description of a list of tensors
 
 
 class Meter(Protocol):
-    """Turns lists of tensors into numbers. Results have a column for each tensor, and NaN for null."""
+    """Turns lists of tensors into numbers. Results have a column for each tensor, and NaN for null.
+
+    A result from a device is lazy. It can be had without waiting once the transfers of the next `seal` are done.
+    """
 
     def prepare(self, monitors: Collection[str] = ()) -> None: ...
     def close(self) -> None: ...
@@ -32,12 +36,20 @@ class Meter(Protocol):
     def placed(self, table: Table, shards: Int64s) -> Table:
         """`table`, with the checksums of shards taken where they lie. `shards` is as in `Roster`."""
 
-    def stats(self, table: Table) -> Int64s: ...
+    def stats(self, table: Table) -> Lazy[Int64s]: ...
+
+    def numbers(self, values: Sequence[Any]) -> Lazy[list[float | None]]:
+        """Each value that is one real number or holds one, and None for any other."""
+
+    def fetch(self, tensor: Any) -> Lazy[Any]:
+        """A small tensor of our own as a NumPy array."""
+
+    def seal(self) -> Sequence[Transfer]: ...
     def sampled(self, numel: Int64s) -> Int64s: ...
     def keep(self, table: Table) -> Table: ...
-    def update(self, kept: Table, table: Table) -> Floats: ...
-    def agreement(self, gradients: Table, momenta: Table) -> Floats: ...
-    def adam(self, gradients: Table, firsts: Table, seconds: Table, constants: Floats) -> Floats: ...
+    def update(self, kept: Table, table: Table) -> Lazy[Floats]: ...
+    def agreement(self, gradients: Table, momenta: Table) -> Lazy[Floats]: ...
+    def adam(self, gradients: Table, firsts: Table, seconds: Table, constants: Lazy[Floats]) -> Lazy[Floats]: ...
     def histograms(self, table: Table) -> list[tuple[Any, ...]]: ...
     def adam_histograms(self, firsts: Table, seconds: Table, constants: Floats) -> list[tuple[Any, ...]]: ...
     def spectra(self, table: Table, widths: Sequence[int]) -> list[tuple[float | None, float | None]]: ...
@@ -106,10 +118,10 @@ class Found:
     scope: str
     places: Int64s
     tensors: Sequence[Any]
-    divisor: float = 1.0
+    divisor: SupportsFloat = 1.0
 
     @staticmethod
-    def present(scope: str, tensors: Sequence[Any], divisor: float = 1.0) -> "Found":
+    def present(scope: str, tensors: Sequence[Any], divisor: SupportsFloat = 1.0) -> "Found":
         """From a list in the roster's order, with None where there is no tensor."""
         if not any(map(is_, tensors, repeat(None))):
             return Found(scope, np.arange(len(tensors)), tensors, divisor)
@@ -168,7 +180,7 @@ class Source(ABC):
         """The parameters that the optimizer holds now."""
 
     @abstractmethod
-    def table(self, tensors: Sequence[Any], divisor: float) -> tuple[Table, dict[int, str]]:
+    def table(self, tensors: Sequence[Any], divisor: SupportsFloat) -> tuple[Table, dict[int, str]]:
         """The tensors as the meter takes them, less those that cannot be read: their positions, and why."""
 
     @abstractmethod
@@ -183,12 +195,16 @@ class Source(ABC):
         """How many updates the optimizer itself says that it has made."""
 
     @abstractmethod
-    def learning_rates(self) -> list[float | None]:
+    def learning_rates(self) -> Lazy[list[float | None]]:
         """Each group's, for the update that is about to be made."""
 
     @abstractmethod
     def note(self, row: StepRow) -> Mapping[str, Any]:
         """Fill in what the source knows of a step that is over. Returns values to log."""
+
+    def capturing(self) -> bool:
+        """Whether operations are being put into a graph, and do not run."""
+        return False
 
     def why_unseen(self) -> str | None:
         """Asked when the probe stops with no step recorded: advice, if there is a sign that steps were made."""

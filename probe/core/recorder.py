@@ -4,14 +4,16 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from trainprobe.core import process
-from trainprobe.core.batch import Gap, StepBatch, StepRow, TensorRow
+from trainprobe.core.batch import Gap, StepRow, TensorRow
 from trainprobe.core.errors import RecordingError, describe
+from trainprobe.core.lazy import Lazy, Transfer, now, then
 from trainprobe.core.protocols import Source
 from trainprobe.core.settings import Settings
 from trainprobe.core.step import WHOLE, Flags, Plan, Step, global_norm, weights_checksum
@@ -19,6 +21,8 @@ from trainprobe.core.step import WHOLE, Flags, Plan, Step, global_norm, weights_
 if TYPE_CHECKING:
     from trainprobe.core.monitors import ParamMonitor
     from trainprobe.core.session import Session
+
+_NOT_RECORDED = "step{} could not be recorded ({}). Training goes on; run.gaps() lists such steps"
 
 
 class Recorder:
@@ -59,8 +63,7 @@ class Recorder:
         if isinstance(error, RecordingError) and self._settings.strict:
             return False
         step = "" if self._next is None else f" {self._next}"
-        message = f"step{step} could not be recorded ({describe(error)}). Training goes on; run.gaps() lists such steps"
-        self._session.complain(type(error).__name__, message, error)
+        self._session.complain(type(error).__name__, _NOT_RECORDED.format(step, describe(error)), error)
         return True
 
     @property
@@ -86,9 +89,10 @@ class Recorder:
         return self._session.active
 
     @property
-    def checksum_before(self) -> int | None:
+    def checksum_before(self) -> Lazy[int] | None:
         """Of the recorded parameters as the step under way began, if they were read."""
-        return None if self._step is None else self._step.row.checksum_pre
+        stats = None if self._step is None else self._step.weight_stats
+        return None if stats is None else then(stats, weights_checksum)
 
     @property
     def reads_gradients(self) -> bool:
@@ -104,6 +108,7 @@ class Recorder:
             return
         self._scheduled = self.due
         with self:
+            self._session.backlog.run()
             self._session.control.step_begins()
             if self._next is None:
                 self._next = self._first_number()
@@ -114,7 +119,7 @@ class Recorder:
             if self._scheduled:
                 row = StepRow(self.source.label, self._next, monitors=self._settings.monitors)
                 self._step = Step(self.source, self._current_plan(), row, self._omit)
-                row.group_lrs = self.source.learning_rates()
+                self.read_learning_rates()
                 self._step.begin(keep_momentum)
 
     def gradients(self, part: int = WHOLE, within: Flags | None = None, late: bool = False) -> None:
@@ -127,20 +132,20 @@ class Recorder:
         self._last_gradient = time.perf_counter()
 
     def read_learning_rates(self) -> None:
-        """Again, since a wrapper or a closure may have set them after the step began."""
+        """May be called again, since a wrapper or a closure may set them after the step began."""
         if self._step is not None:
-            self._step.row.group_lrs = self.source.learning_rates()
+            self._step.row.fill(self.source.learning_rates(), lambda rates: {"group_lrs": rates})
 
     def without_gradients(self, reason: str) -> None:
         if self._step is not None and self.reads_gradients:
             self._omit("*", f"grad cannot be read: {reason}")
 
-    def norm_of(self, gradients: Sequence[Any]) -> float | None:
+    def norm_of(self, gradients: Sequence[Any]) -> Lazy[float | None]:
         """The global norm of some gradients as they are now, if the step that they are for is recorded."""
         if not self.due or "grad" not in self._settings.monitors:
             return None
         table, unreadable = self.source.table(gradients, 1.0)
-        return None if unreadable else global_norm([self.source.meter.stats(table)])
+        return None if unreadable else then(self.source.meter.stats(table), lambda stats: global_norm([stats]))
 
     def abandon(self) -> None:
         """What began was no step after all, or it raised."""
@@ -160,55 +165,72 @@ class Recorder:
         began, self.in_step = self.in_step, False
         if not began or not self._session.active:
             return
-        number, now, step, batch = self._next or 0, time.perf_counter(), self._step, None
+        session, number, ended, step = self._session, self._next or 0, time.perf_counter(), self._step
+        captured: tuple[list[TensorRow], Sequence[Transfer]] | None = None
         try:
             with self:
                 if step is not None:
-                    step.row.skipped, step.row.duration_s = skipped, now - self._last_end
+                    step.row.skipped, step.row.duration_s = skipped, ended - self._last_end
                     try:
-                        batch = self._write(step)
+                        captured = self._capture(step)
                     except (KeyboardInterrupt, SystemExit):  # the update is made, and may be the one that matters
-                        batch = self._write(step)
+                        captured = self._capture(step)
                         raise
         finally:
-            if batch is None and self._scheduled:
-                self._session.sink.note(Gap(self.source.label, number, number, self._fault or "it was interrupted"))
+            if captured is None and self._scheduled:
+                session.sink.note(Gap(self.source.label, number, number, self._fault or "it was interrupted"))
             self.close_row()
+            self.last_row = None if captured is None or step is None else step.row
+            session.logbook.step_ended(self)
+            if captured is not None and step is not None:
+                session.backlog.add(partial(self._publish, step, captured[0]), captured[1])
             number += 1
             while self._missed:
                 count, reason = self._missed.pop(0)
                 if due := [step for step in range(number, number + count) if self._settings.records(step)]:
-                    self._session.sink.note(Gap(self.source.label, due[0], due[-1], reason))
+                    session.sink.note(Gap(self.source.label, due[0], due[-1], reason))
                 number += count
-            self._next, self._step, self._fault, self._last_end = number, None, None, now
-            self.last_row = None if batch is None else batch.row
+            self._next, self._step, self._fault, self._last_end = number, None, None, ended
             self.ended += 1
             with self:
-                self._session.step_ended(self, number - 1, batch)
-        self._session.findings.deliver()
+                session.step_ended(self, number - 1)
+        session.findings.deliver()
 
     def close_row(self) -> None:
         if self.last_row is not None:
-            self.last_row.closed = True
+            self._session.backlog.add(partial(setattr, self.last_row, "closed", True))
 
-    def _write(self, step: Step) -> StepBatch:
-        step.row.time = time.time()
-        step.row.compute_s = max(self._last_gradient - self._last_end, 0) or None
-        step.row.host_memory_bytes = self._session.host_memory()
-        step.row.values = self._session.logbook.numbers(self.source.note(step.row))
-        step.row.concurrent, step.row.resumed = self.overlapped, self._resumed
-        step.row.reconfigured = self._recorded_with not in (None, step.basis)
-        if step.row.reconfigured:
+    def _capture(self, step: Step) -> tuple[list[TensorRow], Sequence[Transfer]]:
+        """Read all that the step has left. Returns the new rows of `tensors`, and what the rest has to wait for."""
+        session, row = self._session, step.row
+        row.time, row.compute_s = time.time(), max(self._last_gradient - self._last_end, 0) or None
+        row.host_memory_bytes, row.concurrent = session.host_memory(), self.overlapped
+        session.logbook.put(row, session.logbook.numbers(self.source.note(row)))
+        row.reconfigured = self._recorded_with not in (None, step.basis)
+        if row.reconfigured:
             self._fingerprint, self._described = None, {}
         if step.passes is None:
-            step.passes = self._session.trace.take(self.source)
-            step.traffic = self._session.traffic.take(self._omit)
-        batch = step.end([] if self._fingerprint == (step.fingerprint,) else self._changed_tensors(step))
-        self._session.sink.write(batch)
-        self._fingerprint, self._resumed = (step.fingerprint,), self._resumed and step.row.skipped
-        self._recorded_with = step.basis
-        self._described.update({(row.vpp_stage, row.name): row for row in batch.tensors})
-        return batch
+            step.passes, step.traffic = session.trace.take(self.source, self._omit), session.traffic.take(self._omit)
+        step.end()
+        tensors = [] if self._fingerprint == (step.fingerprint,) else self._changed_tensors(step)
+        transfers = session.seal()
+        self._fingerprint, self._recorded_with = (step.fingerprint,), step.basis
+        self._described.update({(one.vpp_stage, one.name): one for one in tensors})
+        return tensors, transfers
+
+    def _publish(self, step: Step, tensors: list[TensorRow]) -> None:
+        session, row = self._session, step.row
+        try:
+            batch = step.finish(tensors)
+            row.resumed = self._resumed
+            session.sink.write(batch)
+        except Exception as error:  # noqa: BLE001 - it becomes a gap
+            self._fingerprint, self._described = None, {}
+            session.sink.note(Gap(row.optimizer, row.step, row.step, describe(error)))
+            session.complain(type(error).__name__, _NOT_RECORDED.format(f" {row.step}", describe(error)), error)
+        else:
+            self._resumed &= row.skipped
+            session.findings.step(batch)
 
     def _takes_over(self) -> bool:
         """Whether the program has made this optimizer in place of one that it has dropped."""
@@ -228,13 +250,13 @@ class Recorder:
         return (counter or 0) if resumed is None else resumed
 
     def checksum(self) -> int:
-        """Of the recorded parameters as they are now."""
+        """Of the recorded parameters as they are now. This waits for the device."""
         plan = self._current_plan()
         weights = cast("ParamMonitor", self.source.monitors["param"]).parameters(self.source, plan.roster)
         places = np.flatnonzero(plan.selected[: len(weights)])
         table, unreadable = self.source.table([weights[place] for place in places.tolist()], 1.0)
         table = plan.roster.placed(self.source.meter, table, np.delete(places, list(unreadable)))
-        return weights_checksum(self.source.meter.stats(table))
+        return weights_checksum(now(self.source.meter.stats(table)))
 
     def _current_plan(self) -> Plan:
         roster = self.source.roster()

@@ -13,6 +13,7 @@ from trainprobe.core.batch import StepBatch, StepRow
 from trainprobe.core.control import Control
 from trainprobe.core.errors import RecordingError, describe, warn
 from trainprobe.core.findings import Judge, LiveFindings
+from trainprobe.core.lazy import Backlog, Transfer, now
 from trainprobe.core.logbook import Logbook
 from trainprobe.core.protocols import Sink, Source
 from trainprobe.core.recorder import Recorder
@@ -28,6 +29,7 @@ class Session:
         """Unless it `stays_open` for more sources, a session ends when the program has dropped them all."""
         self.settings = settings
         self.sink = sink
+        self.backlog = Backlog()
         self.logbook = Logbook(self)
         self.findings = LiveFindings(judge, sink, settings.on_finding)
         self.recorders: list[Recorder] = []  # replaced, never changed: other threads may be reading it
@@ -71,11 +73,13 @@ class Session:
         self.traffic.arm()
 
     def remove(self, recorder: Recorder) -> None:
-        """May run in any thread, from the garbage collector, so it waits for nothing."""
+        """May run in any thread, from the garbage collector, so it waits for no other thread."""
         self.recorders = [other for other in self.recorders if other is not recorder]
-        recorder.undo.close()
         if self._stays_open:
             recorder.close_row()
+        with recorder:
+            self.backlog.run(wait=True, blocking=False)
+        recorder.undo.close()
         if recorder.last_row is not None and recorder.ended > 1:
             self.weights_left.append(recorder.last_row.checksum_post)
         if not self.recorders:
@@ -93,10 +97,16 @@ class Session:
         """Undo everything, in reverse, and wait for the rows to be written."""
         if self.forked:
             return
+        failure: RecordingError | None = None
         with self._lock:
             unseen = [recorder.source for recorder in self.recorders if not recorder.ended]
-            for recorder in self.recorders[:1]:
-                self._rescue(recorder)
+            try:
+                for recorder in self.recorders[:1]:
+                    with recorder:
+                        self.backlog.run(wait=True)
+                    self._rescue(recorder)
+            except RecordingError as error:
+                failure = error
             self._release()
         try:
             self.findings.finish()
@@ -108,12 +118,14 @@ class Session:
             self.sink.close()
             process.discharge(self)
         self.findings.deliver()
+        if failure is not None:
+            raise failure
         self._raise_failure()
 
     def _rescue(self, recorder: Recorder) -> None:
         """A loop that meets a NaN often stops before the update. Its last passes are the ones that matter."""
         with self.trace:
-            traced, details, _ = self.trace.take(None)
+            traced, details = now(self.trace.take(None, lambda *_: None))
             if len(traced) and (traced.stats[schema.NANS].any() or traced.stats[schema.INFS, -1]):
                 row = StepRow(recorder.source.label, recorder.next or 0, unfinished=True)
                 batch = StepBatch.of_passes(row, traced, details)
@@ -149,12 +161,19 @@ class Session:
         wanted = {thread} if thread in threads and threads - {thread, None} else {thread, None}
         return [recorder for recorder in recorders if recorder.thread in wanted]
 
-    def step_ended(self, recorder: Recorder, step: int, batch: StepBatch | None) -> None:
-        self.logbook.step_ended(recorder)
+    def seal(self) -> list[Transfer]:
+        """Start the copy of all that has been asked of a device."""
+        return [transfer for recorder in self.recorders for transfer in recorder.source.meter.seal()]
+
+    def flush(self) -> None:
+        self.backlog.run(wait=True)
+        self.sink.flush()
+
+    def step_ended(self, recorder: Recorder, step: int) -> None:
         self.trace.discard()
         self.traffic.restart()
-        findings = [] if batch is None else self.findings.step(batch)
-        self.control.step_ended(recorder.source.label, step, findings)
+        self.backlog.run()
+        self.control.step_ended(recorder.source.label, step, self.findings.take_fresh())
         for other in self.recorders_here():
             other.source.mark()
         process.guard_termination()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -22,6 +23,7 @@ from trainprobe.core.batch import (
     Vocabulary,
 )
 from trainprobe.core.deep_step import DeepStep
+from trainprobe.core.lazy import Lazy, now, then
 from trainprobe.core.protocols import Found, Roster, Source, Table
 from trainprobe.core.settings import DEFAULT_MONITORS, Settings
 
@@ -70,20 +72,39 @@ class _Read:
     table: Table
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Gradients:
+    part: int
+    may_be_cleared: bool  # they were read after the update, and there are earlier ones to fall back on
     found: Found
-    stats: Int64s
-    sample: _Read | None
+    stats: Lazy[Int64s]
+    sample: _Read | None = None
+
+    @property
+    def cleared(self) -> bool:
+        return self.may_be_cleared and bool((now(self.stats)[schema.ZEROS] == now(self.stats)[schema.NUMEL]).all())
+
+
+def _standing(reads: list[_Gradients], waits: bool) -> list[_Gradients]:
+    """Less those that a later read replaces. Unless it `waits`, a read that may yet prove cleared replaces none."""
+    kept: list[_Gradients] = []
+    for read in reads:
+        if read.may_be_cleared and callable(read.stats) and not waits:
+            kept.append(read)
+        elif not read.cleared:
+            kept = [*(earlier for earlier in kept if earlier.part not in (WHOLE, read.part)), read]
+    return kept
 
 
 class Step:
+    """`begin`, `gradients` and `end` read the tensors. `finish` needs only the results, which may come later."""
+
     def __init__(self, source: Source, plan: Plan, row: StepRow, omit: Callable[[str, str], None]) -> None:
         self.row, self.plan, settings = row, plan, plan.settings
         # What the rules' memory of earlier steps rests on.
         self.basis = settings.include, settings.exclude, {*settings.monitors} & {*DEFAULT_MONITORS}
-        self.passes: tuple[Traced, Details, list[tuple[str, str]]] | None = None
-        self.traffic = NOTHING_TRACED
+        self.passes: Lazy[tuple[Traced, Details]] | None = None
+        self.traffic: Lazy[Traced] = NOTHING_TRACED
         self._deep = None if {"histogram", "spectral"}.isdisjoint(settings.monitors) else DeepStep(source, plan, omit)
         self._source, self._meter, self._exact, self._omit = source, source.meter, settings.exact, omit
         on = {kind: source.monitors[kind] for kind in settings.monitors if kind in DEFAULT_MONITORS}
@@ -91,13 +112,14 @@ class Step:
         self._grad = cast("GradMonitor | None", on.get("grad"))
         self._optimizer = cast("OptimizerMonitor | None", on.get("optimizer"))
         self._count = len(plan.roster.parameters)
-        self._signals = np.full((len(schema.SIGNAL_VALUES), self._count), np.nan)
-        self._numel = np.full(self._count, -1)
         self._weights: _Read | None = None
-        self._weight_stats = np.empty((len(schema.STAT_VALUES), 0), np.int64)
+        self.weight_stats: Lazy[Int64s] | None = None  # before the update
         self._momentum: _Read | None = None
-        self._gradients: dict[int, _Gradients] = {}
+        self._gradients: list[_Gradients] = []
         self._gradient_unread = False
+        self._after: list[tuple[str, Int64s, Lazy[Int64s]]] = []  # the state's rows, and then the weights'
+        self._signals: list[tuple[_Gradients | None, Any, Int64s, Lazy[Floats]]] = []  # with their rows and places
+        self._details: Details = {}
         self.fingerprint: object = None
 
     def begin(self, keep_momentum: bool) -> None:
@@ -105,9 +127,8 @@ class Step:
         if self._param is not None:
             weights = self._read_parameters(schema.PARAM_PRE)
             self.fingerprint = self._source.fingerprint(weights.table, self.plan.roster.parameters)
-            self._weight_stats = self._meter.stats(weights.table)
+            self.weight_stats = self._meter.stats(weights.table)
             self._weights = self._keep(weights)
-            self.row.checksum_pre = weights_checksum(self._weight_stats)
         if keep_momentum and (momentum := self._read_momentum(self.plan.selected)) is not None:
             self._momentum = self._keep(momentum)
 
@@ -124,91 +145,94 @@ class Step:
         wanted = self.plan.selected[: self._count] | self.plan.held
         found = found.where((wanted if within is None else wanted & within)[found.places])
         read, found = self._read(found)
-        stats = self._meter.stats(read.table)
-        if late and self._gradients and (stats[schema.ZEROS] == stats[schema.NUMEL]).all():
+        # An engine frees each part's gradients as soon as it has used them, which we must not hold up.
+        found = found if self._exact else replace(found, tensors=())
+        gradients = _Gradients(part, late and bool(self._gradients), found, self._meter.stats(read.table))
+        if not callable(gradients.stats) and gradients.cleared:
             return
-        self._gradients.pop(WHOLE, None)
-        sample = None
         if self._optimizer is not None:
             read = self._narrow(read, self.plan.selected[read.places])
-            sample = None if self._exact else self._keep(read)
+            gradients = replace(gradients, sample=None if self._exact else self._keep(read))
             momentum = self._momentum
             if momentum is None and not late:
                 momentum = self._read_momentum(self._flags(read.places))
             if momentum is not None:
-                places, (ours, theirs) = self._align(sample or read, momentum)
-                share = self._meter.agreement(ours, theirs)
+                places, (ours, theirs) = self._align(gradients.sample or read, momentum)
                 negated = np.array([*self._optimizer.maximises(self._source), False])[self.plan.roster.groups[places]]
-                self._signals[schema.SIGN_AGREEMENT, places] = np.where(negated, 1 - share, share)
-        # An engine frees each part's gradients as soon as it has used them, which we must not hold up.
-        self._gradients[part] = _Gradients(found if self._exact else replace(found, tensors=()), stats, sample)
+                share = then(self._meter.agreement(ours, theirs), lambda share: np.where(negated, 1 - share, share))
+                self._signals.append((gradients if late else None, schema.SIGN_AGREEMENT, places, share))
+        self._gradients = _standing([*self._gradients, gradients], waits=False)
 
-    def end(self, tensors: list[TensorRow]) -> StepBatch:
-        blocks: list[tuple[str, Int64s, Int64s]] = []
+    def end(self) -> None:
+        self._after = [] if self._optimizer is None else self._end_state(self._optimizer)
         if self._weights is not None:
-            blocks.append((schema.PARAM_PRE, self._weights.places, self._weight_stats))
-        for gradients in self._gradients.values():
-            selected = self.plan.selected[gradients.found.places]
-            blocks.append((schema.GRAD, gradients.found.places[selected], gradients.stats[:, selected]))
-        if self._optimizer is not None:
-            blocks += self._end_state(self._optimizer)
-        if self._weights is not None:
-            blocks.append(self._end_weights(self._weights))
+            after = self._read_parameters(schema.PARAM_POST)
+            self._after.append((schema.PARAM_POST, after.places, self._meter.stats(after.table)))
+            places, tables = self._align(self._weights, after)
+            self._signals.append((None, [[schema.UPDATE_NORM], [schema.UNMOVED]], places, self._meter.update(*tables)))
+        if self._deep is not None:  # these wait for the device
+            self.row.settle()
+            self._details = self._deep.end(self.row.skipped)
+
+    def finish(self, tensors: list[TensorRow]) -> StepBatch:
+        self.row.settle()
+        gradients, blocks = _standing(self._gradients, waits=True), list[tuple[str, Int64s, Int64s]]()
+        numel, signals = np.full(self._count, -1), np.full((len(schema.SIGNAL_VALUES), self._count), np.nan)
+        for origin, rows, places, values in self._signals:
+            if origin is None or origin in gradients:
+                signals[rows, places] = now(values)
+        if self.row.skipped:
+            signals[schema.ADAM_UPDATE_RMS :] = np.nan
+        for one in gradients:
+            selected = self.plan.selected[one.found.places]
+            blocks.append((schema.GRAD, one.found.places[selected], now(one.stats)[:, selected]))
+            if self._weights is None and self._optimizer is not None:
+                numel[blocks[-1][1]] = blocks[-1][2][schema.NUMEL]
         if not self._gradient_unread:
-            held = [g.stats[:, self.plan.held[g.found.places]] for g in self._gradients.values()]
-            self.row.grad_norm = global_norm(held)
-
+            self.row.grad_norm = global_norm([now(g.stats)[:, self.plan.held[g.found.places]] for g in gradients])
+        blocks += [(scope, places, now(stats)) for scope, places, stats in self._after]
+        if self._weights is not None and self.weight_stats is not None:
+            places, before, (_, places_after, after) = self._weights.places, now(self.weight_stats), blocks[-1]
+            blocks.insert(0, (schema.PARAM_PRE, places, before))
+            self.row.checksum_pre, self.row.checksum_post = weights_checksum(before), weights_checksum(after)
+            numel[places_after], norm = after[schema.NUMEL], before[schema.NORM].view(np.float64)
+            with np.errstate(all="ignore"):
+                signals[schema.UPDATE_RATIO, places] = signals[schema.UPDATE_NORM, places] / np.where(
+                    norm > 0, norm, np.nan
+                )
         places = np.concatenate([np.empty(0, np.int64), *(block[1] for block in blocks)])
         scopes = self.plan.vocabulary.scopes.codes(block[0] for block in blocks)
         keys = np.vstack([self.plan.keys.take(places, axis=1), scopes.repeat([len(block[1]) for block in blocks])])
-        stats = np.concatenate([self._weight_stats[:, :0], *(block[2] for block in blocks)], axis=1)
-        if self._weights is None and self._optimizer is not None:
-            for _, gradient_places, values in blocks[: len(self._gradients)]:
-                self._numel[gradient_places] = values[schema.NUMEL]
-        signalled = np.flatnonzero(self._numel >= 0)
-        signal_keys = self.plan.keys.take(signalled, axis=1)
-        signals = _shorten(self._signals.take(signalled, axis=1))
-        sampled = self._meter.sampled(self._numel[signalled])
-        traced, details, omitted = self.passes or (NOTHING_TRACED, {}, [])
-        for name, reason in omitted:
-            self._omit(name, reason)
-        if self._deep is not None:
-            details = {**details, **self._deep.end(self.row.skipped)}
-        return StepBatch(self.row, tensors, keys, stats, signal_keys, signals, sampled, traced, details, self.traffic)
+        stats = np.concatenate([NOTHING_TRACED.stats, *(block[2] for block in blocks)], axis=1)
+        signalled = np.flatnonzero(numel >= 0)
+        signal_keys, sampled = self.plan.keys.take(signalled, axis=1), self._meter.sampled(numel[signalled])
+        traced, details = (NOTHING_TRACED, {}) if self.passes is None else now(self.passes)
+        in_passes = traced, {**details, **self._details}, now(self.traffic)
+        return StepBatch(
+            self.row, tensors, keys, stats, signal_keys, shorten(signals[:, signalled]), sampled, *in_passes
+        )
 
-    def _end_weights(self, before: _Read) -> tuple[str, Int64s, Int64s]:
-        after = self._read_parameters(schema.PARAM_POST)
-        stats = self._meter.stats(after.table)
-        self.row.checksum_post = weights_checksum(stats)
-        self._numel[after.places] = stats[schema.NUMEL]
-        places, tables = self._align(before, after)
-        self._signals[schema.UPDATE_NORM, places], self._signals[schema.UNMOVED, places] = self._meter.update(*tables)
-        norm = self._weight_stats[schema.NORM].view(np.float64)
-        with np.errstate(all="ignore"):
-            ratio = self._signals[schema.UPDATE_NORM, before.places] / np.where(norm > 0, norm, np.nan)
-        self._signals[schema.UPDATE_RATIO, before.places] = ratio
-        return schema.PARAM_POST, after.places, stats
-
-    def _end_state(self, monitor: "OptimizerMonitor") -> list[tuple[str, Int64s, Int64s]]:
+    def _end_state(self, monitor: "OptimizerMonitor") -> list[tuple[str, Int64s, Lazy[Int64s]]]:
         state = monitor.state(self._source, self.plan.roster)
         self.plan.catch_up()
         reads = {found.scope: self._read(found.where(self.plan.selected[found.places]))[0] for found in state}
         blocks = [(scope, read.places, self._meter.stats(read.table)) for scope, read in reads.items()]
         if schema.EXP_AVG in reads and schema.EXP_AVG_SQ in reads and self._gradients and not self.row.skipped:
             constants = monitor.adam_constants(self._source, self.plan.roster)
-            for gradients in self._gradients.values():
+            for gradients in self._gradients:
                 sample = gradients.sample or self._unchanged(gradients)
                 places, (g, m, v) = self._align(sample, reads[schema.EXP_AVG], reads[schema.EXP_AVG_SQ])
-                self._signals[schema.ADAM_UPDATE_RMS :, places] = self._meter.adam(g, m, v, constants[:, places])
+                values = self._meter.adam(g, m, v, then(constants, partial(np.take, indices=places, axis=1)))
+                self._signals.append((gradients, slice(schema.ADAM_UPDATE_RMS, None), places, values))
         return blocks
 
     def _unchanged(self, gradients: _Gradients) -> _Read:
         """The gradients that the update has left as it found them, or has only unscaled: they need no copy."""
         recorded = np.zeros(self._count, np.int64)
-        recorded[gradients.found.places] = gradients.stats[schema.CHECKSUM]
+        recorded[gradients.found.places] = now(gradients.stats)[schema.CHECKSUM]
         for divisor in dict.fromkeys([gradients.found.divisor, 1.0]):
             read, _ = self._read(replace(gradients.found, divisor=divisor))
-            same = self._meter.stats(read.table)[schema.CHECKSUM] == recorded[read.places]
+            same = now(self._meter.stats(read.table))[schema.CHECKSUM] == recorded[read.places]
             if same.all():
                 break
         return self._narrow(read, same)
@@ -282,8 +306,9 @@ def global_norm(blocks: list[Int64s]) -> float | None:
     return math.hypot(*stats[schema.NORM, stats[schema.NUMEL] > 0].view(np.float64).tolist())
 
 
-def _shorten(values: Floats) -> Any:
+def shorten(values: Floats) -> Any:
     """Round to 24 significant bits, which halves a row's size on disk."""
+    values = np.ascontiguousarray(values)
     rounded = ((values.view(np.int64) + (1 << 28)) & -(1 << 29)).view(np.float64)
     with np.errstate(all="ignore"):
-        return np.where((values > 1e-300) & (values < 1e300), rounded, values)
+        return np.where((np.abs(values) > 1e-300) & (np.abs(values) < 1e300), rounded, values)

@@ -10,6 +10,7 @@ import numpy as np
 from trainprobe.core import schema
 from trainprobe.core.batch import NOTHING_TRACED, Collective, Traced
 from trainprobe.core.errors import describe
+from trainprobe.core.lazy import Lazy, now
 from trainprobe.core.protocols import CollectiveWatch
 from trainprobe.core.trace import MOST_ROWS
 
@@ -90,7 +91,7 @@ class Traffic:
                 keys = 0, name, vocabulary.scopes.code(scope), -1, number
                 self._rows += [((*keys, vocabulary.items.code(str(item))), one) for item, one in enumerate(stats)]
 
-    def take(self, omit: Callable[[str, str], None]) -> Traced:
+    def take(self, omit: Callable[[str, str], None]) -> Lazy[Traced]:
         if self._watch is None:
             return NOTHING_TRACED
         with self:
@@ -100,5 +101,7 @@ class Traffic:
         for name, reason in omitted:
             omit(name, reason)
         keys = np.array([row[0] for row in rows], np.int32).reshape(-1, 6)
-        stats = np.array([row[1] for row in rows], np.int64).reshape(-1, len(schema.STAT_VALUES))
-        return Traced(keys.T.copy(), stats.T.copy())
+        size = len(schema.STAT_VALUES)
+        return lambda: Traced(
+            keys.T.copy(), np.array([now(row[1]) for row in rows], np.int64).reshape(-1, size).T.copy()
+        )

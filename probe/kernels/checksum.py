@@ -16,16 +16,21 @@ BLOCK_BYTES = 4 * BLOCK_WORDS
 PER_ELEMENT = -0x61C8864680B583EB  # 0x9E3779B97F4A7C15 as an int64
 
 
-def _splitmix(index: Any) -> Any:
+def splitmix_of(index: Any) -> Any:
     z = (index + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return z ^ (z >> np.uint64(31))
 
 
-splitmix = helper(_splitmix)
+splitmix = helper(splitmix_of)
 # One spare key, since `weigh` reads four bytes past the last.
-KEYS = (_splitmix(np.arange(BLOCK_WORDS + 1, dtype=np.uint64)) >> np.uint64(32)).astype(np.uint32) | 1
+KEYS = (splitmix_of(np.arange(BLOCK_WORDS + 1, dtype=np.uint64)) >> np.uint64(32)).astype(np.uint32) | 1
+
+
+def block_weights(blocks: Any) -> Any:
+    """`block_weight` for an array."""
+    return splitmix_of(np.asarray(BLOCK_WORDS + blocks, np.uint64)).view(np.int64) | 1
 
 
 @helper

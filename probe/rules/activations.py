@@ -8,7 +8,7 @@ import numpy as np
 
 from trainprobe.core import schema
 from trainprobe.core.batch import Finding
-from trainprobe.core.trace import DEAD_AFTER
+from trainprobe.core.gathered import DEAD_AFTER
 from trainprobe.rules.rule import SYMPTOMS, Rule
 from trainprobe.rules.view import StepView
 

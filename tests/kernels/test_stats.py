@@ -65,17 +65,7 @@ def test_every_value_of_the_narrow_types(dtype):
     special=st.lists(st.sampled_from([0.0, -0.0, math.nan, math.inf, -math.inf]), max_size=3),
 )
 def test_every_magnitude_with_special_values(dtype, size, seed, magnitudes, offset, special):
-    random, limits = np.random.default_rng(seed), torch.finfo(dtype)
-    low, high = math.log2(limits.smallest_normal) + math.log2(limits.eps), math.log2(limits.max) - 1
-    scales = np.array([2 ** (low + share * (high - low)) for share in magnitudes])
-    values = (
-        (random.standard_normal(size) + offset)
-        / (4 + abs(offset))
-        * scales[np.arange(size) * len(scales) // max(size, 1)]
-    )
-    for value in special if size else ():
-        values[random.integers(size, size=random.integers(1, 40))] = value
-    assert_right(torch.from_numpy(values).to(dtype))
+    assert_right(oracle.of_magnitudes(dtype, size, seed, magnitudes, offset, special))
 
 
 @given(

@@ -151,3 +151,17 @@ def attention(logits):
 def assert_attention(row, logits):
     expected = attention(logits)
     assert {key: row[key] for key in expected} == pytest.approx(expected, rel=1e-4)
+
+
+def of_magnitudes(dtype, size, seed, magnitudes, offset, special):
+    """A PyTorch tensor with a stretch for each of `magnitudes`, which go from 0 to 1 over the type's whole range."""
+    import torch
+
+    random, limits = np.random.default_rng(seed), torch.finfo(dtype)
+    low, high = math.log2(limits.smallest_normal) + math.log2(limits.eps), math.log2(limits.max) - 1
+    scales = np.array([2 ** (low + share * (high - low)) for share in magnitudes])
+    values = (random.standard_normal(size) + offset) / (4 + abs(offset))
+    values *= scales[np.arange(size) * len(scales) // max(size, 1)]
+    for value in special if size else ():
+        values[random.integers(size, size=random.integers(1, 40))] = value
+    return torch.from_numpy(values).to(dtype)

@@ -9,6 +9,7 @@ import torch
 from trainprobe.adapters.torch.engines.engine import Engine
 from trainprobe.adapters.torch.hooks import StepHooks
 from trainprobe.adapters.torch.optimizers import own_groups
+from trainprobe.core.lazy import Lazy
 from trainprobe.core.patch import intercept
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ class EngineHooks(StepHooks):
         super().__init__(source)
         self._sharded, self._engine = source, engine
         self._reading = False
-        self.scale: Any = None
+        self.scale: Lazy[list[float | None]] = [None]
         self.norm: Any = None
 
     def install(self, undo: ExitStack) -> None:
@@ -39,7 +40,7 @@ class EngineHooks(StepHooks):
         self._reading, calls = True, self.calls
         try:
             with source.recorder:
-                self.scale = self._engine.loss_scale() if source.recorder.recording else None
+                self.scale = source.meter.numbers([self._engine.loss_scale() if source.recorder.recording else None])
             result = call(optimizer, *args, **kwargs)
             source.updated = True
             with source.recorder:

@@ -148,3 +148,17 @@ def test_trace_nonfinite_finds_the_line():
         ms.grad(loss, None, setup.optimizer.parameters)(X, Y)
     first = origins[0]
     assert (first.operation, first.phase, first.line) == ("Log", "forward", loss.__code__.co_firstlineno + 1)
+
+
+def test_whole_steps_on_the_portable_path(out, monkeypatch):
+    monkeypatch.setenv("TRAINPROBE_BACKEND", "portable")
+    bare, setup = Setup().train(), Setup()
+    with trainprobe.attach(setup.model, setup.optimizer, out=out, strict=True) as probe:
+        setup.train(probe=probe)
+    run = trainprobe.load(out)
+    setup.assert_equals(run.stats())
+    assert setup.checksums() == bare.checksums()
+    assert run.steps()[["loss", "optimizer_steps", "passes_kept"]].to_numpy().tolist() == [
+        [loss, i + 1, 1] for i, loss in enumerate(setup.losses)
+    ]
+    assert run.signals().adam_update_rms.notna().all()

@@ -1,0 +1,103 @@
+"""MindSpore's devices, of which Ascend is the one that trains."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import mint
+from mindspore._c_expression import _DisableMsDispatchMode
+from mindspore.graph.api import _no_grad
+
+from trainprobe.adapters.devices import Devices
+from trainprobe.adapters.mindspore.tensors import type_name
+from trainprobe.kernels.arrays import Arrays, Bytes, Copy
+from trainprobe.kernels.check import Choice
+from trainprobe.kernels.portable import Portable
+from trainprobe.kernels.table import KINDS
+
+
+class _Copy:
+    def __init__(self, target: Any, event: Any, source: Any) -> None:
+        self._target, self._event, self._source = target, event, source
+        self._data: Bytes | None = None
+
+    def done(self) -> bool:
+        return self._event is None or bool(self._event.query())
+
+    def result(self) -> Bytes:
+        if self._data is None:
+            if not self.done():
+                self._event.synchronize()
+            self._data, self._event, self._source = self._target.asnumpy(), None, None
+        return self._data
+
+
+class MindSporeArrays(Arrays):
+    def __init__(self, device: str) -> None:
+        self.name, self._on_cpu = device, device == "CPU"
+
+    @contextlib.contextmanager
+    def quietly(self) -> Iterator[None]:
+        with _no_grad(), _DisableMsDispatchMode():
+            yield
+
+    def flat(self, tensor: Any) -> Any:
+        return tensor.contiguous().reshape(-1)
+
+    def type_of(self, tensor: Any) -> str:
+        return type_name(tensor.dtype)
+
+    def view(self, tensor: Any, dtype: str) -> Any:
+        return tensor if self.type_of(tensor) == dtype else tensor.view(getattr(ms, dtype))
+
+    def cast(self, tensor: Any, dtype: str) -> Any:
+        return tensor.astype(getattr(ms, dtype))
+
+    def cat(self, tensors: Sequence[Any]) -> Any:
+        if self.type_of(tensors[0]) == "bfloat16":  # as integers, which every device can join
+            return self.view(mint.cat([self.view(tensor, "int16") for tensor in tensors]), "bfloat16")
+        return mint.cat(list(tensors))
+
+    def where(self, condition: Any, one: Any, other: Any) -> Any:
+        return mint.where(
+            condition, one, other if isinstance(other, ms.Tensor) else mint.full((), other, dtype=one.dtype)
+        )
+
+    def row_max(self, matrix: Any) -> Any:
+        return mint.amax(matrix, 1)
+
+    def upload(self, array: Any) -> Any:
+        tensor = ms.Tensor(np.ascontiguousarray(array))
+        return tensor if self._on_cpu else tensor.pin_memory().to("Ascend", non_blocking=True)
+
+    def stream(self) -> Any:
+        return None if self._on_cpu else ms.runtime.current_stream()
+
+    def download(self, parts: Sequence[Any], streams: Sequence[Any]) -> Copy:
+        if self._on_cpu:
+            return _Copy(mint.cat(list(parts)), None, None)
+        for stream in (stream for stream in streams if stream != self.stream()):
+            self.stream().wait_stream(stream)
+        joined, event = mint.cat(list(parts)), ms.runtime.Event()
+        target = mint.empty(joined.shape, dtype=ms.uint8, device="CPU", pin_memory=True)
+        target.copy_(joined, non_blocking=True)
+        event.record()
+        return _Copy(target, event, (joined, parts))
+
+
+class MindSporeDevices(Devices):
+    def all_on_host(self, tensors: Sequence[Any]) -> bool:
+        return self.way == "host" or (not self.way and ms.get_context("device_target") == "CPU")
+
+    def locate(self, value: Any) -> tuple[Any, str] | None:
+        if not isinstance(value, ms.Tensor) or value.has_init or (value.device == "CPU" and not self.way):
+            return None
+        return (value.device, dtype) if (dtype := type_name(value.dtype)) in KINDS else None
+
+    def extent(self, tensor: Any) -> tuple[int, int]:
+        return 0, tensor.size
+
+    def open(self, device: Any) -> Choice:
+        return Choice(MindSporeArrays(device), [Portable])

@@ -1,0 +1,157 @@
+"""PyTorch's devices: CUDA, and through the same calls torch_npu, XPU and MPS."""
+
+import contextlib
+import importlib.util
+import sys
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from trainprobe.adapters.devices import Devices
+from trainprobe.adapters.torch.tensors import TYPE_NAMES, local_part
+from trainprobe.kernels.arrays import Arrays, Bytes, Copy
+from trainprobe.kernels.backend import Backend
+from trainprobe.kernels.check import Choice
+from trainprobe.kernels.portable import Portable
+
+_is_cpu = attrgetter("is_cpu")
+_PLAIN_FORMATS = (
+    0,
+    2,
+    30,
+)  # Ascend's NCHW, ND and NCDHW. The others are tiled, so a view of their bits is not in order.
+
+
+def capturing() -> bool:
+    for name in ("cuda", "npu"):
+        module = vars(torch).get(name)
+        if module is not None and module.is_initialized() and module.is_current_stream_capturing():
+            return True
+    return False
+
+
+def allocated_bytes() -> int | None:
+    modules = (vars(torch).get(name) for name in ("cuda", "npu", "xpu"))
+    return next((int(one.memory_allocated()) for one in modules if one is not None and one.is_initialized()), None)
+
+
+class _Copy:
+    """It holds the device's tensors until it is done, so that their memory is not used again too soon."""
+
+    def __init__(self, target: torch.Tensor, event: Any, sources: Any) -> None:
+        self._target, self._event, self._sources = target, event, sources
+
+    def done(self) -> bool:
+        return self._event is None or bool(self._event.query())
+
+    def result(self) -> Bytes:
+        if not self.done():
+            self._event.synchronize()
+        self._event = self._sources = None
+        data: Bytes = self._target.numpy()
+        return data
+
+
+class TorchArrays(Arrays):
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.name = device, str(device)
+        self._module: Any = None if device.type == "cpu" else torch.get_device_module(device)
+        self._has_streams = hasattr(self._module, "current_stream")  # MPS has one queue, and no pinned memory
+        self._side: Any = None
+
+    @contextlib.contextmanager
+    def quietly(self) -> Iterator[None]:
+        if capturing():
+            raise RuntimeError("a graph is being captured")
+        with contextlib.ExitStack() as stack:
+            for context in (torch.no_grad, torch._C._DisableAutocast, torch._C.DisableTorchFunction):
+                stack.enter_context(context())
+            if torch._C._len_torch_dispatch_stack():
+                stack.enter_context(_disable_current_modes())
+            if self._has_streams:
+                stack.enter_context(self._module.device(self.device))
+            yield
+
+    def flat(self, tensor: Any) -> Any:
+        tensor = tensor.detach().to(self.device, non_blocking=True)
+        if self.device.type == "npu" and sys.modules["torch_npu"].get_npu_format(tensor) not in _PLAIN_FORMATS:
+            tensor = sys.modules["torch_npu"].npu_format_cast(tensor, 2)
+        return tensor.contiguous().view(-1)
+
+    def type_of(self, tensor: Any) -> str:
+        return TYPE_NAMES[tensor.dtype]
+
+    def view(self, tensor: Any, dtype: str) -> Any:
+        return tensor.view(getattr(torch, dtype))
+
+    def cast(self, tensor: Any, dtype: str) -> Any:
+        return tensor.to(getattr(torch, dtype))
+
+    def cat(self, tensors: Sequence[Any]) -> Any:
+        return torch.cat(list(tensors))
+
+    def where(self, condition: Any, one: Any, other: Any) -> Any:
+        if isinstance(other, torch.Tensor):
+            return torch.where(condition, one, other)
+        return one.masked_fill(~condition, other)  # `where` would first copy the number to the device
+
+    def row_max(self, matrix: Any) -> Any:
+        return matrix.amax(1)
+
+    def upload(self, array: Any) -> Any:
+        tensor = torch.from_numpy(array.copy())
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self._has_streams else tensor.to(self.device)
+
+    def stream(self) -> Any:
+        return self._module.current_stream(self.device) if self._has_streams else None
+
+    def download(self, parts: Sequence[Any], streams: Sequence[Any]) -> Copy:
+        if self._module is None:
+            return _Copy(torch.cat(list(parts)), None, None)
+        with contextlib.ExitStack() as stack:
+            if self._has_streams:  # on a stream of its own, the copy runs beside the next step
+                self._side = self._side or self._module.Stream(self.device)
+                for stream in streams:
+                    self._side.wait_stream(stream)
+                stack.enter_context(self._module.stream(self._side))
+            joined = torch.cat(list(parts))
+            target = torch.empty(joined.shape, dtype=torch.uint8, device="cpu", pin_memory=self._has_streams)
+            target.copy_(joined, non_blocking=True)
+            event = self._module.Event()
+            event.record()
+        return _Copy(target, event, (joined, parts))
+
+
+def _triton(arrays: Arrays) -> Backend:
+    from trainprobe.adapters.torch.triton_backend import Triton
+
+    return Triton(arrays)
+
+
+class TorchDevices(Devices):
+    def all_on_host(self, tensors: Sequence[Any]) -> bool:
+        with torch._C.DisableTorchFunction():
+            return self.way == "host" or (not self.way and all(map(_is_cpu, tensors)))
+
+    def local(self, tensor: Any) -> Any:
+        return tensor if type(tensor) in (torch.Tensor, torch.nn.Parameter) else local_part(tensor)
+
+    def locate(self, value: Any) -> tuple[Any, str] | None:
+        if type(value) not in (torch.Tensor, torch.nn.Parameter) or (value.is_cpu and not self.way):
+            return None
+        plain = value.layout == torch.strided and not (
+            value.is_meta or value.is_nested or value.is_conj() or value.is_neg()
+        )
+        if not plain or value.dtype not in TYPE_NAMES or (value.numel() and not value.untyped_storage().nbytes()):
+            return None
+        return value.device, TYPE_NAMES[value.dtype]  # not `is_cuda`, which torch_npu may make true of its tensors
+
+    def extent(self, tensor: Any) -> tuple[int, int]:
+        return tensor.data_ptr() if tensor.is_contiguous() else 0, tensor.numel()
+
+    def open(self, device: Any) -> Choice:
+        has_triton = device.type == "cuda" and not self.way and importlib.util.find_spec("triton") is not None
+        return Choice(TorchArrays(device), [_triton, Portable] if has_triton or self.way == "triton" else [Portable])

@@ -1,0 +1,65 @@
+"""Values that are still on a device, and the work that waits for them, so that no step has to."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeAlias, TypeVar
+
+T = TypeVar("T")
+U = TypeVar("U")
+Lazy: TypeAlias = T | Callable[[], T]  # to call one before its transfer is done waits for the device
+
+_MOST_TRANSFERS = 64
+
+
+def now(value: Lazy[T]) -> T:
+    return value() if callable(value) else value
+
+
+def then(value: Lazy[T], function: Callable[[T], U]) -> Lazy[U]:
+    """`function` of the value: at once if that is known, and else when it is asked for."""
+    return (lambda: function(now(value))) if callable(value) else function(value)
+
+
+class Transfer(Protocol):
+    def done(self) -> bool: ...
+
+
+class Backlog:
+    """Actions in order, each to run once its transfers are done. With none, it runs as soon as those before it have.
+
+    Only the program's own threads run them: to ask a CUDA event from another thread would spoil a graph capture.
+    """
+
+    def __init__(self) -> None:
+        self._entries: deque[tuple[Sequence[Transfer], Callable[[], None]]] = deque()
+        self._transfers = 0
+        self._lock = threading.RLock()
+        self._running = False
+
+    def add(self, action: Callable[[], None], transfers: Sequence[Transfer] = ()) -> None:
+        self._entries.append((transfers, action))
+        self._transfers += bool(transfers)
+
+    def run(self, wait: bool = False, blocking: bool = True) -> None:
+        """A host that is far ahead of its device waits too, which bounds the memory that is held."""
+        if not self._entries or not self._lock.acquire(blocking):
+            return
+        was_running, self._running = self._running, True
+        try:
+            while self._entries and not was_running:
+                transfers, action = self._entries[0]
+                try:
+                    if not (wait or self._transfers > _MOST_TRANSFERS or all(one.done() for one in transfers)):
+                        return
+                    action()
+                except Exception:  # after an interrupt, it is tried again
+                    self._pop()
+                    raise
+                self._pop()
+        finally:
+            self._running = was_running
+            self._lock.release()
+
+    def _pop(self) -> None:
+        self._transfers -= bool(self._entries.popleft()[0])

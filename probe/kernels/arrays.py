@@ -1,0 +1,116 @@
+"""What measuring on a device needs of a framework, and the one copy that brings the results home."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+
+
+class Copy(Protocol):
+    def done(self) -> bool: ...
+
+    def result(self) -> Bytes:
+        """Waits, unless it is done."""
+
+
+class Arrays(ABC):
+    """The operations of one device. None of them waits for it. Types go by their names in `table.KINDS`."""
+
+    name: str
+
+    @abstractmethod
+    def quietly(self) -> AbstractContextManager[Any]:
+        """The other methods are called inside this, where the program's autograd and modes do not see them."""
+
+    @abstractmethod
+    def flat(self, tensor: Any) -> Any:
+        """Its elements in logical order, contiguous, and in place if they are so already."""
+
+    @abstractmethod
+    def type_of(self, tensor: Any) -> str: ...
+
+    @abstractmethod
+    def view(self, tensor: Any, dtype: str) -> Any: ...
+
+    @abstractmethod
+    def cast(self, tensor: Any, dtype: str) -> Any: ...
+
+    @abstractmethod
+    def cat(self, tensors: Sequence[Any]) -> Any:
+        """Always a new tensor."""
+
+    @abstractmethod
+    def where(self, condition: Any, one: Any, other: Any) -> Any: ...
+
+    @abstractmethod
+    def row_max(self, matrix: Any) -> Any: ...
+
+    @abstractmethod
+    def upload(self, array: NDArray[Any]) -> Any: ...
+
+    @abstractmethod
+    def stream(self) -> Any:
+        """The one that operations go to now."""
+
+    @abstractmethod
+    def download(self, parts: Sequence[Any], streams: Sequence[Any]) -> Copy:
+        """Join tensors of bytes into one buffer and copy that to the host, once `streams` have made them."""
+
+
+class _Parcel:
+    def __init__(self) -> None:
+        self.parts: list[Any] = []
+        self.streams: list[Any] = []
+        self.size = 0
+        self.copy: Copy | None = None
+
+
+class Channel:
+    """Gathers one meter's results on one device."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self.arrays = arrays
+        self._open = _Parcel()
+        self._padding: Any = None
+        self._lock = threading.RLock()
+
+    @property
+    def size(self) -> int:
+        return self._open.size
+
+    def fetch(self, tensor: Any) -> Callable[[], Bytes]:
+        """The bytes of a flat tensor that nothing will change. They start at a multiple of 8."""
+        arrays, data = self.arrays, self.arrays.view(tensor, "uint8")
+        with self._lock:
+            parcel, start, size = self._open, self._open.size, data.shape[0]
+            parcel.parts.append(data)
+            if size % 8:
+                self._padding = arrays.upload(np.zeros(8, np.uint8)) if self._padding is None else self._padding
+                parcel.parts.append(self._padding[: -size % 8])
+            parcel.size += size + -size % 8
+            if (stream := arrays.stream()) not in parcel.streams:
+                parcel.streams.append(stream)
+
+        def arrived() -> Bytes:
+            if parcel.copy is None:
+                self.seal()
+            assert parcel.copy is not None
+            return parcel.copy.result()[start : start + size]
+
+        return arrived
+
+    def seal(self) -> list[Copy]:
+        with self._lock:
+            if not self._open.parts:
+                return []
+            parcel, self._open = self._open, _Parcel()
+            with self.arrays.quietly():
+                parcel.copy = self.arrays.download(parcel.parts, parcel.streams)
+            parcel.parts = []
+            return [parcel.copy]

@@ -1,0 +1,122 @@
+"""Whole steps through the device path, on CPU tensors or on TRAINPROBE_TEST_DEVICE."""
+
+import contextlib
+import os
+import sys
+
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+from torch_runs import mlp
+
+import trainprobe
+from trainprobe.adapters.torch import arrays
+
+DEVICE = os.environ.get("TRAINPROBE_TEST_DEVICE", "cpu")
+MONITORS = ["param", "grad", "optimizer", "activation", "local_grad", "attention"]
+READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__", "__index__", "__array__", "nonzero"}
+on_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="it needs TRAINPROBE_TEST_DEVICE=cuda")
+
+
+def run(out, steps=5, around=contextlib.nullcontext, **settings):
+    """A fused step with a scaler that skips the first, accumulation, clipping, and a learning rate in a tensor."""
+    model = nn.Sequential(mlp(), nn.ReLU(), nn.Linear(3, 96), nn.TransformerEncoderLayer(96, 2, 48)).to(DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters(), torch.tensor(0.01, device=DEVICE), fused=True)
+    scaler, batches = torch.amp.GradScaler(DEVICE, 2.0**127, backoff_factor=2.0**-120), torch.randn(2, 8, 6).to(DEVICE)
+    with trainprobe.attach(model, optimizer, out=out, monitors=MONITORS, strict=True, **settings) as probe:
+        for step in range(steps):
+            with around() if step else contextlib.nullcontext():  # the first step checks the back end and counts
+                for batch in batches:
+                    scaler.scale(loss := model(batch)[:, 0].sum() * 9).backward()
+                probe.log(early=loss)
+                if step % 2:
+                    scaler.unscale_(optimizer)
+                    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                scaler.step(optimizer), scaler.update(), optimizer.zero_grad(set_to_none=step > 1)
+                probe.log(loss=loss)
+                loss.detach().zero_()
+    return trainprobe.load(out)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("way", ["portable", "triton"])
+def test_a_device_that_lags_gives_the_hosts_tables_with_no_read(tmp_path, monkeypatch, way):
+    monkeypatch.setenv("TRAINPROBE_BACKEND", "host")
+    steps = 5 if way == "portable" else 2
+    expected, reads, copies = run(tmp_path / "host", steps), [], []
+
+    def count(frame, event, function):
+        ours = frame.f_globals.get("__name__", "").startswith("trainprobe")
+        if event == "c_call" and ours and function.__name__ in READS and isinstance(function.__self__, torch.Tensor):
+            reads.append((frame.f_code.co_name, function.__name__))
+        elif event == "call" and ours and frame.f_code.co_name == "download":
+            copies[-1] += 1
+
+    @contextlib.contextmanager
+    def lagging():
+        copies.append(0)
+        with monkeypatch.context() as patch:
+            patch.setattr(arrays._Copy, "done", lambda self: False)
+            sys.setprofile(count)
+            try:
+                yield
+            finally:
+                sys.setprofile(None)
+
+    monkeypatch.setenv("TRAINPROBE_BACKEND", way)
+    got = run(tmp_path / way, steps, lagging)
+    assert (reads, set(copies)) == ([], {3})  # one for the step, and one for each call of log
+    assert got.steps().skipped.tolist() == [True] + [False] * (steps - 1)
+    timed = ["time", "duration_s", "compute_s", "host_memory_bytes", "device_memory_bytes"]
+    for table in ("stats", "signals", "steps", "tensors", "attention", "units", "findings"):
+        frames = [getattr(one, table)().drop(columns=timed, errors="ignore") for one in (got, expected)]
+        if table == "stats":
+            assert frames[0].checksum.tolist() == frames[1].checksum.tolist()
+            frames = [frame.assign(mean=frame["mean"] / frames[1]["norm"]) for frame in frames]
+        pd.testing.assert_frame_equal(*frames, rtol=1e-5, atol=1e-6)
+
+
+def test_a_finding_comes_once_the_device_has_caught_up(out, monkeypatch):
+    monkeypatch.setenv("TRAINPROBE_BACKEND", "portable")
+    model, found, caught_up = mlp().to(DEVICE), [], [False]
+    optimizer = torch.optim.SGD(model.parameters())
+    monkeypatch.setattr(arrays._Copy, "done", lambda self: caught_up[0])
+    model[0].weight.data[0] = torch.nan
+    with trainprobe.attach(model, optimizer, out=out, on_finding=found.append):
+        optimizer.step()
+        assert not found
+        caught_up[0] = True
+        optimizer.step()
+        assert [(finding.rule, finding.step) for finding in found] == [("nonfinite", 0)]
+
+
+@on_cuda
+def test_cuda_itself_sees_no_wait(out):
+    @contextlib.contextmanager
+    def forbidding():
+        torch.cuda.set_sync_debug_mode("error")
+        yield
+        torch.cuda.set_sync_debug_mode("default")
+
+    assert len(run(out, around=forbidding).steps()) == 5
+
+
+@on_cuda
+def test_a_captured_step_is_recorded_when_it_is_replayed(out):
+    model, x, graph, side = mlp().cuda(), torch.randn(8, 6).cuda(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    optimizer = torch.optim.Adam(model.parameters(), capturable=True)
+
+    def step():
+        optimizer.zero_grad(), model(x).sum().backward(), optimizer.step()
+
+    with trainprobe.attach(model, optimizer, out=out) as probe:
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            step()
+        torch.cuda.synchronize()
+        with pytest.warns(trainprobe.RecordingWarning, match="replayed"), torch.cuda.graph(graph):
+            step()
+        with probe.step():
+            graph.replay()
+    assert trainprobe.load(out).steps().optimizer_steps.tolist() == [1, 2]

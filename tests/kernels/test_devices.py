@@ -1,0 +1,185 @@
+"""The property suite on each back end for devices. TRAINPROBE_TEST_DEVICE=cuda runs it on a real one."""
+
+import math
+import os
+
+import numpy as np
+import oracle
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch_runs import python
+
+import trainprobe
+from trainprobe.adapters import devices
+from trainprobe.adapters.framework import framework_named
+from trainprobe.core.lazy import now
+from trainprobe.core.schema import STAT_VALUES
+from trainprobe.core.settings import Settings
+from trainprobe.core.shards import Shard
+from trainprobe.kernels import check, portable
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:ComplexHalf", "ignore::DeprecationWarning")
+DEVICE = os.environ.get("TRAINPROBE_TEST_DEVICE", "cpu")
+FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+SIZES = st.sampled_from([0, 1, 17, 2047, 2048, 2049, 4096, 4097]) | st.integers(0, 12_000)
+SEEDS = st.integers(0, 2**32 - 1)
+FEW = settings(max_examples=25)
+
+
+class Way:
+    def __init__(self, framework, way):
+        self.framework = framework
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TRAINPROBE_BACKEND", way)
+            (self.source,) = framework_named(framework).sources({"w": self.put(torch.ones(1))}, None, Settings())
+        self.meter = self.source.meter
+
+    def put(self, tensor):
+        if self.framework == "torch":
+            return tensor.to(DEVICE)
+        import mindspore as ms
+
+        if tensor.dtype == torch.bfloat16:
+            return ms.Tensor(tensor.contiguous().view(torch.int16).numpy()).view(ms.bfloat16)
+        return ms.Tensor(tensor.contiguous().numpy())
+
+    def table(self, *tensors, divisor=1.0):
+        return self.source.table(list(map(self.put, tensors)), divisor)[0]
+
+    def rows(self, table):
+        values = now(self.meter.stats(table))
+        columns = [row.view(np.float64) if 1 <= i <= 4 else row for i, row in enumerate(values)]
+        return [dict(zip(STAT_VALUES, row, strict=True)) for row in zip(*columns, strict=True)]
+
+    def assert_right(self, *tensors):
+        for row, tensor in zip(self.rows(self.table(*tensors)), tensors, strict=True):
+            oracle.assert_stats(row, oracle.stats(tensor), (tensor.dtype, tensor.shape))
+
+
+WAYS = ["torch portable", "torch triton", "mindspore portable"]
+
+
+@pytest.fixture(scope="module", params=WAYS)
+def way(request):
+    if DEVICE != "cpu" and "mindspore" in request.param:
+        pytest.skip("the device is PyTorch's")
+    made = Way(*request.param.split())
+    assert made.source.devices.backend(made.put(torch.ones(1))).name in request.param
+    return made
+
+
+def random_bits(dtype, size, seed):
+    data = np.random.default_rng(seed).integers(0, 2 if dtype == torch.bool else 256, size * dtype.itemsize, np.uint8)
+    return torch.from_numpy(data).view(dtype) if size else torch.empty(0, dtype=dtype)
+
+
+@FEW
+@given(
+    kinds=st.lists(st.tuples(st.sampled_from([*FLOATS, torch.float64, torch.int64, torch.bool]), SIZES), max_size=4),
+    seed=SEEDS,
+)
+def test_any_bits_in_a_list_of_any_types(way, kinds, seed):
+    way.assert_right(*(random_bits(dtype, size, seed) for dtype, size in kinds))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@FEW
+@given(
+    size=SIZES,
+    seed=SEEDS,
+    magnitudes=st.lists(st.floats(0, 1), min_size=1, max_size=3),
+    offset=st.sampled_from([0, 5, -5, 1000]),
+    special=st.lists(st.sampled_from([0.0, -0.0, math.nan, math.inf, -math.inf]), max_size=3),
+)
+def test_every_magnitude_with_special_values(way, dtype, size, seed, magnitudes, offset, special):
+    way.assert_right(oracle.of_magnitudes(dtype, size, seed, magnitudes, offset, special))
+
+
+def test_strides_scalars_and_more_than_one_matrix(way, monkeypatch):
+    monkeypatch.setattr(portable, "MOST_ROWS", 3)
+    image = torch.randn(8, 16, 7, 7).to(memory_format=torch.channels_last)
+    way.assert_right(image, torch.tensor(2.5), torch.randn(70_001) + 3, image.bfloat16()[1:, ::2], torch.ones(9)[1:])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16], ids=str)
+def test_a_divisor(way, dtype):
+    tensor = torch.randn(70, 90).to(dtype)
+    oracle.assert_stats(way.rows(way.table(tensor, divisor=1024.0))[0], oracle.stats(tensor / 1024))
+
+
+def assert_shards_add_up(way, dtype, shape, data):
+    whole, axis = random_bits(dtype, math.prod(shape), 0).reshape(shape), data.draw(st.integers(0, 2))
+    cut, total = data.draw(st.integers(1, shape[axis] - 1)), 0
+    for start, box in zip((0, cut), whole.tensor_split([cut], axis), strict=True):
+        shard = Shard(None, tuple(shape), tuple(start * (d == axis) for d in range(3)), tuple(box.shape))
+        middle = data.draw(st.integers(0, box.numel()))
+        for first, part in zip((0, middle), box.flatten().tensor_split([middle]), strict=True):
+            position = np.array([[*shard.cut(first, len(part), "").position, len(part)]]).T
+            total += int(way.rows(way.meter.placed(way.table(part.clone()), position))[0]["checksum"])
+    assert total % 2**64 == oracle.stats(whole)["checksum"] % 2**64
+
+
+SHAPES = st.tuples(st.integers(2, 3), st.integers(2, 3), st.integers(2, 2500))
+
+
+@FEW
+@given(dtype=st.sampled_from(FLOATS), shape=SHAPES, data=st.data())
+def test_the_checksums_of_shards_add_up(way, dtype, shape, data):
+    assert_shards_add_up(way, dtype, shape, data)
+
+
+@given(dtype=st.sampled_from([*FLOATS, torch.float64, torch.int8]), shape=SHAPES, data=st.data())
+def test_they_do_on_the_host_too(dtype, shape, data):
+    assert_shards_add_up(Way("torch", "host"), dtype, shape, data)
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.float64], ids=str)
+def test_signals_are_the_hosts(way, dtype):
+    results = []
+    for one in (way, Way("torch", "host")):
+        torch.manual_seed(0)
+        before, after, g, m, v = (
+            one.table(*(torch.rand(size).to(dtype) for size in (5, 0, 4097, 99_999))) for _ in "12345"
+        )
+        meter, constants = one.meter, np.full((3, 4), 0.5)
+        found = (
+            meter.update(meter.keep(before), after),
+            meter.agreement(g, m),
+            meter.adam(meter.keep(g), m, v, constants),
+        )
+        results.append(np.vstack(list(map(now, found))))
+    np.testing.assert_array_equal(*results)
+
+
+def test_a_wrong_back_end_is_passed_over_with_a_warning(monkeypatch):
+    monkeypatch.setattr(devices, "_choices", {})
+    monkeypatch.setattr(portable, "NO_KEY", 0)  # as a device would whose `where` gave the wrong branch
+    with pytest.warns(trainprobe.RecordingWarning, match="failed its check.*copied to the host"):
+        Way("torch", "portable").assert_right(-torch.rand(50))
+
+
+def test_the_fuller_check(way):
+    assert check.faults(way.source.devices.backend(way.put(torch.ones(1))), "bfloat16", DEVICE != "cpu") == []
+
+
+COMPILE = """
+import triton
+from triton.backends.compiler import GPUTarget
+from trainprobe.adapters.torch import triton_kernels as kernels
+for architecture in (80, 90):
+    sources = [(kernels.samples, {"table": "*i64", "chances": "*i64", "out": out}, {}, 8) for out in ("*i32", "*i16")]
+    for dtype, width, divides in ("float32", 2048, False), ("float32", 2048, True), ("bfloat16", 4096, False), ("float16", 4096, False):
+        pointers = {"chunks": "*i64", "keys": "*i64", "divisor": "*fp32" if divides else "*i64", "out": "*i64"}
+        sources.append((kernels.stats, pointers, {"DTYPE": dtype, "WIDTH": width, "DIVIDES": divides}, width // 256))
+    for kernel, pointers, constants, warps in sources:
+        source = triton.compiler.ASTSource(kernel, pointers | dict.fromkeys(constants, "constexpr"), constants)
+        made = triton.compile(source, GPUTarget("cuda", architecture, 32), {"num_warps": warps})
+        print(len(made.asm["cubin"]) > 0, not constants or "ld.global.v4" in made.asm["ptx"], ".ftz" not in made.asm["ptx"])
+"""
+
+
+def test_the_triton_kernels_compile_with_wide_loads_and_keep_denormals(tmp_path):
+    done = python("-c", COMPILE, env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)})
+    assert done.stdout.splitlines() == ["True True True"] * 12, done.stderr[-3000:]
