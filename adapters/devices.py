@@ -35,6 +35,10 @@ class Devices(ABC):
     @abstractmethod
     def open(self, device: Any) -> Choice: ...
 
+    @abstractmethod
+    def named(self, name: str | None) -> tuple[Any, str]:
+        """A device and its description. Raises if it cannot be used."""
+
     def local(self, tensor: Any) -> Any:
         return tensor
 

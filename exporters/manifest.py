@@ -69,7 +69,7 @@ class Manifest:
             "job": launch.job,
             "started": time.time(),
             "settings": settings.as_json(),
-            "environment": _environment(),
+            "environment": environment(),
         }
         self.gaps = GapList(settings.every)
         self.parts: dict[int, dict[str, int]] = {}
@@ -149,7 +149,7 @@ class Manifest:
             replace_file(self._root / layout.MANIFEST, json.dumps(first, indent=1, default=float).encode())
 
 
-def _environment() -> dict[str, Any]:
+def environment() -> dict[str, Any]:
     """A fixed list of facts. Environment variables and arguments may hold secrets, so none is stored."""
     loaded = {name: sys.modules[name] for name in _PACKAGES if name in sys.modules}
     return {

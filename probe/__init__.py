@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from trainprobe.core.errors import RecordingError, RecordingWarning, RunError, SettingsError
 
 if TYPE_CHECKING:
+    from trainprobe.analysis.compare import Comparison, compare
     from trainprobe.analysis.run import Run, load
     from trainprobe.api.origins import trace_nonfinite
     from trainprobe.api.probe import Probe, attach
@@ -26,6 +27,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ActivationMonitor",
     "AttentionMonitor",
+    "Comparison",
     "Finding",
     "GradMonitor",
     "HistogramMonitor",
@@ -40,6 +42,7 @@ __all__ = [
     "SettingsError",
     "SpectralMonitor",
     "attach",
+    "compare",
     "load",
     "trace_nonfinite",
 ]
@@ -47,6 +50,7 @@ __all__ = [
 # Loaded on first use: a training process needs no pandas, and a reader no Numba.
 _HOMES = {
     "Finding": "core.batch",
+    **dict.fromkeys(["Comparison", "compare"], "analysis.compare"),
     **dict.fromkeys(["Run", "load"], "analysis.run"),
     **dict.fromkeys(["Probe", "attach"], "api.probe"),
     "trace_nonfinite": "api.origins",

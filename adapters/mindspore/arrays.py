@@ -8,7 +8,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import mint
 from mindspore._c_expression import _DisableMsDispatchMode
-from mindspore.graph.api import _no_grad
+from mindspore.graph.api import _no_grad, _pynative_executor
 
 from trainprobe.adapters.devices import Devices
 from trainprobe.adapters.mindspore.tensors import type_name
@@ -40,8 +40,13 @@ class MindSporeArrays(Arrays):
 
     @contextlib.contextmanager
     def quietly(self) -> Iterator[None]:
-        with _no_grad(), _DisableMsDispatchMode():
-            yield
+        try:
+            with _no_grad(), _DisableMsDispatchMode():
+                yield
+        except Exception:
+            with contextlib.suppress(Exception):  # a queued operation's error would reach the program's next one
+                _pynative_executor.sync()
+            raise
 
     def flat(self, tensor: Any) -> Any:
         return tensor.contiguous().reshape(-1)
@@ -61,9 +66,7 @@ class MindSporeArrays(Arrays):
         return mint.cat(list(tensors))
 
     def where(self, condition: Any, one: Any, other: Any) -> Any:
-        return mint.where(
-            condition, one, other if isinstance(other, ms.Tensor) else mint.full((), other, dtype=one.dtype)
-        )
+        return mint.where(condition, one, other)
 
     def row_max(self, matrix: Any) -> Any:
         return mint.amax(matrix, 1)
@@ -101,3 +104,12 @@ class MindSporeDevices(Devices):
 
     def open(self, device: Any) -> Choice:
         return Choice(MindSporeArrays(device), [Portable])
+
+    def named(self, name: str | None) -> tuple[Any, str]:
+        if name is not None:
+            target, _, index = name.lower().partition(":")
+            ms.set_device(
+                {"cpu": "CPU", "npu": "Ascend", "ascend": "Ascend"}.get(target, target), int(index) if index else None
+            )
+        device = (ms.Tensor([1.0]) + 1).device
+        return device, device

@@ -67,7 +67,7 @@ class BackwardWatch:
         stride = max(gradient.size // _ELEMENTS, 1)
         if self._meter.devices.backend(gradient) is None:
             return np.array(gradient.asnumpy().reshape(-1)[::stride], np.float64)
-        return then(self._meter.fetch(gradient.reshape(-1)[::stride]), lambda values: values.astype(np.float64))
+        return then(self._meter.fetch(gradient.reshape(-1)[::stride]), lambda values: np.array(values, np.float64))
 
     def add(self, gradient: Any) -> None:
         """`gradient` is that of the watched parameter, or None if the step is not recorded."""

@@ -155,3 +155,11 @@ class TorchDevices(Devices):
     def open(self, device: Any) -> Choice:
         has_triton = device.type == "cuda" and not self.way and importlib.util.find_spec("triton") is not None
         return Choice(TorchArrays(device), [_triton, Portable] if has_triton or self.way == "triton" else [Portable])
+
+    def named(self, name: str | None) -> tuple[Any, str]:
+        if (name or "npu").startswith("npu") and importlib.util.find_spec("torch_npu"):
+            importlib.import_module("torch_npu")
+        found = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+        device = torch.empty(1, device=name or found or "cpu").device
+        describes = getattr(torch.get_device_module(device), "get_device_name", str)
+        return device, str(describes(device))

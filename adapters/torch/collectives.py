@@ -1,10 +1,11 @@
 """Seeing PyTorch's collectives, where all of them pass: the dispatcher's `c10d` operators.
 
-That takes in DDP's, which no Python function makes. A result is read when its own work completes, or when the
-program waits for it. Nothing here waits for a rank.
+That takes in DDP's, which no Python function makes. Nothing here waits for a rank, and a result is read only
+in a thread of the program, when that has waited for it: the backend's own thread would race with whoever frees it.
 """
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -56,7 +57,7 @@ class _Result:
     tensors: list[Any]
     is_async: bool
     work: Any = None
-    future: Any = None
+    future: Any = None  # of a call of DDP's, which waits in C++ and then leaves the result alone
     versions: list[int] | None = None  # of the tensors at the call, if the backend fills them without counting that
 
 
@@ -149,42 +150,50 @@ class Collectives:
             pending.work = torch.distributed.Work.unbox(boxed)
             with self._lock:
                 self._pending.append(pending)
-            # A work with no future, as gloo's for recv and reduce_scatter, is finished by its `wait`.
-            with contextlib.suppress(RuntimeError):
-                if on_host and pending.kind not in ("recv", "reduce_scatter"):
-                    pending.future = pending.work.get_future()
-                    if pending.kind == "all_reduce" and len(pending.tensors) == 1 and not pending.tensors[0].is_sparse:
-                        pending.versions = _versions(pending.tensors)
-                    pending.future.add_done_callback(partial(self._completed, pending.call))
+            in_pass = torch._C._current_graph_task_id() != -1
+            if on_host and (pending.kind == "all_reduce" if in_pass else _is_called_by_ddp()):
+                pending.future = pending.work.get_future()
+                if in_pass:
+                    pending.versions = _versions(pending.tensors)
+                    queue = torch.autograd.Variable._execution_engine.queue_callback
+                    queue(lambda: queue(self._read_finished))  # so that it comes after DDP's own callback
 
-    def _completed(self, call: tuple[int, int, int], future: Any) -> None:
-        with contextlib.suppress(RuntimeError):  # it failed, which the program will hear of
-            future.value()
-            self.waited(lambda pending: pending.call == call)
+    def _read_finished(self) -> None:
+        self.waited(lambda pending: pending.future is not None and _has_succeeded(pending.future))
 
     def waited(self, is_meant: Callable[[_Result], bool]) -> None:
-        with self.traffic, self._lock:  # a waiter goes on only once a read by the work's own thread is over
+        with self.traffic, self._lock:
             for pending in list(filter(is_meant, self._pending)):
                 self._pending.remove(pending)
                 self._read(pending)
 
     def _read(self, pending: _Result) -> None:
         with _quietly():
-            versions = pending.versions or _versions(pending.tensors)
-            stats = list(map(self._measure, pending.tensors))
-            if versions == _versions(pending.tensors):
-                self.traffic.add(pending.call, COMM_OUT, stats)
+            if pending.versions in (None, _versions(pending.tensors)):
+                self.traffic.add(pending.call, COMM_OUT, list(map(self._measure, pending.tensors)))
             else:
                 self.traffic.omit(pending.kind, "comm_out cannot be read: the program changed it meanwhile")
 
     def end_step(self) -> None:
-        for pending in self._pending[:]:  # a future wakes those who wait for it before it runs its callbacks
-            if pending.future is not None and pending.future.done():
-                self._completed(pending.call, pending.future)
+        self._read_finished()
         with self._lock:
             unread, self._pending = self._pending, []
         for pending in unread:
-            self.traffic.omit(pending.kind, "comm_out cannot be read: it was not seen to complete within its step")
+            self.traffic.omit(pending.kind, "comm_out cannot be read: no wait() for it was seen within its step")
+
+
+def _has_succeeded(future: Any) -> bool:
+    try:
+        return bool(future.done()) and future.value() is not None
+    except RuntimeError:  # the program will hear of it
+        return False
+
+
+def _is_called_by_ddp() -> bool:
+    frame: Any = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("trainprobe.", "torch._dynamo.")):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") in ("torch.nn.parallel.distributed", "torch.distributed.utils")
 
 
 def _versions(tensors: list[Any]) -> list[int]:

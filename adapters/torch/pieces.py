@@ -42,7 +42,7 @@ class Piece:
 
 
 def _pieces(base: Roster, modules: Sequence[Any], engine: Engine | None) -> Iterator[tuple[Piece, Slot]]:
-    placer, (flats, views) = Placer(modules, base.parameters), flat_parameters(modules)
+    placer, (flats, views) = Placer(modules, base.parameters), flat_parameters(base.parameters)
     stretches = {id(stretch.parameter): stretch for stretch in engine.stretches()} if engine else {}
     for parameter, slot in zip(base.parameters, base.slots, strict=False):
         if id(parameter) in flats:

@@ -65,9 +65,14 @@ def _of_megatron(tensor: Any, state: Any) -> Shard:
 class Placer:
     def __init__(self, modules: Sequence[Any], parameters: Sequence[Any]) -> None:
         self._parts: dict[int, str | None] = {}
+        # Beside tensor-parallel layers, a plain tensor is a replica. Under FSDP2 it is one that was left to the program.
         self._replicated = any(hasattr(tensor, "placements") for tensor in parameters)
+        self._replicated &= not any(hasattr(module, "_get_fsdp_state") for module in modules)
         for module in modules:
             if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+                self._parts |= dict.fromkeys(
+                    map(id, module.parameters()), f"experts of rank {torch.distributed.get_rank()}"
+                )
                 self._parts |= dict.fromkeys(map(id, module._module_parameters), part_of_group(module.process_group))
         self._stages: dict[int, str] = {}
         if "torch.distributed.pipelining.stage" in sys.modules:

@@ -1,7 +1,7 @@
 """One PyTorch optimizer, or a wrapper around some, as the session sees it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from operator import attrgetter
 from typing import Any
@@ -157,7 +157,7 @@ class TorchSource(HostSource):
             return np.fromiter(map(torch.Tensor.item, counts), np.float64, len(counts))
         return then(self.meter.numbers(counts), lambda numbers: np.array(numbers, np.float64))
 
-    def _count(self) -> Callable[[], int | None]:
+    def _count(self) -> Lazy[int | None]:
         shared = self.meter.numbers([group.get("step") for group in self.param_groups()])
         self.last_counters = own = self._counters((self._latest or self.roster()).parameters)
 
@@ -169,7 +169,7 @@ class TorchSource(HostSource):
         return highest
 
     def counter(self) -> int | None:
-        return self._count()()
+        return now(self._count())
 
     def group_constants(self) -> Lazy[list[list[float | None]]]:
         """Each group's betas, epsilon, weight decay and own step count: infinite if it makes no bias correction."""

@@ -6,8 +6,9 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from trainprobe.analysis.digest import Digest, Replicas, calls_in
-from trainprobe.analysis.ranks import Across, in_common_steps
+from trainprobe.analysis.ranks import SHARDS_MISSING, Across, in_common_steps
 from trainprobe.analysis.replay import batches
+from trainprobe.analysis.wholes import Wholes
 from trainprobe.core.batch import Finding, Vocabulary
 from trainprobe.core.errors import SettingsError, warn
 from trainprobe.core.settings import OWN_RULE, Settings
@@ -90,6 +91,10 @@ def diagnose(
             found = across.fold(found + more + whole)
         elif (next(iter(ours.values())).get("world_size") or 1) > 1:
             unchecked += [Unchecked(attempt, min(ours), "0", rule, "only one rank was recorded") for rule in RANK_RULES]
+            whole_rules = [
+                key for key, rule in RULES.items() if rule.needs_whole and Wholes(run, attempt).lacks_shards()
+            ]
+            unchecked += [Unchecked(attempt, min(ours), "0", rule, SHARDS_MISSING) for rule in whole_rules]
         findings += found
     findings.sort(key=lambda finding: (finding.attempt, finding.step))
     return Diagnosis(count, findings, unchecked, run.problems)
@@ -98,7 +103,9 @@ def diagnose(
 def _ranks(across: Across, verdicts: list[_Verdict], manifests: dict[int, dict[str, Any]]) -> list[Rank]:
     ranks, table = [verdict.rank for verdict in verdicts], across.wholes.table
     parts = table.drop_duplicates(["rank", "model_part"]).groupby("rank")["model_part"].agg(tuple)
+    sharded = set(table.loc[table["shard"] != "", "rank"].tolist())
     for rank in ranks:
+        rank.sharded = rank.number in sharded
         rank.model_part = tuple(sorted(part for part in parts.get(rank.number, ()) if not part.startswith("experts")))
     if any(manifest.get("changes") for manifest in manifests.values()):
         in_common_steps(ranks, [verdict.watched for verdict in verdicts])

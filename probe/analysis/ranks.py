@@ -15,12 +15,13 @@ from trainprobe.core.batch import Finding, Vocabulary
 from trainprobe.core.errors import warn
 from trainprobe.rules.catalogue import RANK_RULES, RULES, RuleSet
 from trainprobe.rules.engine import Engine
-from trainprobe.rules.folding import folded
+from trainprobe.rules.folding import NO_RANK, folded
 from trainprobe.rules.ranks import Calls, Job, Rank
 
 if TYPE_CHECKING:
     from trainprobe.analysis.run import Run
 
+SHARDS_MISSING = "it needs whole tensors, and some ranks' shards were not recorded"
 _ROWS_AT_ONCE = 1_000_000
 
 
@@ -38,11 +39,13 @@ class Across:
                 rule = kind(**self._rules.thresholds.get(key, {}))
                 if key not in self._rules.thresholds:
                     blind.append((optimizer, key, "it is switched off"))
-                elif not rule.can_see(job, optimizer):
-                    blind.append((optimizer, key, rule.blind))
-                else:
-                    with np.errstate(all="ignore"):
-                        findings += sorted(rule.compare(job, optimizer), key=lambda finding: finding.step)[:1]
+                    continue
+                with np.errstate(all="ignore"):
+                    found = sorted(rule.compare(job, optimizer), key=lambda finding: finding.step)[:1]
+                findings += found
+                blind += [] if found or rule.can_see(job, optimizer) else [(optimizer, key, rule.blind)]
+            if self.wholes.lacks_shards():
+                blind += [(optimizer, key, SHARDS_MISSING) for key, rule in RULES.items() if rule.needs_whole]
         return [replace(finding, attempt=self._attempt) for finding in findings], blind
 
     def fold(self, findings: list[Finding]) -> list[Finding]:
@@ -77,8 +80,8 @@ class Across:
         )
         findings = []
         for _, described in self.wholes.table.groupby("model_part"):
-            rank, vocabulary = int(described["rank"].min()), Vocabulary()
-            engine = Engine(rules, None, vocabulary, self._attempt, rank, warn)
+            vocabulary = Vocabulary()
+            engine = Engine(rules, None, vocabulary, self._attempt, NO_RANK, warn)
             for batch in batches(lambda table, described=described: self._merged(table, described), vocabulary):  # type: ignore[misc]
                 findings += engine.step(batch)
         return findings

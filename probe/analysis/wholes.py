@@ -51,6 +51,10 @@ class Wholes:
                 result.setdefault(rank, {})[tuple(name)] = shared[piece]
         return result
 
+    def lacks_shards(self) -> bool:
+        sizes = self.table.drop_duplicates("piece").groupby("whole").agg({"size": "sum", "full_size": "first"})
+        return bool((sizes["size"] < sizes["full_size"]).any())
+
     def described(self, rows: pd.DataFrame) -> pd.DataFrame:
         facts = ["whole", "piece", "size", "full_size", "shard", "model_part"]
         return rows.merge(self.table[[*TENSOR, *facts]], "left", TENSOR)
@@ -61,7 +65,9 @@ class Wholes:
         rows = self.described(rows).assign(partial=False, replicas_differ=False).astype({"rank": "Int32"})
         sharded = rows["shard"].fillna("") != ""
         joins = rows["whole"].notna() & rows["call"].isna() & (~sharded | (rows["numel"] == rows["size"]))
-        own = rows.assign(partial=sharded & rows["call"].isna())[~joins]  # such as state that is factored
+        own = rows.assign(partial=sharded & rows["call"].isna() & (rows["numel"] > 1))[
+            ~joins
+        ]  # such as state that is factored
         rows = rows[joins].sort_values("rank", kind="stable")
         piece = rows.groupby(["step", "piece", "scope"], sort=False)
         rows = rows.assign(replicas_differ=rows["checksum"] != piece["checksum"].transform("first"))

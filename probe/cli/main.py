@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from trainprobe import __version__
-from trainprobe.cli import demo, diagnose, run, summary
+from trainprobe.analysis import progress
+from trainprobe.cli import compare, demo, diagnose, output, run, selftest, summary
 from trainprobe.core.errors import RecordingWarning, RunError, SettingsError, printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -15,6 +16,8 @@ app.command()(demo.demo)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(summary.summary)
 app.command()(diagnose.diagnose)
+app.command()(compare.compare)
+app.command()(selftest.selftest)
 
 
 def _print_version(asked: bool) -> None:
@@ -40,6 +43,7 @@ def main() -> None:
             show_others(message, category, *args, **kwargs)
 
     warnings.showwarning = show
+    progress.display.set(output.progress_bar)
     if hasattr(sys.stdout, "reconfigure"):  # a name may hold characters that the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -3,11 +3,13 @@
 import contextlib
 import json
 import math
+import time
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from rich.console import Console
+from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
@@ -27,10 +29,11 @@ def cell(value: Any) -> Text:
     return Text("-" if value is None else f"{value:,}" if type(value) is int else printable(value))
 
 
-def table(title: str, headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
+def table(title: str, headers: Sequence[str], rows: Iterable[Sequence[Any]], texts: int = 1) -> Table:
+    """The first `texts` columns are set flush left."""
     grid = Table(title=Text(title, "bold"), title_justify="left", box=None, header_style="dim", pad_edge=False)
     for index, header in enumerate(headers):
-        grid.add_column(header, justify="right" if index else "left", overflow="fold")
+        grid.add_column(header, justify="right" if index >= texts else "left", overflow="fold")
     for row in rows:
         grid.add_row(*map(cell, row))
     return grid
@@ -40,8 +43,30 @@ def table(title: str, headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> 
 def problems_kept_quiet() -> Iterator[None]:
     """For a command that lists a run's problems itself."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?!rule |the run's own rules)", RecordingWarning)
+        warnings.filterwarnings("ignore", "(?!rule |names: |the run's own rules)", RecordingWarning)
         yield
+
+
+@contextlib.contextmanager
+def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """On standard error, and only once the work has taken a while. A log gets a line now and then."""
+    screen, done, due = console(stderr=True), 0, time.monotonic() + 1.0
+    bar = Progress(console=screen, transient=True)
+    task = bar.add_task(title, total=total or None)
+
+    def advance(count: int) -> None:
+        nonlocal done, due
+        done += count
+        bar.update(task, completed=done)
+        if time.monotonic() > due:
+            due = time.monotonic() + 10
+            bar.start() if screen.is_terminal else screen.print(f"{title}: {min(done / max(total, 1), 1):.0%}")
+
+    try:
+        yield advance
+    finally:
+        if bar.live.is_started:
+            bar.stop()
 
 
 def print_problems(problems: Iterable[str]) -> None:

@@ -45,9 +45,10 @@ def _show(data: "Summary") -> None:
         f"{_count(sum(data.rows.values()), 'row')} in {decimal(data.bytes_on_disk)}"
     )
     screen.print(printable(f"scopes: {', '.join(data.scopes) or 'none'}"))
+    where = f" on rank {data.ranks[0]}" if len(data.ranks) > 1 else ""
     for one in data.optimizers:
         skipped = f", {one.skipped:,} skipped" if one.skipped else ""
-        title = printable(f"optimizer {one.optimizer}: steps {one.first_step:,} to {one.last_step:,}{skipped}")
+        title = printable(f"optimizer {one.optimizer}{where}: steps {one.first_step:,} to {one.last_step:,}{skipped}")
         rows = [(key, *vars(values).values()) for key, values in one.series.items()]
         screen.print("", output.table(title, ["", "first", "last", "min", "median", "max"], rows))
     if data.largest_updates:
@@ -55,7 +56,7 @@ def _show(data: "Summary") -> None:
             (f"{one.name} (stage {one.vpp_stage})" if one.vpp_stage else one.name, one.update_ratio)
             for one in data.largest_updates
         ]
-        screen.print("", output.table("largest updates in the last step", ["tensor", "update_ratio"], rows))
+        screen.print("", output.table(f"largest updates in the last step{where}", ["tensor", "update_ratio"], rows))
     screen.print()
     if (first := data.first_nonfinite) is not None:
         where = f"step {first.step:,}, {first.scope} of {first.name} (attempt {first.attempt}, rank {first.rank})"

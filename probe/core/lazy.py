@@ -18,7 +18,7 @@ def now(value: Lazy[T]) -> T:
 
 def then(value: Lazy[T], function: Callable[[T], U]) -> Lazy[U]:
     """`function` of the value: at once if that is known, and else when it is asked for."""
-    return (lambda: function(now(value))) if callable(value) else function(value)
+    return (lambda: function(value())) if callable(value) else function(value)
 
 
 class Transfer(Protocol):

@@ -134,7 +134,11 @@ class DeviceMeter:
         for group in np.unique(groups).tolist():
             at, (backend, kind) = np.flatnonzero(groups == group), divmod(group, len(_TYPES))
             tensors = [table.tensors[index] for index in at.tolist()]
-            yield at, backends[backend], Batch(tensors, _TYPES[kind], *columns[:2, at], positions[:, at])
+            yield (
+                at,
+                backends[backend],
+                Batch(tensors, _TYPES[kind], columns[ADDRESS, at], columns[NUMEL, at], positions[:, at]),
+            )
 
     def _copied(self, table: DeviceTable, at: Int64s, backend: Backend, batch: Batch) -> Callable[[], HostTable]:
         """Tensors of the rarer types come to the host whole, with the other results."""

@@ -32,7 +32,7 @@ class Portable(Backend):
         for dtype, bits in _INFINITIES.items():
             size = 4 if dtype == "float32" else 2
             lanes = np.arange(checksum.BLOCK_BYTES // size)
-            self._fillers[dtype] = arrays.view(arrays.upload(np.full(len(lanes), bits, f"i{size}")), dtype)
+            self._fillers[dtype] = arrays.upload(np.full(len(lanes), bits, f"i{size}"))
             weights = checksum.KEYS[lanes * size // 4].astype(np.int64) << 8 * (lanes * size % 4)
             self._filler_sums[dtype] = np.append(0, (weights * bits).cumsum())
 
@@ -42,6 +42,7 @@ class Portable(Backend):
         results = []
         for start in range(0, len(owners), MOST_ROWS):
             matrix = self.arrays.cat(list(self._packed(batch, rows[:, start : start + MOST_ROWS], width)))
+            matrix = self.arrays.view(matrix, batch.dtype)
             matrix = (matrix if divisor is None else matrix / divisor).reshape(-1, width)
             results.append([channel.fetch(part) for part in self._reduced(matrix)])
         filler = self._filler_sums[batch.dtype]
@@ -49,12 +50,16 @@ class Portable(Backend):
         filled = highs - lows, filler[-1] - (filler[highs] - filler[lows])
         return partial(_finished, batch.numel, owners, blocks, filled, results)
 
+    def _bits(self, batch: Batch, index: int) -> Any:
+        """Elements are moved as integers, which every device can gather and none will round."""
+        return self.arrays.view(self.arrays.flat(batch.tensors[index]), f"int{8 * batch.item_size}")
+
     def _packed(self, batch: Batch, rows: Int64s, width: int) -> Iterator[Any]:
         arrays, filler = self.arrays, self._fillers[batch.dtype]
         starts = np.flatnonzero(np.diff(rows[0], prepend=-1)).tolist()
         for first, last in zip(starts, [*starts[1:], rows.shape[1]], strict=True):
             owners, sources, _, lows, highs = rows[:, first:last]
-            flat, start, stop = arrays.flat(batch.tensors[owners[0]]), sources[0], sources[-1] + highs[-1] - lows[-1]
+            flat, start, stop = self._bits(batch, owners[0]), sources[0], sources[-1] + highs[-1] - lows[-1]
             if not lows[1:].any() and (highs[:-1] == width).all():
                 parts = (filler, 0, lows[0]), (flat, start, stop), (filler, highs[-1], width)
                 yield from (tensor[int(a) : int(b)] for tensor, a, b in parts if a < b)
@@ -87,8 +92,8 @@ class Portable(Backend):
 
     def samples(self, batch: Batch, channel: Channel) -> Callable[[], Bytes]:
         parts = []
-        for tensor, numel in zip(batch.tensors, batch.numel.tolist(), strict=True):
-            flat = self.arrays.flat(tensor)
+        for index, numel in enumerate(batch.numel.tolist()):
+            flat = self._bits(batch, index)
             if numel > signals.SAMPLE:
                 flat = flat[: numel - numel % signals.RUN].reshape(-1, signals.RUN)[self._runs(numel)].reshape(-1)
             parts.append(flat)

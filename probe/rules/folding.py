@@ -13,6 +13,7 @@ from trainprobe.rules.rule import Rule
 
 # NaN reaches every rank with the reduced gradient, so the rank that has it sooner in the step has made it.
 _PHASES = (schema.PARAM_PRE, schema.OUTPUT, schema.INPUT, schema.GRAD_INPUT, schema.GRAD_OUTPUT, schema.LOCAL_GRAD)
+NO_RANK = -1  # of a finding about a whole tensor
 _ORDER = {key: place for place, key in enumerate(RULES)}
 
 
@@ -51,6 +52,8 @@ def _one(cause: list[Finding], first_with_nan: Callable[[Finding], Collection[in
     first, ranks, source = cause[0], {finding.rank for finding in cause}, ""
     if issubclass(RULES.get(first.rule, Rule), RankRule):
         return first
+    if first.rank == NO_RANK:
+        return replace(first, rank=0)
     if first.rule == "nonfinite":
         soonest = [one for one in cause if (one.step, one.scope) == (first.step, first.scope)]
         own = () if first.scope in _PHASES else first_with_nan(first)

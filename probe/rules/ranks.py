@@ -44,6 +44,7 @@ class Rank:
     model_part: tuple[str, ...]
     series: dict[str, Series] = field(default_factory=dict)
     calls: dict[str, Calls] | None = None  # None if they were not all recorded
+    sharded: bool = False
     silent: bool = False
     finished: bool = False
 
@@ -109,6 +110,18 @@ def _first_lasting(holds: Any, steps: int, share: float = 1.0) -> tuple[int, int
     return (int(rows[0]), int(columns[0]) + steps - 1) if len(rows) else None
 
 
+def _out_of_line(series: Sequence[Series], holders: tuple[int, ...]) -> set[int]:
+    """The steps whose update another rank has under another number, as after DDP's `Join` has let one rank pause."""
+    first = dict(zip(series[0].digests[holders].tolist(), series[0].steps.tolist(), strict=True))
+    steps: set[int] = set()
+    for one in series[1:]:
+        own = dict(zip(one.digests[holders].tolist(), one.steps.tolist(), strict=True))
+        steps.update(
+            step for key in own.keys() & first.keys() if own[key] != first[key] for step in (own[key], first[key])
+        )
+    return set(range(min(steps), max(one.steps[-1] for one in series) + 1)) if steps else steps
+
+
 @dataclass
 class ReplicaDivergence(RankRule):
     id = "replica_divergence"
@@ -133,7 +146,8 @@ class ReplicaDivergence(RankRule):
                 np.concatenate(x) for x in zip(*((s.steps, s.digests[holders]) for s in series), strict=True)
             )
             order = np.flatnonzero(digests)[np.argsort(steps[digests != 0], kind="stable")]
-            suspect.update(steps[order[1:]][(np.diff(steps[order]) == 0) & (np.diff(digests[order]) != 0)].tolist())
+            differing = set(steps[order[1:]][(np.diff(steps[order]) == 0) & (np.diff(digests[order]) != 0)].tolist())
+            suspect |= differing - _out_of_line(series, holders) if differing else differing
         for step in sorted(suspect)[:_MOST_LOOKS]:  # digests also differ where ranks had different filters
             differing = [row for row in job.replicas_at(optimizer, step) if len(set(row[3].values())) > 1]
             for scope in (schema.PARAM_PRE, schema.PARAM_POST):
@@ -193,7 +207,7 @@ class RankOutlier(RankRule):
 class Straggler(RankRule):
     id = "straggler"
     advice = "The others wait for this rank: look at its data loading, its share of the work, and its machine."
-    blind = "it needs backward passes or collectives, timed on two ranks that do the same work"
+    blind = "it needs two ranks that do the same work, and if they hold shards the collective monitor"
 
     share: float = 0.25
     seconds: float = 0.02
@@ -201,7 +215,7 @@ class Straggler(RankRule):
 
     def can_see(self, job: Job, optimizer: str) -> bool:
         ranks = (rank for ranks in job.peers(optimizer) for rank in ranks)
-        return any(rank.calls or (rank.series[optimizer].compute_s > 0).any() for rank in ranks)
+        return any(rank.calls or (not rank.sharded and (rank.series[optimizer].compute_s > 0).any()) for rank in ranks)
 
     def compare(self, job: Job, optimizer: str) -> Iterator[Finding]:
         for ranks in job.peers(optimizer):

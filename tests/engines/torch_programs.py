@@ -122,7 +122,7 @@ def hybrid(attach):
 def _fsdp1(attach, original):
     policy = functools.partial(dist.fsdp.wrap.size_based_auto_wrap_policy, min_num_params=1000)
     model = FSDP(model_of(), device_id=torch.device("cpu"), use_orig_params=original, auto_wrap_policy=policy)
-    attach(model, optimizer := torch.optim.AdamW(model.parameters(), 0.01))
+    attach(model.module if original else model, optimizer := torch.optim.AdamW(model.parameters(), 0.01))
     witness = oracle.Witness()
 
     def see(scope, pick):

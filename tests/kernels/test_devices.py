@@ -170,13 +170,15 @@ from triton.backends.compiler import GPUTarget
 from trainprobe.adapters.torch import triton_kernels as kernels
 for architecture in (80, 90):
     sources = [(kernels.samples, {"table": "*i64", "chances": "*i64", "out": out}, {}, 8) for out in ("*i32", "*i16")]
-    for dtype, width, divides in ("float32", 2048, False), ("float32", 2048, True), ("bfloat16", 4096, False), ("float16", 4096, False):
+    for dtype, divides in ("float32", False), ("float32", True), ("bfloat16", False), ("float16", False):
+        width = 2048 if dtype == "float32" else 4096
         pointers = {"chunks": "*i64", "keys": "*i64", "divisor": "*fp32" if divides else "*i64", "out": "*i64"}
         sources.append((kernels.stats, pointers, {"DTYPE": dtype, "WIDTH": width, "DIVIDES": divides}, width // 256))
     for kernel, pointers, constants, warps in sources:
         source = triton.compiler.ASTSource(kernel, pointers | dict.fromkeys(constants, "constexpr"), constants)
         made = triton.compile(source, GPUTarget("cuda", architecture, 32), {"num_warps": warps})
-        print(len(made.asm["cubin"]) > 0, not constants or "ld.global.v4" in made.asm["ptx"], ".ftz" not in made.asm["ptx"])
+        ptx = made.asm["ptx"]
+        print(len(made.asm["cubin"]) > 0, not constants or "ld.global.v4" in ptx, ".ftz" not in ptx)
 """
 
 

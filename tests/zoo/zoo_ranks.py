@@ -142,6 +142,23 @@ def one_rank_saves_checkpoints(attach):
     fit(attach, data_parallel(), steps=25, after=lambda step: time.sleep(0.2 * (step % 8 + dist.get_rank() == 0)))
 
 
+@healthy
+def experts_that_ddp_ignores(attach):
+    task = blobs()
+    DDP._set_params_and_buffers_to_ignore_for_model(task.model, ["3.weight", "3.bias"])
+    fit(attach, data_parallel(task=task), steps=5)
+
+
+@healthy
+def uneven_data_under_join(attach):
+    task = data_parallel()
+    attach(task.model, optimizer := task.sgd(), rules={"changed_outside_step": False})
+    for _ in range(2):
+        with task.model.join():
+            for _ in range(3 + dist.get_rank()):
+                optimizer.zero_grad(), task.loss().backward(), optimizer.step()
+
+
 def everything(folder, seed=0):
     for case in (case for case in CASES if case.program.__module__ == __name__):
         torch.manual_seed(seed)

@@ -1,5 +1,6 @@
 """FSDP1's flat parameters. Its optimizer is an ordinary one, and FSDP2's tensors are DTensors."""
 
+import gc
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -32,12 +33,14 @@ def _members(handle: Any) -> Iterator[Member]:
         yield Member(names, info.offset_in_shard or 0, replace(shard, model_part=part))
 
 
-def flat_parameters(modules: Iterable[Any]) -> tuple[dict[int, list[Member]], dict[int, Shard]]:
+def flat_parameters(parameters: Iterable[Any]) -> tuple[dict[int, list[Member]], dict[int, Shard]]:
     """By id: what each flat parameter is made of, and with `use_orig_params` what each parameter now is."""
     members, shards = {}, dict[int, Shard]()
-    for module in modules:
-        if hasattr(handle := vars(module).get("_handle"), "flat_param"):
+    if any(hasattr(p, "_fsdp_flattened") or hasattr(p, "_shard_param_infos") for p in parameters):
+        # The model that was given may lie inside the outermost wrapper.
+        for handle in (one for one in gc.get_objects() if type(one).__name__ == "FlatParamHandle"):
             flat = handle.flat_param
-            members[id(flat)] = found = list(_members(handle))
-            shards |= {id(p): member.shard for p, member in zip(flat._params or (), found, strict=False)}
+            if hasattr(flat, "_shard_param_infos"):
+                members[id(flat)] = found = list(_members(handle))
+                shards |= {id(p): member.shard for p, member in zip(flat._params or (), found, strict=False)}
     return members, shards

@@ -1,0 +1,99 @@
+"""How far apart two rows are, and how far they may be. Frames hold both runs' columns, ending in `_a` and `_b`."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from trainprobe.core import schema
+
+STATISTICS = ("nans", "infs", "norm", "mean", "min", "max", "update_norm", "adam_update_rms")
+_TOLERANCES = ((2.0**-7, 0.05), (2.0**-10, 0.01), (2.0**-23, 1e-3), (0.0, 1e-6))  # from each precision down
+_STEPS_TO_DOUBLE = 10
+
+
+def tolerance_for(precision: float) -> float:
+    return next(tolerance for least, tolerance in _TOLERANCES if precision >= least)
+
+
+def precision_shown(rows: pd.DataFrame) -> float:
+    """Under autocast the weights are fp32, but the extremes of gradients and activations have few bits."""
+    found = rows[rows["scope"].isin([schema.GRAD, schema.OUTPUT, schema.LOCAL_GRAD]) & ~(rows["numel"] < 64)]
+    fractions = np.frexp(found.loc[found["min"] < found["max"], ["min", "max"]].to_numpy(float))[0]
+    for bits in (8, 11):
+        if len(fractions) and (fractions * 2**bits % 1 == 0).all(axis=1).mean() > 0.25:
+            return 2.0 ** (1 - bits)
+    return 0.0
+
+
+def _both(pairs: pd.DataFrame, column: str) -> Any:
+    return np.array([pairs[f"{column}_{side}"].to_numpy(float, na_value=np.nan) for side in "ab"])
+
+
+def _by_step(pairs: pd.DataFrame, values: Any, how: str) -> Any:
+    return (
+        pd.Series(values, pairs.index)
+        .groupby([pairs[key] for key in ("optimizer", "step", "scope")])
+        .transform(how)
+        .to_numpy()
+    )
+
+
+def _numel(pairs: pd.DataFrame) -> Any:
+    return np.nan_to_num(np.fmax(*_both(pairs, "numel")), nan=1.0).clip(min=1)
+
+
+def noise_gradients(pairs: pd.DataFrame, precision: float) -> set[str]:
+    """Parameters whose true gradient is 0, as a key bias's is. Adam blows their rounding errors up to whole updates."""
+    pairs = pairs[pairs["scope"] == schema.GRAD]
+    rms = _both(pairs, "norm") / np.sqrt(_numel(pairs))
+    share = rms / _by_step(pairs, rms.max(axis=0), "max")
+    faint = (
+        (share.min(axis=0) < max(1e-5, precision / 4)) & (share.max(axis=0) < max(1e-5, precision)) & rms.any(axis=0)
+    )
+    always = pd.Series(faint, pairs.index).groupby(pairs["name"]).all()
+    return set(always.index[always])
+
+
+def distances(pairs: pd.DataFrame, precision: float, resolution: float) -> pd.DataFrame:
+    """A column for each of `STATISTICS`, relative to the tensor's size. 0 where either run lacks the value."""
+    factors = _both(pairs, "unclipped")
+    factors = np.where(np.isfinite(factors).all(axis=0), factors, 1.0)
+    norm, mean, low, high = (_both(pairs, key) * factors for key in ("norm", "mean", "min", "max"))
+    root, is_weight = np.sqrt(_numel(pairs)), pairs["scope"].isin([schema.PARAM_PRE, schema.PARAM_POST]).to_numpy()
+    # A tensor of few elements may cancel to nearly nothing, while its errors are the size of its neighbours'.
+    rms = np.fmax(*norm) / root
+    typical = np.nan_to_num(_by_step(pairs, rms, "median"))
+    size = np.fmax(rms, np.where(is_weight, typical, typical / root))
+    extent = np.fmax(np.abs([*low, *high]).max(axis=0), size)
+    moved, adam = _both(pairs, "update_norm"), _both(pairs, "adam_update_rms")
+
+    def apart(values: Any, scale: Any, slack: Any = resolution) -> Any:
+        return np.nan_to_num((np.abs(values[0] - values[1]) - slack).clip(min=0) / scale, posinf=1e30)
+
+    counts = {key: 1e30 * (np.abs(np.sign(_both(pairs, key)).sum(axis=0)) == 1) for key in ("nans", "infs")}
+    squared = np.where(pairs["scope"].str.contains("_sq"), 2, 1)
+    return pd.DataFrame(
+        {
+            **counts,
+            "norm": apart(norm, squared * size * root),
+            "mean": apart(mean, squared * size) * np.isfinite(_both(pairs, "numel")).any(axis=0),
+            "min": apart(low, 4 * squared * extent),  # single elements are noisier than sums
+            "max": apart(high, 4 * squared * extent),
+            "update_norm": apart(moved, np.fmax(*moved), precision * np.fmax(*norm)),
+            "adam_update_rms": apart(adam, np.fmax(*adam), 0),
+        },
+        pairs.index,
+    )
+
+
+def allowed(pairs: pd.DataFrame, tolerance: float, steps_made: Any, vectors: set[str]) -> pd.DataFrame:
+    """Sound runs drift apart, so the tolerance grows with the steps."""
+    limit = tolerance * np.sqrt(1 + 3 * steps_made / _STEPS_TO_DOUBLE)
+    # Adam gives an element whose gradient is only noise a whole update, and a fused bias is a third such elements.
+    is_vector = pairs["name"].isin(vectors).to_numpy()
+    sampled = _both(pairs, "sampled")
+    updates = np.fmax(np.where(is_vector, 5, 2) * np.fmax(limit, np.sqrt(limit) / 3), 0.25 * (sampled[0] != sampled[1]))
+    is_weight = pairs["scope"].isin([schema.PARAM_PRE, schema.PARAM_POST]).to_numpy()
+    plain = limit * np.where(is_weight & is_vector & (steps_made + (pairs["scope"] == schema.PARAM_POST) > 0), 5, 1)
+    return pd.DataFrame({key: updates if "update" in key else plain for key in STATISTICS}, pairs.index)

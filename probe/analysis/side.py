@@ -1,0 +1,113 @@
+"""One of the runs that are compared: its whole-tensor rows in execution order, free of how it was sharded."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from trainprobe.analysis.matching import SCOPES
+from trainprobe.analysis.wholes import Wholes
+from trainprobe.core import schema
+
+if TYPE_CHECKING:
+    from trainprobe.analysis.run import Run
+
+KEYS = ["optimizer", "step", "name", "scope", "rank", "micro_step", "call", "item"]
+ROOT = "(model)"  # stands for the outermost module, which is named after its class
+PRECISIONS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+_CONSTANTS = [
+    "optimizer_class",
+    "group_lrs",
+    "group_beta2s",
+    "group_epsilons",
+    "group_weight_decays",
+    "backward_passes",
+]
+
+
+class Side:
+    def __init__(self, run: "Run") -> None:
+        self.run = run.history()
+        self.wholes = Wholes(run)
+        steps = self.run.steps()
+        self.steps = steps.drop_duplicates(["optimizer", "step"]).set_index(["optimizer", "step"]).sort_index()
+        self.ranks = int(steps["rank"].nunique())
+        table = self.wholes.table
+        self.aliases = {name: list(more or ()) for name, more in zip(table["name"], table["aliases"], strict=True)}
+        self.vectors = set(table.loc[table["full_shape"].map(len) == 1, "name"])
+        places = table.drop_duplicates(["model_part", "vpp_stage", "name"])
+        self._repeated = set(places.loc[places.duplicated("name"), "name"])
+        self._engine = bool(table["placement"].fillna("").str.contains("ZeRO|Megatron").any())
+        dtypes = table.loc[table["trainable"].fillna(True).astype(bool), "dtype"]
+        self.precision = max((PRECISIONS[dtype] for dtype in set(dtypes) if dtype in PRECISIONS), default=2.0**-23)
+        self.rows_a_step = max(8 * len(table), 1)
+        self.resolution = float(run.manifest.get("resolution", 0.0))  # of an import whose numbers were rounded
+
+    def facts(self) -> dict[str, Any]:
+        """Settings, versions and the optimizer's constants, for a reader to compare."""
+        manifest, table = next(iter(self.run._folder.manifests()[-1:]), self.run.manifest), self.wholes.table
+        environment = manifest.get("environment", {})
+        found = {f"settings.{key}": value for key, value in manifest.get("settings", {}).items() if key != "out"}
+        found |= {key: environment.get(key) for key in ("python", "system")} | environment.get("packages", {})
+        found |= {"world_size": manifest.get("world_size")}
+        found |= {key: sorted(set(table[key].dropna())) for key in ("dtype", "device", "placement")}
+        for key, value in self.steps[_CONSTANTS].iloc[0].items() if len(self.steps) else ():
+            listed = isinstance(value, list)
+            found[str(key)] = (
+                [v and float(f"{v:.6g}") for v in value] if listed else None if pd.isna(value) else str(value)
+            )
+        return found
+
+    def rows(self, steps: Sequence[int]) -> pd.DataFrame:
+        rows = self.wholes.merge(self.run.stats(steps=steps))
+        rows = rows.merge(
+            self._updates(steps), "left", ["optimizer", "step", "model_part", "vpp_stage", "name", "scope"]
+        )
+        self._unclip(rows)
+        in_call, position = rows["call"].notna().to_numpy(), np.arange(len(rows))
+        phases = {schema.PARAM_PRE: 0, schema.GRAD: 2, schema.PARAM_POST: 4}
+        rows["phase"] = np.where(in_call, 1, rows["scope"].map(phases).fillna(3))
+        rows["order"] = np.where(rows["phase"] == 2, -position, position)  # a backward pass starts at the last layer
+        inputs = rows.loc[rows["scope"] == schema.INPUT, "name"]
+        if len(inputs) and "." not in inputs.iloc[0] and inputs.iloc[0][:1].isupper():
+            rows["name"] = rows["name"].replace(inputs.iloc[0], ROOT)
+        if self._repeated:
+            where = rows["model_part"].fillna("") + "/" + rows["vpp_stage"].astype(str) + "/" + rows["name"]
+            rows["name"] = where.where(rows["name"].isin(self._repeated), rows["name"])
+        rows["scope"], rows["item"] = rows["scope"].replace(SCOPES), rows["item"].fillna("")
+        for column in ("rank", "micro_step", "call"):
+            rows[column] = rows[column].fillna(-1).astype(int)
+        rows["numel"] = rows["numel"].astype(float)
+        return rows.drop_duplicates(KEYS, keep="last")
+
+    def _updates(self, steps: Sequence[int]) -> pd.DataFrame:
+        rows = self.wholes.described(self.run.signals(steps=steps)).drop_duplicates(["step", "piece"])
+        rows = rows.assign(
+            scope=schema.PARAM_POST,
+            update_norm=rows["update_norm"] ** 2,
+            adam_update_rms=rows["adam_update_rms"] ** 2 * rows["size"] / rows["full_size"],
+            sampled=rows["sampled"].astype(float),
+        )
+        keys, values = (
+            ["optimizer", "step", "model_part", "vpp_stage", "name", "scope"],
+            ["update_norm", "adam_update_rms"],
+        )
+        sums: pd.DataFrame = rows.groupby(keys, as_index=False)[[*values, "sampled"]].sum(min_count=1)
+        sums[values] = np.sqrt(sums[values])
+        return sums.assign(model_part=sums["model_part"].where(sums["model_part"] != ""))
+
+    def _unclip(self, rows: pd.DataFrame) -> None:
+        """`unclipped` undoes clipping by the global norm, which would spread one layer's fault over all."""
+        is_gradient = rows["scope"] == schema.GRAD
+        keys = pd.MultiIndex.from_frame(rows[["optimizer", "step"]])
+        before, after = (
+            self.steps[key].reindex(keys).to_numpy(float, na_value=np.nan)
+            for key in ("grad_norm_before_clip", "grad_norm")
+        )
+        if self._engine:  # its figure is the whole model's
+            after = np.sqrt(
+                (rows["norm"] ** 2).where(is_gradient).groupby([rows["optimizer"], rows["step"]]).transform("sum")
+            )
+        with np.errstate(all="ignore"):
+            rows["unclipped"] = np.where(is_gradient, before / after, 1.0)

@@ -1,0 +1,47 @@
+"""`trainprobe selftest`."""
+
+import importlib.util
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from trainprobe.cli import output
+from trainprobe.cli.demo import FrameworkName
+from trainprobe.core.errors import SettingsError
+
+
+def selftest(
+    device: Annotated[str | None, typer.Option(help="Such as cuda:1, npu or cpu. By default, the accelerator.")] = None,
+    framework: Annotated[
+        FrameworkName | None, typer.Option(case_sensitive=False, help="By default, the first that is installed.")
+    ] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print for machines.")] = False,
+) -> None:
+    """Check each way of measuring on a device against known values. Exits with 1 if one is wrong."""
+    from trainprobe.adapters import selftest as checks
+    from trainprobe.exporters.manifest import environment
+    from trainprobe.kernels.check import TYPES
+
+    by_device = ["mindspore"] if (device or "").lower().startswith("ascend") else [name.value for name in FrameworkName]
+    wanted = [framework.value] if framework else by_device
+    name = next((name for name in wanted if importlib.util.find_spec(name)), None)
+    if name is None and (framework or device not in (None, "cpu")):
+        raise SettingsError(f"this check needs {' or '.join(wanted)}, which is not installed")
+    description, results = ("cpu", []) if name is None else checks.of_a_device(name, device)
+    results = [*map(checks.of_the_host, TYPES), *results]
+    known = environment()
+    versions = {"device": description, "python": known["python"], "system": known["system"], **known["packages"]}
+    passed = not any(result.faults for result in results)
+    if json:
+        output.print_json({"passed": passed, "versions": versions, "results": list(map(asdict, results))})
+        raise typer.Exit(not passed)
+    screen = output.console()
+    screen.print(output.table("versions", ["", ""], versions.items(), 2))
+    rows = [(r.device, r.backend, r.dtype, "FAILED" if r.faults else "passed", r.gigabytes_per_s) for r in results]
+    screen.print("", output.table("checks", ["device", "back end", "type", "result", "GB/s"], rows, 4))
+    for result in results:
+        for label, texts in (("fault", result.faults), ("note", result.notes)):
+            for text in texts:
+                screen.print(output.cell(f"{label} of {result.backend}: {text}"), soft_wrap=True)
+    raise typer.Exit(not passed)

@@ -1,0 +1,101 @@
+import json
+from fnmatch import fnmatch
+
+import pytest
+import torch
+import twins
+from ranks import launch
+from torch_runs import command, record
+from twins import BUGS, train
+
+import trainprobe
+
+
+@pytest.fixture(scope="module")
+def sound(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("sound"))
+
+
+@pytest.fixture(scope="module")
+def sharded(tmp_path_factory):
+    launch(folder := tmp_path_factory.mktemp("fsdp"), 2, "twins", "under_fsdp")
+    return folder / "under_fsdp"
+
+
+def assert_placed(result, bug):
+    if bug is None:
+        assert result.first is None
+        assert result.steps == twins.STEPS
+    else:
+        step, name, scope = BUGS[bug]
+        assert (result.first.step, result.first.scope) == (step, scope), result.first
+        assert fnmatch(result.first.name, name), result.first
+        assert result.spread[-1].differing > 0
+
+
+@pytest.mark.parametrize("bug", [None, *BUGS])
+@pytest.mark.parametrize("way", [{"dtype": torch.bfloat16}, {"autocast": True}], ids=["bf16", "autocast"])
+def test_fp32_against_bf16(sound, out, way, bug):
+    result = trainprobe.compare(sound, train(out, bug, **way))
+    assert_placed(result, bug)
+    assert result.tolerance == 0.05
+    assert ("group_epsilons" in result.settings) == (bug == "epsilon")
+
+
+@pytest.mark.parametrize("bug", [None, *BUGS])
+def test_one_process_against_fsdp2(sound, sharded, bug):
+    result = trainprobe.compare(sound, sharded / str(bug))
+    assert_placed(result, bug)
+    assert (result.settings["world_size"], result.unmatched) == ((1, 2), [])
+
+
+@pytest.mark.parametrize("bug", [None, *BUGS])
+def test_pytorch_against_mindspore(sound, out, bug):
+    assert_placed(result := trainprobe.compare(sound, twins.on_mindspore(out, bug), names=twins.NAMES), bug)
+    assert result.unmatched == []
+
+
+def test_without_a_map_the_rest_is_listed_on_mindspore(sound, out):
+    result = trainprobe.compare(sound, twins.on_mindspore(out))
+    assert {"blocks.0.attn.qkv.weight", "blocks.0.qkv.weight"} <= {one.name for one in result.unmatched}
+    assert not any("norm" in one.name for one in result.unmatched)
+
+
+def test_clipping_does_not_hide_the_layer(tmp_path):
+    assert_placed(
+        trainprobe.compare(*(train(tmp_path / str(bug), bug, clip=0.01) for bug in (None, "backward"))), "backward"
+    )
+
+
+def test_activations_place_it_closer(tmp_path):
+    runs = (train(tmp_path / str(bug), bug, monitors=["grad", "activation"]) for bug in (None, "backward"))
+    first = trainprobe.compare(*runs).first
+    assert (first.step, first.name, first.scope, first.micro_step) == (3, "blocks.1.mlp.fc1", "grad_input", 0)
+
+
+def test_exact_finds_another_order_of_sums_and_a_baseline_allows_for_it(sound, sharded, tmp_path):
+    assert trainprobe.compare(sound, train(tmp_path / "same"), exact=True).agree
+    first, second = (train(tmp_path / str(jitter), jitter=jitter) for jitter in (1, 2))
+    for other in (first, sharded / "None"):
+        result = trainprobe.compare(sound, other, exact=True)
+        assert (result.first.step, result.first.scope) == (0, "grad")
+    assert_placed(trainprobe.compare(sound, first, baseline=second), None)
+    assert_placed(trainprobe.compare(sound, train(tmp_path / "bug", "backward"), baseline=second), "backward")
+
+
+def test_other_schedules_meet_in_their_common_steps(sound, out):
+    result = trainprobe.compare(sound, train(out, "backward", start=1, every=3))
+    assert (result.first.step, result.steps) == (4, 3)
+    assert "5 steps from 0 to 6" in result.unmatched[0].reason
+
+
+def test_the_command(sound, tmp_path):
+    done = command("compare", sound, train(tmp_path / "b", "backward"), "--json")
+    assert (done.returncode, json.loads(done.stdout)["first"]["step"]) == (1, 3)
+    done = command("compare", sound, tmp_path / "b")
+    print(done.stdout)
+    assert "part at step 3, in grad of blocks.1.mlp.fc1" in done.stdout
+    done = command("compare", sound, sound, "--json", "--exact")
+    assert (done.returncode, json.loads(done.stdout)["first"]) == (0, None)
+    done = command("compare", sound, record(tmp_path / "other").path)
+    assert (done.returncode, "nothing in common: no name is in both" in done.stderr) == (2, True)
