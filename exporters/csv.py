@@ -23,8 +23,12 @@ def unmark(text: str) -> str:
     return text[1:] if text.startswith("'") and _needs_mark(text[1:]) else text
 
 
+def marked(text: str) -> str:
+    return f"'{text}" if _needs_mark(text) else text
+
+
 def _marked(texts: pa.Array) -> pa.Array:
-    return array_of([f"'{text}" if text and _needs_mark(text) else text for text in texts.to_pylist()], pa.string())
+    return array_of([text and marked(text) for text in texts.to_pylist()], pa.string())
 
 
 def _as_text(column: pa.Array) -> pa.Array:
@@ -35,20 +39,24 @@ def _as_text(column: pa.Array) -> pa.Array:
     if pa.types.is_string(column.type):
         return _marked(column)
     if pa.types.is_nested(column.type):
-        values = map(dict, column.to_pylist()) if pa.types.is_map(column.type) else column.to_pylist()
+        values = (
+            (dict(pairs or ()) for pairs in column.to_pylist()) if pa.types.is_map(column.type) else column.to_pylist()
+        )
         return array_of([None if v is None else json.dumps(v, ensure_ascii=False) for v in values], pa.string())
     return column
 
 
 class CsvExporter:
-    def __init__(self, file: RawFile, rank: int) -> None:
+    def __init__(self, file: RawFile, rank: int | None) -> None:
+        """With no `rank`, the tables have that column themselves."""
         self._file = file
         self._rank = rank
 
     def write(self, table: pa.Table) -> None:
         for batch in table.to_batches():
-            columns = [*map(_as_text, batch.columns), array_of([self._rank] * batch.num_rows, pa.int32())]
-            names = [*batch.schema.names, "rank"]
+            columns, names = list(map(_as_text, batch.columns)), batch.schema.names
+            if self._rank is not None:
+                columns, names = [*columns, array_of([self._rank] * batch.num_rows, pa.int32())], [*names, "rank"]
             if not self._file.size:
                 self._file.write(",".join(names).encode() + b"\n")
             schema = pa.schema([(name, column.type) for name, column in zip(names, columns, strict=True)])

@@ -68,22 +68,28 @@ def _read_as_written(data: bytes, schema: pa.Schema, rank: int) -> pa.Table | No
     return table
 
 
-def _read_as_saved(text: str, schema: pa.Schema, rank: int, faults: list[str]) -> pa.Table:
+def cells_of(text: str, keys: set[str]) -> tuple[int, str, list[str], Iterator[tuple[int, list[str], bool]]]:
+    """The line of the header, which has `keys`; the separator; the columns' names; and the rows as `_rows` has them."""
     lines = io.StringIO(text.rstrip("\x1a"), newline="").readlines()
-    first, separator, names = _find_header(lines)
+    first, separator, names = _find_header(lines, keys)
     for name in names:
         if name and names.count(name) > 1:
             raise TextError(first, f"column {name!r} occurs twice")
+    return first, separator, names, _rows(lines, first, separator)
+
+
+def _read_as_saved(text: str, schema: pa.Schema, rank: int, faults: list[str]) -> pa.Table:
+    first, separator, names, rows = cells_of(text, _KEYS)
     for name in _never_null(schema).difference(names):
         raise TextError(first, f"column {name!r} is missing")
     unknown = [name for name in names if name and name not in (*schema.names, "rank")]
     if unknown and not set(schema.names) - _ADDED <= set(names):
         raise TextError(first, f"unknown column {unknown[0]!r}. {nearest(unknown[0], schema.names)}")
     required = _never_null(schema)
-    parsers = [(names.index(f.name), f.name, _parser(f.type, separator)) for f in schema if f.name in names]
+    parsers = [(names.index(f.name), f.name, parser_of(f.type, separator)) for f in schema if f.name in names]
     columns: dict[str, list[Any]] = {name: [] for _, name, _ in parsers}
     width = max(position for position, name in enumerate(names) if name) + 1
-    for line, cells, is_last in _rows(lines, first, separator):
+    for line, cells, is_last in rows:
         whole = len(cells) >= width and not any(cell.strip() for cell in cells[len(names) :])
         if is_last and (len(cells) < width or (names[width - 1] == "rank" and cells[width - 1].strip() != str(rank))):
             faults.append(f"it is cut off in line {line}")
@@ -115,15 +121,15 @@ def _plain(cell: str) -> str:
     return re.sub(r"[\s-]+", "_", cell.strip().strip('"').lower())
 
 
-def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
+def _find_header(lines: list[str], keys: set[str]) -> tuple[int, str, list[str]]:
     for number, line in enumerate(lines[:_HEADER_WITHIN_LINES], 1):
         for separator in _SEPARATORS:
             names = [_plain(cell) for cell in line.split(separator)]
-            if set(names) >= _KEYS:
+            if set(names) >= keys:
                 return number, separator, names
-    raise ValueError(
-        f"no header with the columns attempt, optimizer and step is in its first {_HEADER_WITHIN_LINES} lines"
-    )
+    *some, last = sorted(keys)
+    wanted = f"{', '.join(some)} and {last}"
+    raise ValueError(f"no header with the columns {wanted} is in its first {_HEADER_WITHIN_LINES} lines")
 
 
 def _rows(lines: list[str], header: int, separator: str) -> Iterator[tuple[int, list[str], bool]]:
@@ -143,7 +149,7 @@ class _Unclear(ValueError):
     pass
 
 
-def _parser(kind: pa.DataType, separator: str) -> Callable[[str], Any]:
+def parser_of(kind: pa.DataType, separator: str) -> Callable[[str], Any]:
     def whole(cell: str) -> int:
         if re.fullmatch(r"[-+]?\d[.,]?\d*[eE]\+?\d+", cell):
             raise _Unclear("a spreadsheet has rounded it; restore the file as it was written")

@@ -26,6 +26,7 @@ _PACKAGES = (
     *("trainprobe", "torch", "torch_npu", "mindspore", "numpy", "numba", "pyarrow"),
     *("transformers", "lightning", "pytorch_lightning", "accelerate", "deepspeed", "megatron.core", "triton"),
 )
+_OF_ONE_RANK = ("writer", "rank", "world_size", "job")
 _JOIN_WITHIN_S = 1800
 _MOST_BYTES = 16 << 20
 _MOST_CHANGES = 2000
@@ -134,6 +135,12 @@ class Manifest:
         except (FileNotFoundError, ValueError):
             return True
 
+    def mark_imported(self, origin: str, rules: list[str], resolution: float) -> None:
+        """Another program recorded it: `rules` can judge its rows, whose numbers were rounded to `resolution`."""
+        self._content |= {"imported": origin, "rules": rules, "resolution": resolution, "environment": {}}
+        (self._root / layout.MANIFEST).unlink(missing_ok=True)
+        self.save()
+
     def claim_anew(self) -> None:
         self.attempt = self._claim()
 
@@ -145,7 +152,7 @@ class Manifest:
     def save(self) -> None:
         replace_file(self.path, self._encoded(self.attempt))
         if not (self._root / layout.MANIFEST).exists():
-            first = {key: self._content[key] for key in ("format_version", "started", "settings", "environment")}
+            first = {key: value for key, value in self._content.items() if key not in _OF_ONE_RANK}
             replace_file(self._root / layout.MANIFEST, json.dumps(first, indent=1, default=float).encode())
 
 

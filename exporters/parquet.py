@@ -1,7 +1,11 @@
 """Parquet files: written in row groups as rows come, and read with filters pushed down."""
 
-from collections.abc import Iterator
+import threading
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,6 +16,7 @@ from trainprobe.exporters.journal import NewerFormat
 
 _GROUP_BYTES = 4 << 20
 _MOST_CHUNKS = 64
+_MOST_THREADS = 8
 _VERSION_KEY = b"trainprobe.format_version"
 
 
@@ -79,19 +84,56 @@ def _check(file: pq.ParquetFile) -> None:
         raise ValueError("it lacks the columns of a trainprobe table")
 
 
-def read_groups(path: Path, steps: tuple[int, int] | None, faults: list[str]) -> Iterator[pa.Table]:
+def read_groups(
+    path: Path, steps: tuple[int, int] | None, faults: list[str], columns: Collection[str] | None = None
+) -> Iterator[pa.Table]:
     """The row groups that may hold the first to last of `steps`. A damaged one is added to `faults`."""
-    with pq.ParquetFile(path, page_checksum_verification=True) as file:
-        _check(file)
-        column = file.schema.names.index("step")
-        for index in range(file.num_row_groups):
-            group = file.metadata.row_group(index)
-            known = group.column(column).statistics
-            has_range = known is not None and known.has_min_max
-            if steps is not None and has_range and (known.max < steps[0] or known.min > steps[1]):
-                continue
-            try:
-                yield file.read_row_group(index)
-            except (OSError, pa.ArrowException):
-                where = f" of steps {known.min} to {known.max}" if has_range else ""
-                faults.append(f"{group.num_rows} rows{where} are damaged")
+    footer, local = pq.read_metadata(path), threading.local()
+    names = footer.schema.names
+    coded = [name for name in ("optimizer", "name", "scope", "item") if name in names]
+    opened: list[pq.ParquetFile] = []
+
+    def file() -> pq.ParquetFile:
+        if not hasattr(local, "file"):
+            local.file = pq.ParquetFile(path, metadata=footer, read_dictionary=coded, page_checksum_verification=True)
+            opened.append(local.file)
+        return local.file
+
+    def range_of(index: int) -> tuple[int, int] | None:
+        known = footer.row_group(index).column(names.index("step")).statistics
+        return (known.min, known.max) if known is not None and known.has_min_max else None
+
+    def read(index: int) -> pa.Table | str:
+        try:
+            return file().read_row_group(index, wanted, use_threads=False)
+        except (OSError, pa.ArrowException):
+            where = "" if (span := range_of(index)) is None else f" of steps {span[0]} to {span[1]}"
+            return f"{footer.row_group(index).num_rows} rows{where} are damaged"
+
+    try:
+        _check(file())
+        wanted = None if columns is None else [name for name in file().schema_arrow.names if name in columns]
+        spans = ((index, steps and range_of(index)) for index in range(footer.num_row_groups))
+        chosen = [i for i, span in spans if not (steps and span) or (span[1] >= steps[0] and span[0] <= steps[1])]
+        for result in _ahead(read, chosen):
+            if isinstance(result, str):
+                faults.append(result)
+            else:
+                yield result
+    finally:
+        for one in opened:
+            one.close()
+
+
+def _ahead(work: Callable[[int], Any], items: list[int]) -> Iterator[Any]:
+    """`map`, with a few results made ahead by other threads."""
+    if len(items) < 3:
+        yield from map(work, items)
+        return
+    threads = min(pa.cpu_count(), _MOST_THREADS)
+    with ThreadPoolExecutor(threads) as pool:
+        running = deque(pool.submit(work, item) for item in items[: 2 * threads])
+        for item in items[2 * threads :]:
+            yield running.popleft().result()
+            running.append(pool.submit(work, item))
+        yield from (future.result() for future in running)

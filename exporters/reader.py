@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +83,7 @@ class Folder:
             part = PartId(attempt, rank, number)
             for table, count in rows.items():
                 if table in SCHEMAS and not any(part in files[kind, table] for kind in _KINDS):
-                    kind = "parquet" if "parquet" in manifest["settings"].get("format", _KINDS) else "csv"
+                    kind = "csv" if {*manifest["settings"].get("format", ())} & {*_KINDS} == {"csv"} else "parquet"
                     self._report(f"{self._name(part.path(self.root, kind, table))} is missing, with {count} rows")
         for gap in manifest["gaps"][:5]:
             steps = f"steps {gap.first_step} to {gap.last_step}" + ("" if gap.name is None else f" of {gap.name}")
@@ -105,24 +105,38 @@ class Folder:
                 self._report(f"attempt {attempt}: rank {listed} of {content['world_size']} is missing")
 
     def scan(
-        self, table: str, wanted: Callable[[PartId], bool] = lambda _: True, steps: tuple[int, int] | None = None
+        self,
+        table: str,
+        wanted: Callable[[PartId], bool] = lambda _: True,
+        steps: tuple[int, int] | None = None,
+        columns: Collection[str] | None = None,
+        ranks: Container[int] | None = None,
     ) -> Iterator[pa.Table]:
         """The rows of `table` in pieces, in the order written. `steps` is a hint: rows outside it may come too.
 
-        A row of `steps` can come more than once, and then the last one holds.
+        A row of `steps` can come more than once, and then the last one holds. Strings may be coded.
         """
         # Journals are listed first: a part that is sealed between the two listings is then in both, not in neither.
-        journals = self._list(JOURNAL)
-        files = {kind: self._list(kind, table) for kind in _KINDS}
+        journals = self._list(JOURNAL, "", ranks)
+        files = {kind: self._list(kind, table, ranks) for kind in _KINDS}
         counts = {
             PartId(content["attempt"], content["rank"], number): rows.get(table)
-            for content in (self.manifests() if files["csv"] else ())
+            for content in (self.manifests() if files["csv"].keys() - files["parquet"].keys() else ())
             for number, rows in content["parts"].items()
         }
         for part in sorted(filter(wanted, {*journals, *files["parquet"], *files["csv"]})):
             paths = {kind: files[kind][part] for kind in _KINDS if part in files[kind]}
-            for rows in self._scan_part(part, table, paths, journals.get(part), steps, counts.get(part)):
+            for rows in self._scan_part(part, table, paths, journals.get(part), (steps, columns), counts.get(part)):
                 yield with_rank(rows, part.rank)
+
+    def sealed(self, table: str) -> dict[PartId, Path]:
+        """The Parquet files of a table that another reader can open."""
+        found = {}
+        for part, path in sorted(self._list("parquet", table).items()):
+            with self._reading(path):
+                parquet.count_rows(path)
+                found[part] = path
+        return found
 
     def _scan_part(
         self,
@@ -130,7 +144,7 @@ class Folder:
         table: str,
         paths: dict[str, Path],
         log: Path | None,
-        steps: tuple[int, int] | None,
+        hints: tuple[tuple[int, int] | None, Collection[str] | None],
         count: int | None,
     ) -> Iterator[pa.Table]:
         for kind, path in paths.items():
@@ -138,7 +152,7 @@ class Folder:
             opened = False
             with self._reading(path):
                 if kind == "parquet":
-                    pieces = parquet.read_groups(path, steps, faults)
+                    pieces = parquet.read_groups(path, hints[0], faults, hints[1])
                 else:
                     rows = read_csv(path, table, part.rank, faults)
                     if count is not None and rows.num_rows != count:
@@ -146,7 +160,7 @@ class Folder:
                     pieces = iter([rows])
                 for piece in pieces:
                     opened = True
-                    yield conform(piece, table)
+                    yield conform(piece, table, hints[1])
                 opened = True
             for fault in faults:
                 self._report(f"{self._name(path)}: {fault}")
@@ -158,13 +172,13 @@ class Folder:
             with self._reading(log), contextlib.suppress(journal.TornJournal):
                 try:
                     for frame in journal.frames(log, set(names)):
-                        yield from (conform(frame[name], table) for name in names if name in frame)
+                        yield from (conform(frame[name], table, hints[1]) for name in names if name in frame)
                 except FileNotFoundError:  # sealed since it was listed
                     sealed = {kind: part.path(self.root, kind, table) for kind in _KINDS}
                     sealed = {kind: path for kind, path in sealed.items() if path.exists()}
-                    yield from self._scan_part(part, table, sealed, None, steps, count)
+                    yield from self._scan_part(part, table, sealed, None, hints, count)
 
-    def _list(self, kind: str, table: str = "") -> dict[PartId, Path]:
+    def _list(self, kind: str, table: str = "", ranks: Container[int] | None = None) -> dict[PartId, Path]:
         parts: dict[PartId, Path] = {}
         top = layout.folder(self.root, kind, table)
 
@@ -182,6 +196,8 @@ class Folder:
                     self._report(f"{self._name(path)} is not a file of this run and is ignored")
             if nested:
                 folders.clear()
+            elif ranks is not None:
+                folders[:] = [name for name in folders if (rank := layout.rank_of(name)) is None or rank in ranks]
         return parts
 
     @contextlib.contextmanager

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
@@ -16,6 +17,9 @@ from trainprobe.exporters.journal import OPEN_STEPS
 from trainprobe.exporters.layout import PartId, unfinished
 from trainprobe.exporters.manifest import Manifest
 from trainprobe.exporters.part import Part
+
+if TYPE_CHECKING:
+    from trainprobe.exporters.tensorboard import EventFile
 
 # Parts start short, so that other tools soon find files, and grow, so that a day leaves about fifty.
 FIRST_PART_S = 2.0
@@ -30,7 +34,11 @@ REMOVED = "the run's files were removed while it was recorded"
 
 class Store:
     def __init__(self, root: Path, settings: Settings, launch: Launch, vocabulary: Vocabulary) -> None:
-        self._root, self._formats, self._rank, self._vocabulary = root, settings.format, launch.rank, vocabulary
+        self._root, self._rank, self._vocabulary = root, launch.rank, vocabulary
+        self._formats = [kind for kind in settings.format if kind != "tensorboard"] or ["parquet"]
+        self._has_board = "tensorboard" in settings.format
+        self._board: EventFile | None = None
+        self._board_failure: OSError | None = None
         self.manifest = Manifest(root, settings, launch)
         self._encoder = Encoder(vocabulary, self.manifest.attempt)
         self._manifest_is_stale, self._notes_saved = False, 0
@@ -73,6 +81,7 @@ class Store:
             self._open = [(r, state) for r, state in self._open if r.optimizer != optimizer or r.step != last]
         if everything:
             self.manifest.parts.clear()
+            self._close_board()
             self._manifest_is_stale = True
         if not self.manifest.is_ours():
             self._reserve = None
@@ -135,7 +144,25 @@ class Store:
         except OSError:
             self._retire_part()
             raise
+        if self._has_board:
+            self._show(tables)
         return self._part.identity.number
+
+    def _show(self, tables: Mapping[str, pa.Table]) -> None:
+        """The rows are safe by now, so a failure is only reported, and the next write starts a new file."""
+        from trainprobe.exporters.tensorboard import EventFile
+
+        try:
+            self._board = self._board or EventFile(self._root / "tensorboard", self.manifest.attempt, self._rank)
+            self._board.write(tables)
+        except OSError as error:
+            self._close_board()
+            self._board_failure = error
+
+    def _close_board(self) -> None:
+        board, self._board = self._board, None
+        if board is not None:
+            board.close()
 
     def _retire_part(self) -> None:
         part, self._part = self._part, None
@@ -157,8 +184,12 @@ class Store:
                 self._manifest_is_stale, self._next_seal = True, 0.0
         finally:
             self._save_manifest()
+        failure, self._board_failure = self._board_failure, None
+        if failure is not None:
+            raise failure
 
     def finish(self) -> None:
+        self._close_board()
         self._retire_part()
         self._free_reserve()
         self._next_seal = 0.0

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import mindspore as ms
-import numpy as np
 from mindspore import nn
 from mindspore.experimental import optim
 
@@ -80,7 +79,11 @@ def counter(optimizer: Any, meter: Meter) -> Lazy[int | None]:
         return None if value is None else 0
     # mint's AdamW counts from -1.
     late = type(optimizer).__module__.startswith("mindspore.mint") and "AdamW" in type(optimizer).__name__
-    return then(meter.fetch(value), lambda counts: int(np.ravel(counts)[0]) + late)
+
+    def first(counts: Any) -> int:
+        return int(counts.flat[0]) + late
+
+    return then(meter.fetch(value), first)
 
 
 def state(optimizer: Any) -> dict[str, Sequence[Any]]:

@@ -70,9 +70,8 @@ class Placer:
         self._replicated &= not any(hasattr(module, "_get_fsdp_state") for module in modules)
         for module in modules:
             if isinstance(module, torch.nn.parallel.DistributedDataParallel):
-                self._parts |= dict.fromkeys(
-                    map(id, module.parameters()), f"experts of rank {torch.distributed.get_rank()}"
-                )
+                own = f"experts of rank {torch.distributed.get_rank()}"  # for what it is told to ignore
+                self._parts |= dict.fromkeys(map(id, module.parameters()), own)
                 self._parts |= dict.fromkeys(map(id, module._module_parameters), part_of_group(module.process_group))
         self._stages: dict[int, str] = {}
         if "torch.distributed.pipelining.stage" in sys.modules:

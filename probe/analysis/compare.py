@@ -76,9 +76,8 @@ class Comparison:
 
     @property
     def headline(self) -> str:
-        how = {"exact": "bit for bit", "baseline": "the baseline's noise"}.get(
-            self.mode
-        ) or f"a tolerance of {self.tolerance:g}"
+        ways = {"exact": "bit for bit", "baseline": "the baseline's noise"}
+        how = ways.get(self.mode) or f"a tolerance of {self.tolerance:g}"
         if self.first is None:
             return f"The runs agree {'within ' * (self.mode != 'exact')}{how}, in {self.rows:,} rows of {self.steps:,} steps."
         beyond = "" if self.mode == "exact" else f", beyond {how}"
@@ -219,8 +218,8 @@ def _look(result: Comparison, pair: _Pair, steps: Sequence[int], noise: _Noise |
             pairs = pair.leave_out(pairs, pairs["checksum_a"].isna() | pairs["checksum_b"].isna(), "it has no checksum")
         else:
             faint = pairs["name"].isin(distance.noise_gradients(pairs, pair.precision))
-            starts = (pairs["step"] == pair.steps[0]) & (pairs["phase_a"] == 0)
-            pairs = pair.leave_out(pairs, faint & ~starts, "its gradient is only rounding noise")
+            initial = (pairs["step"] == pair.steps[0]) & (pairs["phase_a"] == 0)
+            pairs = pair.leave_out(pairs, faint & ~initial, "its gradient is only rounding noise")
         apart = distance.distances(pairs, pair.precision, resolution)
         if noise is not None:
             limits = noise.allowed(pairs, steps, pair.precision)
@@ -238,37 +237,26 @@ def _look(result: Comparison, pair: _Pair, steps: Sequence[int], noise: _Noise |
         else (excess > 1).any(axis=1)
     )
 
+    distances, bounds, exact = apart.to_numpy(), limits.to_numpy(), result.mode == "exact"
+
     def difference(row: int) -> Difference:
         one, column = pairs.iloc[row], int(excess[row].argmax())
-        statistic, micro_step = STATISTICS[column], None if one["micro_step"] < 0 else int(one["micro_step"])
-        if result.mode == "exact" and not excess[row].any():
-            return Difference(
-                int(one["step"]), *one[["name", "scope", "optimizer"]], micro_step, "checksum", *[None] * 4
-            )  # type: ignore[arg-type, call-arg]
-        values = [float(one[f"{statistic}_{side}"]) for side in "ab"]
-        figures = (
-            min(float(apart.to_numpy()[row, column]), 1e30),
-            None if result.mode == "exact" else float(limits.to_numpy()[row, column]),
-        )
-        return Difference(
-            int(one["step"]),
-            one["name"],
-            one["scope"],
-            one["optimizer"],
-            micro_step,
-            statistic,
-            values[0],
-            values[1],
-            *figures,
-        )
+        where = int(one["step"]), one["name"], one["scope"], one["optimizer"]
+        micro_step, statistic = None if one["micro_step"] < 0 else int(one["micro_step"]), STATISTICS[column]
+        if exact and not excess[row].any():
+            return Difference(*where, micro_step, "checksum", None, None, None, None)
+        a, b = (float(one[f"{statistic}_{side}"]) for side in "ab")
+        figures = float(distances[row, column]), None if exact else float(bounds[row, column])
+        return Difference(*where, micro_step, statistic, a, b, *figures)
 
     result.rows += len(pairs)
-    for step, rows in pairs.groupby("step").indices.items():
+    numbers, starts = np.unique(pairs["step"].to_numpy(), return_index=True)
+    for step, rows in zip(numbers.tolist(), np.split(np.arange(len(pairs)), starts[1:]), strict=False):
         result.steps += 1
         found = rows[differs[rows]]
-        if result.first is None:
+        if result.first is None and len(found):
             result.first_step = list(map(difference, found))
-            result.first = next(iter(result.first_step), None)
+            result.first = result.first_step[0]
         if result.first is not None and len(result.spread) < _STEPS_FOLLOWED:
             largest = difference(found[excess[found].max(axis=1).argmax()]) if len(found) else None
-            result.spread.append(Spread(int(step), len(rows), len(found), largest))  # type: ignore[call-overload]
+            result.spread.append(Spread(step, len(rows), len(found), largest))

@@ -1,16 +1,19 @@
 """The offline verdict: the rules, run over the stored rows."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
+from trainprobe.analysis import progress
 from trainprobe.analysis.digest import Digest, Replicas, calls_in
 from trainprobe.analysis.ranks import SHARDS_MISSING, Across, in_common_steps
 from trainprobe.analysis.replay import batches
+from trainprobe.analysis.spread import Spread, here, rows_in
 from trainprobe.analysis.wholes import Wholes
 from trainprobe.core.batch import Finding, Vocabulary
 from trainprobe.core.errors import SettingsError, warn
+from trainprobe.core.schema import decoded
 from trainprobe.core.settings import OWN_RULE, Settings
 from trainprobe.exporters.store import CALLS_LOST, REMOVED
 from trainprobe.rules.catalogue import RANK_RULES, RULES, RuleSet
@@ -20,7 +23,8 @@ from trainprobe.rules.ranks import Rank
 if TYPE_CHECKING:
     from trainprobe.analysis.run import Run
 
-Spread = Callable[[Callable[[Any], Any], list[Any]], Iterable[Any]]  # as `map` is
+
+_NOT_IMPORTED = "the imported files lack what it needs"
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class _Verdict:
 
 
 def diagnose(
-    run: "Run", rules: Mapping[str, Any] | bool | None = None, latest: bool = False, spread: Spread = map
+    run: "Run", rules: Mapping[str, Any] | bool | None = None, latest: bool = False, spread: Spread = here
 ) -> Diagnosis:
     """`rules` takes the place of the setting that the run was recorded with. `latest` keeps to its last attempt."""
     chosen = None if rules is None else RuleSet(Settings.of(None, {"rules": rules}).rules)
@@ -73,12 +77,16 @@ def diagnose(
     findings, unchecked, count = [], [], 0
     for attempt, keys in groupby((key for key in seen if not latest or key[0] == seen[-1][0]), lambda key: key[0]):
         ours = {rank: manifests.get((attempt, rank), {}) for _, rank in keys}
+        if "imported" in run.manifest:  # the other rules would judge values that are not there
+            chosen = chosen or RuleSet(True)
+            chosen.thresholds = {key: given for key, given in chosen.thresholds.items() if key in run.manifest["rules"]}
         across, replicas = None, {}
         if len(ours) > 1:
             across = Across(run, attempt, chosen or _stored_rules(next(iter(ours.values()))))
             replicas = across.wholes.replicas()
         tasks = [_Task(run, attempt, r, ours[r], chosen, replicas.get(r, {}) if across else None) for r in ours]
-        verdicts = list(spread(_judge, tasks))
+        with progress.reading("diagnosing", sum(rows_in(manifest) for manifest in ours.values())):
+            verdicts = list(spread(_judge, tasks, list(map(rows_in, ours.values()))))
         run._folder.problems.update(dict.fromkeys(problem for verdict in verdicts for problem in verdict.problems))
         found = [finding for verdict in verdicts for finding in verdict.findings]
         unchecked += [blind for verdict in verdicts for blind in verdict.unchecked]
@@ -97,6 +105,10 @@ def diagnose(
             unchecked += [Unchecked(attempt, min(ours), "0", rule, SHARDS_MISSING) for rule in whole_rules]
         findings += found
     findings.sort(key=lambda finding: (finding.attempt, finding.step))
+    if "imported" in run.manifest:
+        unchecked = [
+            one if one.rule in run.manifest["rules"] else replace(one, reason=_NOT_IMPORTED) for one in unchecked
+        ]
     return Diagnosis(count, findings, unchecked, run.problems)
 
 
@@ -114,7 +126,7 @@ def _ranks(across: Across, verdicts: list[_Verdict], manifests: dict[int, dict[s
 
 def _judge(task: _Task) -> _Verdict:
     def scan(table: str) -> Any:
-        return task.run._scan(table, rank=task.rank, attempt=task.attempt)
+        return task.run._coded(table, None, rank=task.rank, attempt=task.attempt)
 
     stored, vocabulary = task.manifest.get("settings", {}), Vocabulary()
     in_force = task.rules or _stored_rules(task.manifest)
@@ -140,7 +152,7 @@ def _judge(task: _Task) -> _Verdict:
     rank.silent, rank.finished = bool(task.manifest.get("silent")), bool(task.manifest.get("finished"))
     complete = all(gap.reason not in (CALLS_LOST, REMOVED) for gap in task.manifest.get("gaps", ()))
     if task.replicas is not None and complete and (watched or "collective" in stored.get("monitors", ())):
-        rank.calls = calls_in(scan("collectives"))
+        rank.calls = calls_in(map(decoded, scan("collectives")))
     unchecked = [Unchecked(task.attempt, task.rank, *blind) for blind in engine.unchecked()]
     return _Verdict(rank, found, unchecked, len(judged), engine.doubts, watched, task.run.problems)
 

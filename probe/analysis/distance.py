@@ -20,8 +20,8 @@ def precision_shown(rows: pd.DataFrame) -> float:
     """Under autocast the weights are fp32, but the extremes of gradients and activations have few bits."""
     found = rows[rows["scope"].isin([schema.GRAD, schema.OUTPUT, schema.LOCAL_GRAD]) & ~(rows["numel"] < 64)]
     fractions = np.frexp(found.loc[found["min"] < found["max"], ["min", "max"]].to_numpy(float))[0]
-    for bits in (8, 11):
-        if len(fractions) and (fractions * 2**bits % 1 == 0).all(axis=1).mean() > 0.25:
+    for bits in (8, 11):  # adding up a few micro-batches gives about two more
+        if len(fractions) and (fractions * 2 ** (bits + 2) % 1 == 0).all(axis=1).mean() > 0.3:
             return 2.0 ** (1 - bits)
     return 0.0
 
@@ -30,7 +30,7 @@ def _both(pairs: pd.DataFrame, column: str) -> Any:
     return np.array([pairs[f"{column}_{side}"].to_numpy(float, na_value=np.nan) for side in "ab"])
 
 
-def _by_step(pairs: pd.DataFrame, values: Any, how: str) -> Any:
+def _by_step(pairs: pd.DataFrame, values: Any, how: Any) -> Any:
     return (
         pd.Series(values, pairs.index)
         .groupby([pairs[key] for key in ("optimizer", "step", "scope")])

@@ -26,8 +26,9 @@ def batches(scan: Scan, vocabulary: Vocabulary) -> Iterator[StepBatch]:
     for row in (row for piece in scan("tensors") for row in piece.to_pylist()):
         values: Any = {field.name: row[field.name] for field in fields(TensorRow)}
         described.setdefault(row["optimizer"], []).append(TensorRow(**values | {"shape": tuple(row["shape"] or ())}))
-    stats = _Cursor(scan("stats"), lambda piece: _stat_arrays(piece, vocabulary))
-    signals = _Cursor(scan("signals"), lambda piece: _signal_arrays(piece, vocabulary))
+    coders = [_Coder(labels) for labels in (vocabulary.names, vocabulary.scopes, vocabulary.items, vocabulary.names)]
+    stats = _Cursor(scan("stats"), lambda piece: _stat_arrays(piece, *coders[:3]))
+    signals = _Cursor(scan("signals"), lambda piece: _signal_arrays(piece, coders[3]))
     details = {table: _Cursor(scan(table), partial(_detail_arrays, table)) for table in _JUDGED_DETAILS}
     for step in _step_rows(scan):
         waiting = described.get(step.optimizer, [])
@@ -35,7 +36,8 @@ def batches(scan: Scan, vocabulary: Vocabulary) -> Iterator[StepBatch]:
         tensors = [row for row in waiting if row.step <= step.step]
         keys, values = stats.take(step) or (NOTHING_TRACED.keys, NOTHING_TRACED.stats)
         traced = NOTHING_TRACED
-        if (in_call := (keys[3] >= 0) | (keys[4] >= 0)).any():  # of a module, or a collective
+        if keys[3:5].max(initial=-1) >= 0:
+            in_call = (keys[3] >= 0) | (keys[4] >= 0)  # of a module, or a collective
             in_pass = keys[3] >= 0
             traced, keys, values = Traced(keys[:, in_pass], values[:, in_pass]), keys[:, ~in_call], values[:, ~in_call]
         signal_keys, signal_values, sampled = signals.take(step) or _NO_SIGNALS
@@ -44,7 +46,7 @@ def batches(scan: Scan, vocabulary: Vocabulary) -> Iterator[StepBatch]:
 
 
 def _step_rows(scan: Scan) -> Iterator[StepRow]:
-    pieces = list(scan("steps"))
+    pieces = list(map(schema.decoded, scan("steps")))
     if not pieces:
         return
     table = pa.concat_tables(pieces)
@@ -80,7 +82,9 @@ class _Cursor:
             if piece.num_rows:
                 self._split(piece)
         parts = self._ready.pop(key, None)
-        return None if parts is None else tuple(np.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True))
+        if parts is None or len(parts) == 1:
+            return parts and parts[0] or None
+        return tuple(np.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True))
 
     def _split(self, piece: pa.Table) -> None:
         optimizers, steps = piece["optimizer"].combine_chunks().dictionary_encode(), piece["step"].to_numpy()
@@ -92,27 +96,47 @@ class _Cursor:
             self._ready.setdefault(self._last, []).append(tuple(array[..., start:stop] for array in arrays))
 
 
-def _codes(column: pa.ChunkedArray, labels: Labels) -> Int32s:
-    coded = column.combine_chunks().dictionary_encode()
-    known = np.append(labels.codes(coded.dictionary.to_pylist()), np.int32(-1))
-    codes: Int32s = known[coded.indices.fill_null(-1).to_numpy()]
-    return codes
+class _Coder:
+    """Turns a text column into the vocabulary's numbers. Most pieces repeat the last one's words."""
+
+    def __init__(self, labels: Labels) -> None:
+        self._labels, self._words = labels, pa.array([], pa.string())
+        self._known = np.array([-1], np.int32)
+
+    def __call__(self, column: pa.ChunkedArray) -> Int32s:
+        coded = column.combine_chunks().dictionary_encode()
+        if not self._words.equals(coded.dictionary):
+            self._words = coded.dictionary
+            self._known = np.append(self._labels.codes(self._words.to_pylist()), np.int32(-1))
+        codes: Int32s = self._known.take(_filled(coded.indices, -1))
+        return codes
 
 
-def _tensor_keys(piece: pa.Table, vocabulary: Vocabulary) -> list[Int32s]:
-    return [piece["vpp_stage"].to_numpy(), _codes(piece["name"], vocabulary.names)]
+def _filled(column: Any, value: Any) -> Any:
+    if column.null_count == len(column) and np.isscalar(value):
+        return np.full(len(column), value, np.int32)
+    return (column.fill_null(value) if column.null_count else column).to_numpy()
 
 
-def _stat_arrays(piece: pa.Table, vocabulary: Vocabulary) -> Arrays:
-    keys = [*_tensor_keys(piece, vocabulary), _codes(piece["scope"], vocabulary.scopes)]
-    keys += [piece[name].fill_null(-1).to_numpy() for name in ("micro_step", "call")]
-    keys.append(_codes(piece["item"], vocabulary.items))
-    return np.array(keys, np.int32), np.array([piece[name].to_numpy().view(np.int64) for name in schema.STAT_VALUES])
+def _stat_arrays(piece: pa.Table, names: _Coder, scopes: _Coder, items: _Coder) -> Arrays:
+    keys = [piece["vpp_stage"].to_numpy(), names(piece["name"]), scopes(piece["scope"])]
+    keys += [_filled(piece["micro_step"], -1), _filled(piece["call"], -1), items(piece["item"])]
+    values = np.empty((len(schema.STAT_VALUES), piece.num_rows), np.int64)
+    for row, name in enumerate(schema.STAT_VALUES):
+        is_float = schema.MIN <= row <= schema.NORM
+        values[row] = piece[name].to_numpy().view(np.int64) if is_float else _filled(piece[name], int(name == "numel"))
+    if piece["zeros"].null_count:  # an import may lack counts
+        values[schema.ZEROS] = np.where(piece["norm"].to_numpy() == 0, values[schema.NUMEL], values[schema.ZEROS])
+    return np.array(keys, np.int32), values
 
 
-def _signal_arrays(piece: pa.Table, vocabulary: Vocabulary) -> Arrays:
+def _signal_arrays(piece: pa.Table, names: _Coder) -> Arrays:
     values = np.array([piece[name].to_numpy() for name in schema.SIGNAL_VALUES], np.float64)
-    return np.array(_tensor_keys(piece, vocabulary), np.int32), values, piece["sampled"].to_numpy()
+    return (
+        np.array([piece["vpp_stage"].to_numpy(), names(piece["name"])], np.int32),
+        values,
+        piece["sampled"].to_numpy(),
+    )
 
 
 def _detail_arrays(table: str, piece: pa.Table) -> Arrays:

@@ -1,9 +1,11 @@
 """A stored run, as DataFrames."""
 
+import functools
 import numbers
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from trainprobe.analysis import progress
 from trainprobe.analysis.diagnosis import diagnose
+from trainprobe.analysis.room import gathered, require_room
 from trainprobe.analysis.wholes import Wholes
 from trainprobe.core.errors import RunError, warn
 from trainprobe.core.frames import to_frame
-from trainprobe.core.schema import SCHEMAS, with_rank
+from trainprobe.core.schema import SCHEMAS, decoded, with_rank
 from trainprobe.core.settings import matches
 from trainprobe.exporters.reader import Folder
 
@@ -25,6 +29,8 @@ Numbers = int | Iterable[int] | None
 
 _STEP_KEYS = ["attempt", "rank", "optimizer", "step"]
 _GAP_COLUMNS = ["attempt", "rank", "optimizer", "first_step", "last_step", "name", "reason"]
+_ADVICE = "Narrow it with name=, scope= or steps=, aggregate with run.sql(), or write it out with trainprobe export"
+_EXACT_TYPES = {pa.int64(): pd.Int64Dtype()}  # with a null among them, checksums would be rounded to floats
 
 
 def load(path: str | os.PathLike[str]) -> "Run":
@@ -147,33 +153,74 @@ class Run:
         vars(view).update(vars(self), _as_history=as_history)
         return view
 
+    def sql(self, query: str) -> pd.DataFrame:
+        """The result of a DuckDB query in which each table is a view."""
+        from trainprobe.analysis.database import Database
+
+        with Database(self) as database:
+            return gathered(database.query(query), "the result", _ADVICE).to_pandas(types_mapper=_EXACT_TYPES.get)  # type: ignore[no-any-return]
+
+    def plot(self, name: Texts = None, scope: str = "grad", value: str = "norm", steps: Numbers = None) -> Any:
+        """A Plotly figure: the history of a few tensors or of a column of `steps`, or a heat map of many tensors."""
+        from trainprobe.analysis.plots import plot
+
+        return plot(self, name, scope, value, steps)
+
+    def _repr_html_(self) -> str:
+        from trainprobe.analysis.notebook import as_html
+
+        return as_html(self)
+
     def _frame(self, table: str, steps: Numbers, rank: Numbers, attempt: Numbers, **texts: Texts) -> pd.DataFrame:
-        empty = with_rank(SCHEMAS[table].empty_table(), 0)
-        frame = to_frame(pa.concat_tables([empty, *self._scan(table, steps, rank, attempt, **texts)]), table)
+        empty, pieces = with_rank(SCHEMAS[table].empty_table(), 0), self._scan(table, steps, rank, attempt, **texts)
+        if not self._as_history and all(given is None for given in (steps, rank, attempt, *texts.values())):
+            require_room(self._count(table) * 8 * len(empty.schema), f"all of {table}", _ADVICE)
+        frame = to_frame(gathered(chain([empty], pieces), f"this much of {table}", _ADVICE), table)
         if table == "steps":
             frame = frame.drop_duplicates(_STEP_KEYS, keep="last")
             frame = frame.sort_values(["attempt", "rank", "time"], kind="stable", ignore_index=True)
         return frame
 
+    def _count(self, table: str) -> int:
+        """The rows of the sealed parts, as the manifests have it."""
+        parts = (rows for manifest in self._folder.manifests() for rows in manifest["parts"].values())
+        return sum(count for rows in parts if isinstance(count := rows.get(table), int))
+
     def _scan(
         self, table: str, steps: Numbers = None, rank: Numbers = None, attempt: Numbers = None, **texts: Texts
     ) -> Iterator[pa.Table]:
         """The matching rows in pieces of bounded size."""
+        return map(decoded, self._coded(table, None, steps, rank, attempt, **texts))
+
+    def _coded(
+        self,
+        table: str,
+        columns: Collection[str] | None,
+        steps: Numbers = None,
+        rank: Numbers = None,
+        attempt: Numbers = None,
+        **texts: Texts,
+    ) -> Iterator[pa.Table]:
+        """The same for the step's keys and some `columns`, with strings coded where the file has them so."""
         wanted, ranks, attempts = _numbers("steps", steps), _numbers("rank", rank), _numbers("attempt", attempt)
-        patterns = {column: _patterns(column, given) for column, given in texts.items() if given is not None}
+        tests = {column: _Globs(_patterns(column, given)) for column, given in texts.items() if given is not None}
         ends = self._ends() if self._as_history else {}
         bounds = None if wanted is None else _bounds(wanted)
         for rows in self._folder.scan(
             table,
             lambda part: (ranks is None or part.rank in ranks) and (attempts is None or part.attempt in attempts),
             bounds,
+            None if columns is None else {*_STEP_KEYS, *columns, *tests},
+            ranks,
         ):
+            progress.read(rows.num_rows * (table == "stats"))
+            for column, test in tests.items():
+                rows = test.filter(rows, column)
             if wanted is not None:
-                rows = _where(rows, "step", lambda step: step in wanted)
-            for column, globs in patterns.items():
-                rows = _where(rows, column, lambda text, globs=globs: matches([text], globs))
-            for (earlier, optimizer), end in ends.items() if rows.num_rows else ():
-                if rows["attempt"][0].as_py() == earlier:
+                passing = [step for step in pc.unique(rows["step"]).to_pylist() if step in wanted]
+                rows = rows.filter(pc.is_in(rows["step"], pa.array(passing, pa.int64())))
+            for (earlier, optimizer), end in ends.items():
+                if rows.num_rows and rows["attempt"][0].as_py() == earlier:
                     rows = rows.filter(pc.or_(pc.not_equal(rows["optimizer"], optimizer), pc.less(rows["step"], end)))
             yield rows
         self._warn_of_problems()
@@ -181,7 +228,8 @@ class Run:
     def _ends(self) -> dict[tuple[int, str], int]:
         """For each attempt and optimizer, the first step that a later attempt has taken again."""
         firsts: dict[tuple[int, str], int] = {}
-        for rows in self._folder.scan("steps"):
+        several = len({part.attempt for part in self._folder.parts()}) > 1
+        for rows in map(decoded, self._folder.scan("steps", columns=_STEP_KEYS)) if several else ():
             for row in rows.group_by(["attempt", "optimizer"]).aggregate([("step", "min")]).to_pylist():
                 key = row["attempt"], row["optimizer"]
                 firsts[key] = min(firsts.get(key, row["step_min"]), row["step_min"])
@@ -200,10 +248,19 @@ class Run:
             warn(f"{self.path}: {'; '.join(new[:5])}{more}")
 
 
-def _where(rows: pa.Table, column: str, test: Any) -> pa.Table:
-    """Filter by a Python test that is asked once for each distinct value."""
-    passing = [value for value in pc.unique(rows[column]).to_pylist() if test(value)]
-    return rows.filter(pc.is_in(rows[column], pa.array(passing, rows[column].type)))
+class _Globs:
+    """Filters rows by a text column. Each distinct value is matched once."""
+
+    def __init__(self, patterns: list[str]) -> None:
+        self._matches = functools.cache(lambda text: matches([text], patterns))
+        self._words: pa.Array | None = None
+
+    def filter(self, rows: pa.Table, column: str) -> pa.Table:
+        coded = rows[column].combine_chunks().dictionary_encode()
+        if self._words is None or not self._words.equals(coded.dictionary):
+            self._words = coded.dictionary
+            self._passing = np.fromiter(map(self._matches, self._words.to_pylist()), bool)
+        return rows.take(np.flatnonzero(self._passing[coded.indices.to_numpy()]))
 
 
 def _bounds(wanted: range | set[int]) -> tuple[int, int]:

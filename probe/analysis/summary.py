@@ -1,13 +1,16 @@
 """The figures of `trainprobe summary`. The large tables are read in pieces, so memory stays small."""
 
 import contextlib
+import math
 from dataclasses import dataclass
 from itertools import takewhile
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.compute as pc
 
+from trainprobe.analysis import progress
 from trainprobe.analysis.run import Run
 from trainprobe.core.schema import GRAD, SCHEMAS
 
@@ -75,11 +78,12 @@ class Summary:
 def summarise(run: Run) -> Summary:
     """Counts are of the whole folder. Series are of the resumed history, on its lowest rank."""
     steps, tensors, attempts = run.steps(), run.tensors(), run.attempts()
-    line = run.history().steps()
-    line = line[line["rank"] == line["rank"].min()]
-    stat_rows, scopes, nonfinite = _scan_stats(run, steps)
+    line = run.history().steps(rank=steps["rank"].nsmallest(1).tolist())
+    with progress.reading("summarising", run._count("stats")):
+        stat_rows, scopes, nonfinite = _scan_stats(run, steps)
     distinct = tensors.drop_duplicates(["model_part", "vpp_stage", "name"], keep="last")
-    signal_rows = sum(piece.num_rows for piece in run._scan("signals"))
+    shapes = zip(distinct["shape"], distinct["full_shape"], strict=True)
+    signal_rows = sum(piece.num_rows for piece in run._coded("signals", ()))
     latest = attempts[attempts["attempt"] == attempts["attempt"].max()]
     return Summary(
         path=str(run.path),
@@ -88,9 +92,7 @@ def summarise(run: Run) -> Summary:
         finished=bool(len(latest) and latest["finished"].all()),
         steps=len(line),
         tensors=len(distinct),
-        elements=sum(
-            int(np.prod(full or own)) for own, full in zip(distinct["shape"], distinct["full_shape"], strict=True)
-        ),
+        elements=sum(math.prod(full or own) for own, full in shapes if own is not None),
         scopes=scopes,
         rows={"stats": stat_rows, "signals": signal_rows, "steps": len(steps), "tensors": len(tensors)},
         bytes_on_disk=_bytes_on_disk(run),
@@ -105,9 +107,15 @@ def _scan_stats(run: Run, steps: pd.DataFrame) -> tuple[int, list[str], Nonfinit
     keys = ["attempt", "rank", "optimizer", "step"]
     skipped = set(steps.loc[steps["skipped"].astype(bool), keys].itertuples(index=False, name=None))
     count, scopes, first = 0, dict[str, None](), None
-    for piece in run._scan("stats"):
+    for piece in run._coded("stats", ["scope", "nans", "infs"]):
         count += piece.num_rows
         scopes |= dict.fromkeys(pc.unique(piece["scope"]).to_pylist())
+        if not piece.num_rows or not (pc.max(piece["nans"]).as_py() or pc.max(piece["infs"]).as_py()):
+            continue
+        attempt, rank, start = (piece[key][0].as_py() for key in ("attempt", "rank", "step"))
+        if first is not None and (attempt, start) >= (first.attempt, first.step):
+            continue
+        piece = pa.concat_tables(run._scan("stats", pc.unique(piece["step"]).to_pylist(), rank, attempt))
         infs = pc.if_else(pc.is_null(piece["call"]), piece["infs"], 0)  # in a pass, Inf may be a mask
         bad = piece.filter(pc.greater(pc.add(piece["nans"], infs), 0))
         rows = (row for batch in bad.to_batches(64) for row in batch.to_pylist())

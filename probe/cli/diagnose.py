@@ -14,20 +14,23 @@ from trainprobe.core.settings import Settings
 if TYPE_CHECKING:
     from trainprobe.analysis.diagnosis import Diagnosis
 
-_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold"}
+STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold"}
 
 
 def diagnose(
     run: Annotated[Path, typer.Argument(help="The run's folder.", metavar="RUN")],
     json: Annotated[bool, typer.Option("--json", help="Print for machines.")] = False,
     config: Annotated[Path | None, typer.Option(help="A config file, whose rules replace the run's own.")] = None,
+    dask: output.Dask = None,
 ) -> None:
     """Name what went wrong in a run, and what could not be checked. Exits with 1 on a warning or an error."""
     from trainprobe.analysis import diagnosis
     from trainprobe.analysis.run import load
+    from trainprobe.analysis.spread import spreading
 
-    with output.problems_kept_quiet():
-        verdict = diagnosis.diagnose(load(run), None if config is None else Settings.of(config).rules)
+    rules = None if config is None else Settings.of(config).rules
+    with output.problems_kept_quiet(), spreading(dask) as spread:
+        verdict = diagnosis.diagnose(load(run), rules, spread=spread)
     if json:
         output.print_json(asdict(verdict))
     else:
@@ -39,9 +42,7 @@ def show(verdict: "Diagnosis") -> None:
     screen = output.console()
     for finding in verdict.findings:
         place = f"attempt {finding.attempt}, " if finding.attempt else ""
-        screen.print(
-            Text.assemble((finding.label, _STYLES[finding.severity]), " ", place, finding.line), soft_wrap=True
-        )
+        screen.print(Text.assemble((finding.label, STYLES[finding.severity]), " ", place, finding.line), soft_wrap=True)
         if finding.advice:
             screen.print(f"  {printable(finding.advice)}", soft_wrap=True)
     if not verdict.findings:

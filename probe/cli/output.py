@@ -6,14 +6,18 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from decimal import Decimal
+from typing import Annotated, Any
 
+import typer
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
 from trainprobe.core.errors import RecordingWarning, printable
+
+Dask = Annotated[str | None, typer.Option(help="Spread the ranks over this Dask cluster.", metavar="ADDRESS")]
 
 
 def console(stderr: bool = False) -> Console:
@@ -31,9 +35,11 @@ def cell(value: Any) -> Text:
 
 def table(title: str, headers: Sequence[str], rows: Iterable[Sequence[Any]], texts: int = 1) -> Table:
     """The first `texts` columns are set flush left."""
-    grid = Table(title=Text(title, "bold"), title_justify="left", box=None, header_style="dim", pad_edge=False)
+    grid = Table(
+        title=Text(title, "bold") if title else None, title_justify="left", box=None, header_style="dim", pad_edge=False
+    )
     for index, header in enumerate(headers):
-        grid.add_column(header, justify="right" if index >= texts else "left", overflow="fold")
+        grid.add_column(Text(printable(header)), justify="right" if index >= texts else "left", overflow="fold")
     for row in rows:
         grid.add_row(*map(cell, row))
     return grid
@@ -76,6 +82,20 @@ def print_problems(problems: Iterable[str]) -> None:
 
 def print_json(data: Any) -> None:
     print(json.dumps(_strict(data), indent=2, allow_nan=False))
+
+
+def print_json_list(items: Iterable[Any]) -> None:
+    """An item at a time, since there may be more than memory holds."""
+    opening = "["
+    for item in items:
+        print(f"{opening}\n  {json.dumps(_strict(item), default=_plain)}", end="")
+        opening = ","
+    print("[]" if opening == "[" else "\n]")
+
+
+def _plain(value: Any) -> Any:
+    """DuckDB gives sums of integers as decimals."""
+    return (int(value) if value == int(value) else float(value)) if isinstance(value, Decimal) else str(value)
 
 
 def _strict(data: Any) -> Any:

@@ -24,7 +24,7 @@ def run(
     module: Annotated[bool, typer.Option("-m", help="SCRIPT is the name of a module.")] = False,
     out: Annotated[str | None, typer.Option(help="The folder to record into.")] = None,
     config: Annotated[Path | None, typer.Option(help="A TOML or JSON file of settings. Options win over it.")] = None,
-    format: Annotated[Many, typer.Option(help="parquet, csv, or both.")] = None,
+    format: Annotated[Many, typer.Option(help="parquet, csv, tensorboard, or several.")] = None,
     monitors: Annotated[Many, typer.Option(help="Such as grad,activation.")] = None,
     include: Annotated[Many, typer.Option(help="Record only names that match this glob. May be repeated.")] = None,
     exclude: Annotated[Many, typer.Option(help="Leave out names that match this glob. May be repeated.")] = None,

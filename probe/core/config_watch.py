@@ -43,10 +43,10 @@ class ConfigWatch:
         self._absences = self._absences + 1 if absent else 0
         if data is None or data == self._data or 0 < self._absences < _ABSENT_CHECKS:
             return {}
-        self._data = data
+        was_read, self._data = self._data is not None, data
         if isinstance(data, str):
             raise SettingsError(data)
-        self._read = file_values(self._origin.path, data)
+        self._read = file_values(self._origin.path, data, quiet=not was_read)
         keys = [key for key in self._read | self._values if self._read.get(key) != self._values.get(key)]
         for key in self._origin.keywords.intersection(keys):
             warn(f"config file {self._origin.path}: {key!r} was also given as a keyword or option, which wins")

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from trainprobe.core.schema import SCHEMAS
+from trainprobe.core.schema import SCHEMAS, decoded
 
 _NULLABLE_INTEGERS = {
     "micro_step",
@@ -18,6 +18,7 @@ _NULLABLE_INTEGERS = {
 
 def to_frame(table: pa.Table, name: str) -> pd.DataFrame:
     columns: dict[str, pd.Series[Any]] = {}
+    table = decoded(table)
     for field, column in zip(table.schema, table.columns, strict=True):
         if (
             name == "steps"
@@ -27,7 +28,11 @@ def to_frame(table: pa.Table, name: str) -> pd.DataFrame:
             columns[field.name] = pd.Series(column.to_pylist(), dtype="boolean")
         elif field.name == "figures":
             columns[field.name] = pd.Series([dict(pairs or ()) for pairs in column.to_pylist()], dtype=object)
-        elif field.name in _NULLABLE_INTEGERS or (name, field.name) == ("findings", "vpp_stage"):
+        elif (
+            field.name in _NULLABLE_INTEGERS
+            or (name, field.name) == ("findings", "vpp_stage")
+            or (pa.types.is_int64(field.type) and column.null_count)  # in an import
+        ):
             values = column.fill_null(0).to_numpy()
             columns[field.name] = pd.Series(pd.arrays.IntegerArray(values.copy(), _nulls(column)))
         elif name == "steps" and pa.types.is_floating(field.type):

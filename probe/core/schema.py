@@ -3,6 +3,8 @@
 `rank` is in none of these schemas, since on disk it is the name of a folder.
 """
 
+from collections.abc import Collection
+
 import numpy as np
 import pyarrow as pa
 
@@ -18,6 +20,7 @@ NUMEL, MIN, MAX, MEAN, NORM, NANS, INFS, ZEROS, CHECKSUM = range(9)
 SIGNAL_VALUES = ("update_norm", "update_ratio", "unmoved", "sign_agreement", "adam_update_rms", "adam_grad_rms")
 UPDATE_NORM, UPDATE_RATIO, UNMOVED, SIGN_AGREEMENT, ADAM_UPDATE_RMS, ADAM_GRAD_RMS = range(6)
 
+_CODED = pa.dictionary(pa.int32(), pa.string())
 _STEP = [("attempt", pa.int32()), ("optimizer", pa.string()), ("step", pa.int64())]
 _TENSOR = [("vpp_stage", pa.int32()), ("name", pa.string())]
 
@@ -148,11 +151,16 @@ def with_rank(table: pa.Table, rank: int) -> pa.Table:
     )
 
 
-def conform(table: pa.Table, name: str) -> pa.Table:
-    """`table` with plain strings, and with nulls for the columns that are newer than it."""
-    schema = SCHEMAS[name]
-    columns = [
-        table[field.name].cast(field.type) if field.name in table.column_names else pa.nulls(table.num_rows, field.type)
-        for field in schema
-    ]
-    return pa.Table.from_arrays(columns, schema=schema)
+def conform(table: pa.Table, name: str, columns: Collection[str] | None = None) -> pa.Table:
+    """`table`, or those of its `columns`, with nulls for what is newer than it. Strings may stay coded."""
+    found = {}
+    for field in (field for field in SCHEMAS[name] if columns is None or field.name in columns):
+        column = table[field.name] if field.name in table.column_names else pa.nulls(table.num_rows, field.type)
+        found[field.name] = column if column.type in (field.type, _CODED) else column.cast(field.type)
+    return pa.Table.from_arrays(list(found.values()), list(found))
+
+
+def decoded(table: pa.Table) -> pa.Table:
+    """With plain strings."""
+    columns = [column.cast(pa.string()) if column.type == _CODED else column for column in table.columns]
+    return pa.Table.from_arrays(columns, table.column_names)

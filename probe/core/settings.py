@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from trainprobe.core.config_file import line_of, parse_config, read_bytes
-from trainprobe.core.errors import SettingsError, nearest
+from trainprobe.core.errors import SettingsError, nearest, warn
+from trainprobe.core.msprobe_config import is_msprobe, translated
 
-FORMATS = ("parquet", "csv")
+FORMATS = ("parquet", "csv", "tensorboard")
 DEFAULT_MONITORS = ("param", "optimizer", "grad")
 DEEP_MONITORS = ("activation", "local_grad", "histogram", "spectral", "attention")
 MONITORS = (*DEFAULT_MONITORS, *DEEP_MONITORS, "collective")
@@ -143,7 +144,7 @@ class Settings:
             path = Path(os.path.expanduser(config))
             values = file_values(path, read_bytes(path))
         elif isinstance(config, Mapping):
-            values = _checked(config, lambda _: "config: ")
+            values = _checked(_ours(config, "config"), lambda _: "config: ")
         elif config is not None:
             raise SettingsError(f"config: expected a dict or the path of a TOML or JSON file, got {config!r}")
         given = _checked(keywords or {}, lambda _: "")
@@ -194,8 +195,22 @@ class Settings:
 CHECKS: dict[str, Check] = {one.name: one.metadata["check"] for one in fields(Settings) if one.metadata}
 
 
-def file_values(path: Path, data: bytes) -> dict[str, Any]:
+def _ours(given: Mapping[str, Any], where: str, quiet: bool = False) -> Mapping[str, Any]:
+    """Settings, from a config that may be msprobe's."""
+    if not is_msprobe(given):
+        return given
+    try:
+        settings, unused = translated(given)
+    except ValueError as error:
+        raise SettingsError(f"{where}, which is msprobe's: {error}") from None
+    if unused and not quiet:
+        warn(f"{where} is msprobe's, and these keys have no effect here: {', '.join(unused)}")
+    return settings
+
+
+def file_values(path: Path, data: bytes, quiet: bool = False) -> dict[str, Any]:
     table, text = parse_config(path, data)
+    table = dict(_ours(table, f"config file {path}", quiet))
     return _checked(table, lambda key: f"config file {path}, line {line_of(key, text)}: ")
 
 

@@ -146,8 +146,8 @@ class ReplicaDivergence(RankRule):
                 np.concatenate(x) for x in zip(*((s.steps, s.digests[holders]) for s in series), strict=True)
             )
             order = np.flatnonzero(digests)[np.argsort(steps[digests != 0], kind="stable")]
-            differing = set(steps[order[1:]][(np.diff(steps[order]) == 0) & (np.diff(digests[order]) != 0)].tolist())
-            suspect |= differing - _out_of_line(series, holders) if differing else differing
+            unequal = set(steps[order[1:]][(np.diff(steps[order]) == 0) & (np.diff(digests[order]) != 0)].tolist())
+            suspect |= unequal - _out_of_line(series, holders) if unequal else unequal
         for step in sorted(suspect)[:_MOST_LOOKS]:  # digests also differ where ranks had different filters
             differing = [row for row in job.replicas_at(optimizer, step) if len(set(row[3].values())) > 1]
             for scope in (schema.PARAM_PRE, schema.PARAM_POST):

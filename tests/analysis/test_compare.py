@@ -93,7 +93,6 @@ def test_the_command(sound, tmp_path):
     done = command("compare", sound, train(tmp_path / "b", "backward"), "--json")
     assert (done.returncode, json.loads(done.stdout)["first"]["step"]) == (1, 3)
     done = command("compare", sound, tmp_path / "b")
-    print(done.stdout)
     assert "part at step 3, in grad of blocks.1.mlp.fc1" in done.stdout
     done = command("compare", sound, sound, "--json", "--exact")
     assert (done.returncode, json.loads(done.stdout)["first"]) == (0, None)

@@ -1,0 +1,71 @@
+"""A run's tables as DuckDB views. Sealed Parquet files are read in place, so filters reach their row groups."""
+
+import glob
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+import duckdb
+import pyarrow as pa
+
+from trainprobe.analysis.room import free_bytes
+from trainprobe.core.errors import RunError
+from trainprobe.core.schema import SCHEMAS, decoded, with_rank
+
+if TYPE_CHECKING:
+    from trainprobe.analysis.run import Run
+
+_RANK = r"regexp_extract(filename, 'rank=(\d+)[/\\][^/\\]*$', 1)::integer"
+
+
+def _literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+class Database(ExitStack):
+    def __init__(self, run: "Run") -> None:
+        super().__init__()
+        self._run = run
+        spill = self.enter_context(tempfile.TemporaryDirectory(prefix="trainprobe-"))
+        settings = {"autoinstall_known_extensions": "false", "temp_directory": spill}  # it would use the network
+        settings["memory_limit"] = f"{max(free_bytes() // 2, 256 << 20)}B"
+        self._connection = self.enter_context(duckdb.connect(config=dict(settings)))
+
+    def query(self, text: str) -> Iterator[pa.Table]:
+        """The result in pieces, at least one."""
+        if not isinstance(text, str) or not text.strip():
+            raise RunError(f"query: expected SQL on the tables {', '.join(SCHEMAS)}")
+        try:
+            for table in (table for table in SCHEMAS if table in text.lower() or "show" in text.lower()):
+                self._make_view(table)
+            reader = pa.RecordBatchReader.from_stream(self._connection.execute(text).arrow())
+            yield reader.schema.empty_table()
+            yield from (pa.Table.from_batches([batch]) for batch in reader)
+        except (duckdb.Error, pa.ArrowException, OSError) as error:
+            hint = f" The tables are {', '.join(SCHEMAS)}." if "Table with name" in str(error) else ""
+            raise RunError(f"{str(error).split('LINE')[0].strip().splitlines()[0]}{hint}") from None
+
+    def _make_view(self, table: str) -> None:
+        folder = self._run._folder
+        files = folder.sealed(table)
+        rest = map(decoded, folder.scan(table, lambda part: part not in files))
+        loose = pa.concat_tables([with_rank(SCHEMAS[table].empty_table(), 0), *rest])
+        if table == "steps" and loose.num_rows:  # a row that may yet get logged values is there more than once
+            keys = ["attempt", "rank", "optimizer", "step"]
+            everything = pa.concat_tables([loose.schema.empty_table(), *map(decoded, folder.scan(table))])
+            loose, files = everything.take(everything.select(keys).to_pandas().drop_duplicates(keep="last").index), {}
+        self._connection.register(f"_{table}", loose)
+        source = f"select * from _{table}"
+        if files:
+            paths = ", ".join(_literal(glob.escape(str(path))) for path in files.values())
+            options = "union_by_name = true, hive_partitioning = false, filename = true"
+            source += f" union all by name select * exclude (filename), {_RANK} as rank from read_parquet([{paths}], {options})"
+        ends = self._run._ends() if self._run._as_history else {}
+        replaced = [
+            f"(attempt = {key[0]} and optimizer = {_literal(key[1])} and step >= {end})" for key, end in ends.items()
+        ]
+        self._connection.execute(
+            f"create view {table} as select * from ({source}) where not ({' or '.join(replaced) or 'false'})"
+        )
+        self._run._warn_of_problems()

@@ -1,0 +1,65 @@
+"""The latest steps of a run, at a cost that does not grow with its length."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from trainprobe.analysis.run import Run
+from trainprobe.core.batch import Finding
+
+_WINDOW = 120  # steps
+_MOST_TENSORS = 5
+_NEVER = 1 << 62
+
+
+@dataclass
+class Latest:
+    finished: bool = False
+    steps: pd.DataFrame = field(default_factory=pd.DataFrame)  # of the lowest rank
+    ranks: dict[int, int] = field(default_factory=dict)  # the last step of each
+    idle_s: float | None = None
+    findings: list[Finding] = field(default_factory=list)
+    updates: list[tuple[str, float]] = field(default_factory=list)
+
+
+class Follower:
+    def __init__(self, run: Run) -> None:
+        self._run, self._attempt, self._since = run, -1, 0
+        self._ranks: dict[int, int] = {}
+
+    def look(self) -> Latest:
+        run, attempts = self._run, self._run.attempts()
+        attempt = int(max([*attempts["attempt"], *(part.attempt for part in run._folder.parts()), 0]))
+        if attempt != self._attempt:
+            self._attempt, self._since, self._ranks = attempt, 0, {}
+        own = attempts[attempts["attempt"] == attempt]
+        latest, steps = (
+            Latest(bool(len(own) and own["finished"].all())),
+            run.steps(range(self._since, _NEVER), attempt=attempt),
+        )
+        stored: list[dict[str, Any]] = [
+            row for piece in run._scan("findings", attempt=attempt) for row in piece.to_pylist()
+        ]
+        causes = {
+            (row["rule"], row["optimizer"]): row for row in sorted(stored, key=lambda row: (-row["step"], -row["rank"]))
+        }
+        latest.findings = sorted(
+            (Finding(**row | {"figures": {}}) for row in causes.values()), key=lambda one: one.step
+        )
+        if steps.empty:
+            return latest
+        self._ranks |= dict(zip(steps["rank"].tolist(), steps["step"].tolist(), strict=True))
+        latest.ranks, latest.steps = (
+            dict(self._ranks),
+            steps[steps["rank"] == steps["rank"].min()].groupby("optimizer").tail(_WINDOW),
+        )
+        latest.idle_s = None if steps["time"].isna().all() else max(time.time() - float(steps["time"].max()), 0)
+        self._since, last = int(latest.steps["step"].min()), latest.steps.iloc[-1]
+        signals = run.signals(steps=int(last["step"]), rank=int(last["rank"]), attempt=attempt).dropna(
+            subset="update_ratio"
+        )
+        top = signals.nlargest(_MOST_TENSORS, "update_ratio")
+        latest.updates = list(zip(top["name"].tolist(), top["update_ratio"].tolist(), strict=True))
+        return latest

@@ -1,0 +1,35 @@
+"""How a run shows itself in a notebook."""
+
+from html import escape
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from trainprobe.analysis.summary import summarise
+
+if TYPE_CHECKING:
+    from trainprobe.analysis.run import Run
+
+_MOST_FINDINGS = 10
+
+
+def as_html(run: "Run") -> str:
+    data = summarise(run)
+    facts = (
+        f"{data.steps:,} steps of {data.tensors:,} tensors on {len(data.ranks):,} rank{'s' * (len(data.ranks) != 1)}"
+    )
+    parts = [f"<b>{escape(data.path)}</b><p>{facts}; {'finished' if data.finished else 'running, or cut short'}</p>"]
+    for one in data.optimizers:
+        table = pd.DataFrame({key: vars(series) for key, series in one.series.items()}).T
+        parts.append(table.rename_axis(columns=f"optimizer {one.optimizer}").to_html(float_format="{:.4g}".format))
+    stored = {
+        (row["rule"], row["optimizer"]): row for piece in run._scan("findings") for row in reversed(piece.to_pylist())
+    }
+    notes = [
+        f"{r['severity']} [{r['rule']}] step {r['step']}, {r['name'] or 'the run'}: {r['message']}"
+        for r in stored.values()
+    ]
+    if (first := data.first_nonfinite) is not None:
+        notes.append(f"first NaN or Inf: step {first.step:,}, {first.scope} of {first.name}")
+    parts += [f"<p>{escape(note)}</p>" for note in (notes + data.problems)[:_MOST_FINDINGS]]
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

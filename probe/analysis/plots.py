@@ -1,0 +1,96 @@
+"""`Run.plot`."""
+
+import html
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from trainprobe.analysis import overview
+from trainprobe.core import schema
+from trainprobe.core.errors import RunError, nearest
+
+if TYPE_CHECKING:
+    from trainprobe.analysis.run import Numbers, Run, Texts
+
+_MOST_LINES, _MOST_POINTS, _MOST_CELLS = 8, 3000, 500_000
+_STATS = (*schema.STAT_VALUES[:-1], "rms")
+
+
+def plot(run: "Run", name: "Texts", scope: str, value: str, steps: "Numbers") -> Any:
+    line = run.history()
+    table, figure = line.steps(steps), go.Figure(layout={"template": "plotly_white", "xaxis_title": "step"})
+    if isinstance(name, str) and name in table and table[name].dtype.kind in "fi":
+        for (rank, optimizer), rows in table.dropna(subset=[name]).sort_values("step").groupby(["rank", "optimizer"]):
+            _add_line(
+                figure,
+                _plain(f"rank {rank}, optimizer {optimizer}"),
+                rows["step"].to_numpy(),
+                rows[name].to_numpy(float),
+            )
+        return figure.update_layout(yaxis_title=_plain(name))
+    if value not in (*_STATS, *schema.SIGNAL_VALUES):
+        raise RunError(f"value: there is no column {value!r}. {nearest(value, (*_STATS, *schema.SIGNAL_VALUES))}")
+    is_signal = value in schema.SIGNAL_VALUES
+    tensors = _tensors(line, name, None if is_signal else scope, steps)
+    labels = [_plain(overview.label(tensor, table["optimizer"].nunique() > 1)) for tensor in tensors]
+    buckets = overview.Buckets.of(table["step"], min(_MOST_POINTS, max(_MOST_CELLS // len(tensors), 10)))
+    rows_of = {tensor: row for row, tensor in enumerate(tensors)}
+    grid = overview.grids(
+        overview.Request(line, rows_of, buckets, [scope] * (not is_signal), value, [value] * is_signal, steps)
+    )
+    low, high, title = grid.low[0], grid.high[0], _plain(value if is_signal else f"{value} of {scope}")
+    extreme = np.where(np.isinf(high), high, low if value == "min" else high)
+    if len(tensors) <= _MOST_LINES:
+        for label, values in zip(labels, extreme, strict=True):
+            _add_line(figure, label, buckets.firsts[~np.isnan(values)], values[~np.isnan(values)])
+        return figure.update_layout(yaxis_title=title, showlegend=True)
+    with np.errstate(all="ignore"):
+        logs = np.where(np.isfinite(extreme) & (extreme != 0), np.log10(np.abs(extreme)), np.nan)
+    figure.add_heatmap(x=buckets.firsts, y=labels, z=logs, colorscale="Viridis", colorbar_title="log10")
+    bad = np.where(np.isinf(high), 1, np.nan)
+    figure.add_heatmap(
+        x=buckets.firsts,
+        y=labels,
+        z=bad,
+        colorscale=["red", "red"],
+        showscale=False,
+        name="NaN or Inf",
+        hoverongaps=False,
+    )
+    return figure.update_layout(title=title, yaxis={"autorange": "reversed", "type": "category"})
+
+
+def _tensors(run: "Run", name: "Texts", scope: str | None, steps: "Numbers") -> list[overview.Tensor]:
+    keys = ["optimizer", "vpp_stage", "name"]
+    pieces = (
+        run._coded("stats", keys, steps, name=name, scope=scope)
+        if scope
+        else run._coded("signals", keys, steps, name=name)
+    )
+    found = [piece.select(keys).to_pandas().drop_duplicates().astype(object) for piece in pieces if piece.num_rows]
+    if not found:
+        hint = nearest(name, run.tensors()["name"]) if isinstance(name, str) else ""
+        raise RunError(
+            f"nothing to plot: no row has the name {name!r}{f' and the scope {scope!r}' if scope else ''}. {hint}".strip()
+        )
+    return overview.tensors_in(pd.concat(found))
+
+
+def _plain(text: str) -> str:
+    """Plotly reads markup in labels."""
+    return html.escape(text, quote=False)
+
+
+def _add_line(figure: Any, label: str, steps: Any, values: Any) -> None:
+    steps, values = overview.thinned(steps, values, _MOST_POINTS)
+    finite = np.isfinite(values)
+    figure.add_scatter(
+        x=steps, y=np.where(finite, values, np.nan), name=label, mode="lines" if len(steps) > 30 else "lines+markers"
+    )
+    if not finite.all():
+        top = np.full((~finite).sum(), values[finite].max() if finite.any() else 0)
+        figure.add_scatter(
+            x=steps[~finite], y=top, name=f"{label}: NaN or Inf", mode="markers", marker={"color": "red", "symbol": "x"}
+        )

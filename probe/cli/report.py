@@ -1,0 +1,33 @@
+"""`trainprobe report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trainprobe.cli import output
+from trainprobe.core.errors import RunError, printable
+
+
+def report(
+    run: Annotated[Path, typer.Argument(help="The run's folder.", metavar="RUN")],
+    other: Annotated[Path | None, typer.Argument(help="A run to compare it with.", metavar="[RUN2]")] = None,
+    out: Annotated[Path, typer.Option(help="The HTML file to write.")] = Path("report.html"),
+    dask: output.Dask = None,
+) -> None:
+    """Write one self-contained page with the findings and their evidence."""
+    from trainprobe.analysis.report import data, page
+    from trainprobe.analysis.run import load
+    from trainprobe.analysis.spread import spreading
+    from trainprobe.exporters.files import replace_file
+    from trainprobe.exporters.layout import require_writable
+
+    if out.is_dir():
+        raise RunError(f"--out: {out} is a folder; name the file, such as {out / 'report.html'}")
+    require_writable(out.absolute().parent)
+    with output.problems_kept_quiet(), spreading(dask) as spread:
+        first, second = load(run), other and load(other)
+        text = page.render(data.build(first, second, spread)).encode()
+    replace_file(out, text)
+    print(printable(f"wrote {out} ({len(text) / 1e6:.1f} MB)"))
+    output.print_problems(first.problems + (second.problems if second else []))

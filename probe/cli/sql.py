@@ -1,0 +1,42 @@
+"""`trainprobe sql`."""
+
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trainprobe.cli import output
+
+_MOST_ROWS = 200
+
+
+def sql(
+    run: Annotated[Path, typer.Argument(help="The run's folder.", metavar="RUN")],
+    query: Annotated[str, typer.Argument(help="DuckDB's SQL, in which each table is a view.", metavar="QUERY")],
+    json: Annotated[bool, typer.Option("--json", help="Print all rows, as a list of objects.")] = False,
+) -> None:
+    """Ask a run a question."""
+    from trainprobe.analysis.database import Database
+    from trainprobe.analysis.run import load
+
+    with Database(load(run)) as database:
+        pieces = database.query(query)
+        names = next(pieces).column_names
+        rows = (
+            row
+            for piece in pieces
+            for some in piece.to_batches(1024)
+            for row in zip(*(c.to_pylist() for c in some.columns), strict=True)
+        )
+        if json:
+            output.print_json_list(dict(zip(names, row, strict=True)) for row in rows)
+            return
+        shown = list(islice(rows, _MOST_ROWS + 1))
+    texts = [
+        [f"{value:.7g}" if isinstance(value, float) else None if value is None else str(value) for value in row]
+        for row in shown
+    ]
+    output.console().print(output.table("", names, texts[:_MOST_ROWS], len(names)))
+    if len(shown) > _MOST_ROWS:
+        print(f"These are the first {_MOST_ROWS} rows. --json prints all.")

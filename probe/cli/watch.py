@@ -1,0 +1,79 @@
+"""`trainprobe watch`."""
+
+import contextlib
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.console import Group
+from rich.live import Live
+from rich.text import Text
+
+from trainprobe.cli import output
+from trainprobe.cli.diagnose import STYLES
+from trainprobe.core.errors import printable
+
+if TYPE_CHECKING:
+    from trainprobe.analysis.latest import Latest
+
+_SERIES = ("loss", "grad_norm", "lr", "loss_scale", "duration_s")
+
+
+def watch(
+    run: Annotated[Path, typer.Argument(help="The run's folder.", metavar="RUN")],
+    interval: Annotated[float, typer.Option(min=0.1, help="Seconds between looks.")] = 2.0,
+    once: Annotated[bool, typer.Option("--once", help="Show the run as it is now, and exit.")] = False,
+) -> None:
+    """Follow a run in the terminal until it ends, or until Ctrl-C."""
+    from trainprobe.analysis.latest import Follower
+    from trainprobe.analysis.run import load
+
+    screen, shown = output.console(), None
+    bars = "▁▂▃▄▅▆▇█" if screen.encoding.startswith("utf") else "_.-=+*#@"
+    with output.problems_kept_quiet(), contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        follower = Follower(opened := load(run))
+        live = stack.enter_context(Live(console=screen, auto_refresh=False)) if screen.is_terminal else None
+        while True:
+            latest = follower.look()
+            view = _view(str(opened.path), latest, bars, max(min(screen.width - 30, 60), 10))
+            if live is not None:
+                live.update(view, refresh=True)
+            elif shown != (shown := (latest.ranks, len(latest.findings), latest.finished)):  # a log gets only news
+                screen.print(view, "")
+            if once or latest.finished:
+                break
+            time.sleep(interval)
+    output.print_problems(opened.problems)
+
+
+def _spark(values: Any, bars: str, width: int) -> str:
+    """A character for the highest value of each stretch, and `!` for NaN or Inf."""
+    import numpy as np
+
+    tops = np.array(
+        [np.where(np.isfinite(part), part, np.inf).max() for part in np.array_split(values, min(width, len(values)))]
+    )
+    finite = tops[np.isfinite(tops)]
+    low, span = (finite.min(), np.ptp(finite) or 1) if len(finite) else (0, 1)
+    return "".join(bars[int((top - low) / span * (len(bars) - 1))] if np.isfinite(top) else "!" for top in tops)
+
+
+def _view(path: str, latest: "Latest", bars: str, width: int) -> Group:
+    state = "finished" if latest.finished else "no step yet" if latest.steps.empty else "running"
+    if not latest.finished and latest.idle_s is not None:
+        state = f"last step {latest.idle_s:,.0f} s ago"
+    parts: list[Any] = [Text.assemble((printable(path), "bold"), f"  {state}")]
+    if len(latest.ranks) > 1:
+        behind = min(latest.ranks, key=latest.ranks.__getitem__)
+        lag = max(latest.ranks.values()) - latest.ranks[behind]
+        parts.append(Text(f"{len(latest.ranks):,} ranks" + f"; rank {behind} is {lag:,} steps behind" * (lag > 1)))
+    parts += [Text.assemble((one.label, STYLES[one.severity]), " ", one.line) for one in latest.findings[:6]]
+    for optimizer, rows in latest.steps.groupby("optimizer") if len(latest.steps) else ():
+        series = {key: values for key in _SERIES if len(values := rows[key].dropna().to_numpy(float))}
+        cells = [(key, _spark(values, bars, width), float(values[-1])) for key, values in series.items()]
+        title = printable(f"optimizer {optimizer}: step {int(rows['step'].iloc[-1]):,}")
+        parts += ["", output.table(title, ["", f"from step {int(rows['step'].iloc[0]):,}", "now"], cells, 2)]
+    if latest.updates:
+        parts += ["", output.table("largest updates", ["tensor", "update_ratio"], latest.updates)]
+    return Group(*parts)
