@@ -3,15 +3,24 @@ PYTHON ?= python3
 BOTH = .venv/both/bin
 LATEST = .venv/latest/bin
 HELPERS = PYTHONPATH="$(CURDIR)/tests/support:$(CURDIR)/tests/engines"
+# What the version of NumPy or pyarrow can bear on, less what needs packages that only the other environment has.
+BESIDE_NUMPY_2 = tests/kernels tests/rules tests/analysis tests/exporters/test_formats.py tests/exporters/test_convert.py \
+	tests/api tests/adapters/torch/test_steps.py --ignore tests/analysis/test_report.py \
+	-k "not (mindspore or triton or dask or tensorboard or fsdp2 or another_order)"
 
-.PHONY: demo test test-engines lint bench soak zoo zoo-pretrained clean
+.PHONY: demo test browser test-engines test-device lint bench soak zoo zoo-pretrained clean
 
 demo: .venv/latest/ready
 	$(LATEST)/trainprobe demo --out runs/demo
 
-test: lint .venv/latest/ready
+test: lint browser .venv/latest/ready
 	$(BOTH)/pytest -n 2 --dist loadfile -q
-	$(LATEST)/pytest -n 2 --dist loadfile -q -m "not install" --ignore tests/adapters/mindspore --ignore tests/adapters/trainers
+	$(LATEST)/pytest -n 2 --dist loadfile -q $(BESIDE_NUMPY_2)
+
+# The report's tests drive a real Chromium. Where we may not install it, they fail and say how to.
+browser:
+	command -v chromium && command -v chromedriver || [ "$$(id -u)" != 0 ] || \
+		{ apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium chromium-driver >/dev/null; }
 
 test-engines: .venv/engines/ready
 	PATH="$(CURDIR)/.venv/engines/bin:$$PATH" pytest -q tests/engines/heavy_engines.py
@@ -25,8 +34,12 @@ lint: .venv/both/ready
 	$(BOTH)/mypy -p trainprobe
 	PYTHONPATH=build/lint $(BOTH)/lint-imports --no-cache
 
-bench: .venv/bench/ready
-	$(HELPERS) .venv/bench/bin/python tests/bench/main.py "$(ONLY)"
+bench: .venv/$(if $(DEVICE),device,bench)/ready
+	DEVICE=$(DEVICE) $(HELPERS) $(<D)/bin/python tests/bench/main.py "$(ONLY)"
+
+test-device: .venv/device/ready
+	.venv/device/bin/trainprobe selftest --device $(DEVICE)
+	TRAINPROBE_TEST_DEVICE=$(DEVICE) .venv/device/bin/pytest -q tests/kernels/test_devices.py tests/adapters/torch/test_no_waiting.py
 
 zoo: .venv/both/ready
 	$(HELPERS) $(BOTH)/python tests/zoo/main.py "$(ONLY)"
@@ -40,7 +53,10 @@ soak: .venv/latest/ready
 clean:
 	rm -rf .venv build runs *.egg-info
 
+# It builds on the machine's own PyTorch, which is the one that fits its device.
+.venv/device/ready: VENV_OPTIONS = --system-site-packages
+
 .venv/%/ready: tests/requirements/%.txt pyproject.toml
-	$(PYTHON) -m venv .venv/$*
+	$(PYTHON) -m venv $(VENV_OPTIONS) .venv/$*
 	.venv/$*/bin/pip install --quiet -r $<
 	touch $@

@@ -53,11 +53,11 @@ def _rows(file: File) -> Iterator[Row]:
         if given.get("dtype", "").strip() == "nan":  # there was no tensor, as for the gradient of the model's input
             continue
         row = _keys(file, unmark(given[column].strip()), given, line) | _values(given)
-        key = tuple(row[key] for key in ("step", "vpp_stage", "name", "scope", "item", "micro_step"))
+        place = tuple(row[key] for key in ("step", "vpp_stage", "name", "scope", "item", "micro_step"))
         if row["item"] is not None or row["scope"] == schema.LOCAL_GRAD:
             # Version 2 does not number its micro-steps, and version 1 not the calls in one.
-            row |= {"micro_step": seen[key], "call": 0} if row["micro_step"] is None else {"call": seen[key]}
-            seen[key] += 1
+            row |= {"micro_step": seen[place], "call": 0} if row["micro_step"] is None else {"call": seen[place]}
+            seen[place] += 1
         if row["step"] >= 0:
             yield row
 

@@ -16,7 +16,7 @@ _VALUES = ("min", "max", "mean", "norm")
 
 
 def write_rows(folder: Path, rows: Iterable[dict[str, Any]], described: Mapping[tuple[int, str], Any]) -> set[str]:
-    """Appends to the files of one rank. `described` has each parameter's shape and type. Returns the scopes left out."""
+    """Appends to one rank's files. `described` has each parameter's shape and type. Returns the scopes left out."""
     files: dict[Path, list[dict[str, Any]]] = {}
     left_out = set()
     for row in rows:

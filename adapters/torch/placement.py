@@ -65,7 +65,7 @@ def _of_megatron(tensor: Any, state: Any) -> Shard:
 class Placer:
     def __init__(self, modules: Sequence[Any], parameters: Sequence[Any]) -> None:
         self._parts: dict[int, str | None] = {}
-        # Beside tensor-parallel layers, a plain tensor is a replica. Under FSDP2 it is one that was left to the program.
+        # Beside tensor-parallel layers, a plain tensor is a replica. Under FSDP2 it is left to the program.
         self._replicated = any(hasattr(tensor, "placements") for tensor in parameters)
         self._replicated &= not any(hasattr(module, "_get_fsdp_state") for module in modules)
         for module in modules:

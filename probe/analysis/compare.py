@@ -79,7 +79,8 @@ class Comparison:
         ways = {"exact": "bit for bit", "baseline": "the baseline's noise"}
         how = ways.get(self.mode) or f"a tolerance of {self.tolerance:g}"
         if self.first is None:
-            return f"The runs agree {'within ' * (self.mode != 'exact')}{how}, in {self.rows:,} rows of {self.steps:,} steps."
+            extent = f"{self.rows:,} rows of {self.steps:,} steps"
+            return f"The runs agree {'within ' * (self.mode != 'exact')}{how}, in {extent}."
         beyond = "" if self.mode == "exact" else f", beyond {how}"
         return f"The runs part at step {self.first.step:,}, in {self.first.scope} of {self.first.name}{beyond}."
 

@@ -39,7 +39,7 @@ class Database(ExitStack):
         try:
             for table in (table for table in SCHEMAS if table in text.lower() or "show" in text.lower()):
                 self._make_view(table)
-            reader = pa.RecordBatchReader.from_stream(self._connection.execute(text).arrow())
+            reader = self._connection.execute(text).to_arrow_reader()
             yield reader.schema.empty_table()
             yield from (pa.Table.from_batches([batch]) for batch in reader)
         except (duckdb.Error, pa.ArrowException, OSError) as error:
@@ -60,7 +60,8 @@ class Database(ExitStack):
         if files:
             paths = ", ".join(_literal(glob.escape(str(path))) for path in files.values())
             options = "union_by_name = true, hive_partitioning = false, filename = true"
-            source += f" union all by name select * exclude (filename), {_RANK} as rank from read_parquet([{paths}], {options})"
+            source += f" union all by name select * exclude (filename), {_RANK} as rank"
+            source += f" from read_parquet([{paths}], {options})"
         ends = self._run._ends() if self._run._as_history else {}
         replaced = [
             f"(attempt = {key[0]} and optimizer = {_literal(key[1])} and step >= {end})" for key, end in ends.items()

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import pandas as pd
@@ -45,9 +46,7 @@ class Follower:
         causes = {
             (row["rule"], row["optimizer"]): row for row in sorted(stored, key=lambda row: (-row["step"], -row["rank"]))
         }
-        latest.findings = sorted(
-            (Finding(**row | {"figures": {}}) for row in causes.values()), key=lambda one: one.step
-        )
+        latest.findings = sorted((Finding(**row | {"figures": {}}) for row in causes.values()), key=attrgetter("step"))
         if steps.empty:
             return latest
         self._ranks |= dict(zip(steps["rank"].tolist(), steps["step"].tolist(), strict=True))

@@ -1,7 +1,7 @@
 """A whole run at a bounded size. Each cell keeps the extremes of the steps and tensors in it, so no spike is lost."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -79,7 +79,7 @@ def grids(request: Request, spread: Spread = here) -> Grid:
     for manifest in run._folder.manifests():
         sizes[manifest["rank"]] = sizes.get(manifest["rank"], 0) + rows_in(manifest)
     ranks = sorted({part.rank for part in run._folder.parts()})
-    total, tasks = _empty(request), [Request(**vars(request) | {"rank": rank}) for rank in ranks]
+    total, tasks = _empty(request), [replace(request, rank=rank) for rank in ranks]
     with progress.reading("drawing", sum(sizes.values())):
         for grid, problems in spread(_of_rank, tasks, [sizes.get(rank, 0) for rank in ranks]):
             total.join(grid)

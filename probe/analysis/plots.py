@@ -72,9 +72,8 @@ def _tensors(run: "Run", name: "Texts", scope: str | None, steps: "Numbers") -> 
     found = [piece.select(keys).to_pandas().drop_duplicates().astype(object) for piece in pieces if piece.num_rows]
     if not found:
         hint = nearest(name, run.tensors()["name"]) if isinstance(name, str) else ""
-        raise RunError(
-            f"nothing to plot: no row has the name {name!r}{f' and the scope {scope!r}' if scope else ''}. {hint}".strip()
-        )
+        and_scope = f" and the scope {scope!r}" if scope else ""
+        raise RunError(f"nothing to plot: no row has the name {name!r}{and_scope}. {hint}".strip())
     return overview.tensors_in(pd.concat(found))
 
 

@@ -83,7 +83,7 @@ class _Cursor:
                 self._split(piece)
         parts = self._ready.pop(key, None)
         if parts is None or len(parts) == 1:
-            return parts and parts[0] or None
+            return parts[0] if parts else None
         return tuple(np.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True))
 
     def _split(self, piece: pa.Table) -> None:

@@ -25,12 +25,13 @@ def free_bytes() -> int:
 
 
 def require_room(size: int, what: str, advice: str, free: int | None = None) -> None:
-    if size > _ALWAYS_FITS and _COPIES * size > (free := free_bytes() if free is None else free):
+    free = free_bytes() if free is None else free
+    if size > _ALWAYS_FITS and _COPIES * size > free:
         raise RunError(f"{what} needs over {_COPIES * size / 1e9:.2g} GB, and {free / 1e9:.2g} GB is free. {advice}")
 
 
 def gathered(pieces: Iterable[pa.Table], what: str, advice: str) -> pa.Table:
-    kept, size, free = [], 0, free_bytes()
+    kept, size, free = list[pa.Table](), 0, free_bytes()
     for piece in pieces:
         if piece.num_rows or not kept:
             kept.append(piece)

@@ -73,7 +73,7 @@ class Side:
         if len(inputs) and "." not in inputs.iloc[0] and inputs.iloc[0][:1].isupper():
             rows["name"] = rows["name"].replace(inputs.iloc[0], ROOT)
         if self._repeated:
-            where = rows["model_part"].fillna("").str.cat([rows["vpp_stage"].map(str), rows["name"]], sep="/")
+            where = rows["model_part"].fillna("") + rows["vpp_stage"].map("/{}/".format) + rows["name"]
             rows["name"] = where.where(rows["name"].isin(self._repeated), rows["name"])
         rows["scope"], rows["item"] = rows["scope"].replace(SCOPES), rows["item"].fillna("")
         for column in ("rank", "micro_step", "call"):

@@ -31,7 +31,8 @@ def _new_folder(out: Path) -> Iterator[Path]:
         yield out.absolute()
     except BaseException as error:
         for path in list(out.iterdir()) if existed else [out]:
-            shutil.rmtree(path) if path.is_dir() else path.is_file() and path.unlink()
+            with contextlib.suppress(OSError):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
         if isinstance(error, OSError):
             raise RunError(f"--out: {out} cannot be written: {error.strerror or error}") from None
         raise

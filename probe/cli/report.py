@@ -26,7 +26,7 @@ def report(
         raise RunError(f"--out: {out} is a folder; name the file, such as {out / 'report.html'}")
     require_writable(out.absolute().parent)
     with output.problems_kept_quiet(), spreading(dask) as spread:
-        first, second = load(run), other and load(other)
+        first, second = load(run), None if other is None else load(other)
         text = page.render(data.build(first, second, spread)).encode()
     replace_file(out, text)
     print(printable(f"wrote {out} ({len(text) / 1e6:.1f} MB)"))

@@ -81,10 +81,12 @@ class Portable(Backend):
         sizes = bits & 0x7FFFFFFF
         finite, keys = sizes < INFINITY_BITS, where(bits < 0, -sizes, sizes)
         high, low = arrays.row_max(where(finite, keys, NO_KEY)), arrays.row_max(where(finite, -keys, NO_KEY))
-        del keys
         # Each row is scaled by a power of two to about 1, so that its squares neither overflow nor vanish.
         exponents = (where(high > low, high, low) & INFINITY_BITS).clamp(1 << 23, 253 << 23)
         scaled = where(finite, values, 0.0) * view((254 << 23) - exponents, "float32").reshape(count, 1)
+        # A device may flush denormals to 0 in arithmetic. Their keys are their values in units of 2^-149.
+        unit = view(((105 << 23) - exponents).clamp(0, 105 << 23), "float32").reshape(count, 1)
+        scaled = where(sizes < 1 << 23, cast(keys, "float32") * unit, scaled)
         floats = [terms.reshape(count, 64, -1).sum(2).sum(1) for terms in (scaled, scaled * scaled)]
         counts = [cast(flags, "int32").sum(1) for flags in (sizes > INFINITY_BITS, finite, sizes == 0)]
         integers += [cast(column, "int64") for column in (high, low, exponents, *counts)]

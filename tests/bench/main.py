@@ -34,17 +34,24 @@ SECTIONS = {
     "other deep monitors: added CPU time": {"wide, 1,024 tokens": ("deep_cases.others", "wide", (8, 128))},
     "ranks: the wide model under FSDP2": {f"{size} of them": ("rank_cases.fsdp", size) for size in (1, 2, 4)},
     "memory and disk": {size: ("memory", size) for size in ("wide", "deep")},
+    "offline: wall time": {
+        "10M rows": ("scale_cases.offline", 2_000, 1_000, 1),
+        "100M rows": ("scale_cases.offline", 20_000, 1_000, 1),
+        "256 ranks": ("scale_cases.offline", 200, 400, 256),
+    },
     "long run": {"100,000 steps": ("long_run",)},
 }
 LIMITS = {"trainprobe": 2.0, "% of a 4,096-token step": 1.0, "bytes a row": 32}
 LIMITS |= {"activation": 2.5, "share of msprobe's": 0.2, "calls left when off": 0}
+LIMITS |= {"peak GB": 2, "report MB": 10, "statistics, times the floor": 1.5, "% of a step": 1.0}
+TIMES_THE_SCAN = {"history s": 2 / 1.5, "summary s": 10 / 1.5, "diagnose s": 60 / 1.5, "report s": 60 / 1.5}
 
 
 def measure(case):
     threads = case[4] if case[0] == "speed" else 1
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, __file__, "--case", json.dumps(case)]
-        environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
+        environment = os.environ | ({} if case[0].startswith("scale") else {"OMP_NUM_THREADS": str(threads)})
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"{case} failed:\n{done.stderr[-3000:]}")
@@ -55,7 +62,9 @@ def measure(case):
 
 def main(word=""):
     missed = []
-    for title, section in SECTIONS.items():
+    device = os.environ.get("DEVICE")
+    sections = {f"on {device}": {"GPT-2 small": ("device_cases.on_a_device", device)}} if device else SECTIONS
+    for title, section in sections.items():
         rows = {label: measure(case) for label, case in section.items() if word in f"{title} {label}"}
         columns = list(dict.fromkeys(column for row in rows.values() for column in row))
         if rows:
@@ -64,6 +73,8 @@ def main(word=""):
             cells = (f"{row[column]:.3g}" if column in row else "" for column in columns)
             print(f"| {label} | {' | '.join(cells)} |", flush=True)
             limits = {} if title.startswith("variants") else LIMITS | {"recording MB": row.get("allowed MB")}
+            if label == "100M rows":
+                limits |= {key: times * row["bare scan s"] for key, times in TIMES_THE_SCAN.items()}
             missed += [f"{label}: {key}" for key in row.keys() & limits.keys() if row[key] > limits[key]]
     if missed:
         sys.exit(f"over the limit: {'; '.join(missed)}")

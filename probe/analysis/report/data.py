@@ -154,7 +154,11 @@ def _ranks(steps: pd.DataFrame) -> dict[str, Any] | None:
     ranks, places = np.unique(steps["rank"].to_numpy(), return_inverse=True)
     if len(ranks) < 2:
         return None
-    fold, buckets, grids = -(-len(ranks) // _MOST_RANKS), Buckets.of(steps["step"], _MOST_RANK_BUCKETS), {}
+    fold, buckets, grids = (
+        -(-len(ranks) // _MOST_RANKS),
+        Buckets.of(steps["step"], _MOST_RANK_BUCKETS),
+        dict[str, str](),
+    )
     cells = places // fold * len(buckets) + buckets.holding(steps["step"].to_numpy())
     for column in ("loss", "grad_norm", "compute_s", "device_memory_bytes", "host_memory_bytes"):
         known = steps[column].notna().to_numpy()

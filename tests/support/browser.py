@@ -1,0 +1,39 @@
+"""A real headless Chromium, kept off the network."""
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+
+from selenium import webdriver
+
+_QUIET = "disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
+
+
+@contextlib.contextmanager
+def chromium():
+    programs = shutil.which("chromium"), shutil.which("chromedriver")
+    assert all(programs), "the report's tests need Chromium and its driver: apt install chromium chromium-driver"
+    options = webdriver.ChromeOptions()
+    options.binary_location = programs[0]
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
+        as_root = ["no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+        for flag in ["headless", "window-size=1280,1000", f"user-data-dir={profile}", *_QUIET.split(), *as_root]:
+            options.add_argument(f"--{flag}")
+        with webdriver.Chrome(options, webdriver.ChromeService(programs[1])) as driver:
+            yield driver
+
+
+def open_page(driver, path):
+    driver.get("about:blank"), driver.get_log("performance"), driver.get_log("browser")
+    driver.get(path.absolute().as_uri())
+
+
+def assert_quiet(driver):
+    """No console error, and no request but for the page itself."""
+    assert [entry["message"][:300] for entry in driver.get_log("browser") if entry["level"] == "SEVERE"] == []
+    events = (json.loads(entry["message"])["message"] for entry in driver.get_log("performance"))
+    sent = {event["params"]["request"]["url"] for event in events if event["method"] == "Network.requestWillBeSent"}
+    assert {url for url in sent if not url.startswith(("data:", "blob:"))} <= {driver.current_url.partition("#")[0]}
