@@ -39,7 +39,10 @@ class Database(ExitStack):
         try:
             for table in (table for table in SCHEMAS if table in text.lower() or "show" in text.lower()):
                 self._make_view(table)
-            reader = self._connection.execute(text).to_arrow_reader()
+            if (result := self._connection.sql(text)) is None:  # a statement with no result, such as COPY
+                yield pa.table({})
+                return
+            reader = result.to_arrow_reader()
             yield reader.schema.empty_table()
             yield from (pa.Table.from_batches([batch]) for batch in reader)
         except (duckdb.Error, pa.ArrowException, OSError) as error:
@@ -54,7 +57,8 @@ class Database(ExitStack):
         if table == "steps" and loose.num_rows:  # a row that may yet get logged values is there more than once
             keys = ["attempt", "rank", "optimizer", "step"]
             everything = pa.concat_tables([loose.schema.empty_table(), *map(decoded, folder.scan(table))])
-            loose, files = everything.take(everything.select(keys).to_pandas().drop_duplicates(keep="last").index), {}
+            lasts = everything.select(keys).to_pandas().drop_duplicates(keep="last").index.to_numpy()
+            loose, files = everything.take(lasts), {}
         self._connection.register(f"_{table}", loose)
         source = f"select * from _{table}"
         if files:

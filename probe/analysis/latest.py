@@ -3,7 +3,6 @@
 import time
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any
 
 import pandas as pd
 
@@ -40,13 +39,11 @@ class Follower:
             Latest(bool(len(own) and own["finished"].all())),
             run.steps(range(self._since, _NEVER), attempt=attempt),
         )
-        stored: list[dict[str, Any]] = [
-            row for piece in run._scan("findings", attempt=attempt) for row in piece.to_pylist()
-        ]
-        causes = {
-            (row["rule"], row["optimizer"]): row for row in sorted(stored, key=lambda row: (-row["step"], -row["rank"]))
-        }
-        latest.findings = sorted((Finding(**row | {"figures": {}}) for row in causes.values()), key=attrgetter("step"))
+        stored = (Finding(**row) for piece in run._scan("findings", attempt=attempt) for row in piece.to_pylist())
+        causes: dict[tuple[str, str], Finding] = {}
+        for one in sorted(stored, key=attrgetter("step", "rank")):
+            causes.setdefault((one.rule, one.optimizer), one)
+        latest.findings = list(causes.values())
         if steps.empty:
             return latest
         self._ranks |= dict(zip(steps["rank"].tolist(), steps["step"].tolist(), strict=True))

@@ -91,18 +91,21 @@ def _added(rows: pd.DataFrame, counts: Any) -> pd.DataFrame:
             operation.at(out, codes, np.asarray(values))
         return out
 
-    for column in ("numel", "nans", "infs", "zeros", "checksum"):
-        result[column] = reduced(np.add, rows[column], 0)
+    def total(column: str, unknown: Any = False) -> Any:
+        """An imported run lacks some columns."""
+        sums = reduced(np.add, rows[column].to_numpy(np.int64, na_value=0), 0)
+        return pd.arrays.IntegerArray(sums, unknown | reduced(np.logical_or, rows[column].isna(), False))
+
+    for column in ("numel", "nans", "infs", "zeros"):
+        result[column] = total(column).astype(rows[column].dtype)
     result["min"], result["max"] = reduced(np.fmin, rows["min"], np.nan), reduced(np.fmax, rows["max"], np.nan)
     own, finite = ((f["numel"] - f["nans"] - f["infs"]).to_numpy() for f in (rows, result))
     mean = reduced(np.add, rows["mean"].fillna(0) * (own / np.maximum(finite[codes], 1)), 0.0)
     result["mean"] = np.where(finite, mean, np.nan)
     result["norm"] = np.where(finite, reduced(np.hypot, rows["norm"].fillna(0), 0.0), np.nan)
     result["partial"] = (result["shard"] != "") & (result["numel"] != result["full_size"])
-    unknown = result["partial"].to_numpy() | reduced(
-        np.logical_or, rows["shard"].str.startswith(IRREGULAR).to_numpy(bool), False
-    )
-    result["checksum"] = pd.arrays.IntegerArray(result["checksum"].to_numpy().copy(), unknown)
+    irregular = reduced(np.logical_or, rows["shard"].str.startswith(IRREGULAR).to_numpy(bool), False)
+    result["checksum"] = total("checksum", result["partial"].to_numpy() | irregular)
     result["rank"] = pd.Series(pd.NA, result.index, "Int32")
     return result
 

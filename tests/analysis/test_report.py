@@ -44,6 +44,7 @@ def test_findings_evidence_heat_map_and_search(driver, out):
     (match,) = find("#list button")
     match.click()
     assert find("#chosen")[0].text == name_of(3)
+    find("nav a[href='#layers']")[0].click()
     find("#layers .tabs button")[1].click()
     driver.execute_script("arguments[0].scrollIntoView({block: 'center'})", area := find("#layers .nsewdrag")[0])
     ActionChains(driver).move_to_element_with_offset(area, 0, area.size["height"] // 2 - 4).pause(0.3).click().pause(

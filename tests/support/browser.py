@@ -33,7 +33,8 @@ def open_page(driver, path):
 
 def assert_quiet(driver):
     """No console error, and no request but for the page itself."""
-    assert [entry["message"][:300] for entry in driver.get_log("browser") if entry["level"] == "SEVERE"] == []
+    errors = [entry["message"][:300] for entry in driver.get_log("browser") if entry["level"] == "SEVERE"]
+    assert not errors, errors
     events = (json.loads(entry["message"])["message"] for entry in driver.get_log("performance"))
     sent = {event["params"]["request"]["url"] for event in events if event["method"] == "Network.requestWillBeSent"}
     assert {url for url in sent if not url.startswith(("data:", "blob:"))} <= {driver.current_url.partition("#")[0]}

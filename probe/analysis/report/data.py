@@ -1,11 +1,13 @@
 """What a report shows, at a size that does not grow with the run."""
 
 import base64
+from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
 
 from trainprobe.analysis import overview
 from trainprobe.analysis.compare import compare
@@ -175,11 +177,14 @@ def _ranks(steps: pd.DataFrame) -> dict[str, Any] | None:
 
 
 def _histograms(run: Run, rows: dict[Tensor, int]) -> dict[str, Any] | None:
-    """Of the last step that has any, by magnitude, added up over the ranks."""
-    pieces = (piece["step"].to_numpy() for piece in run._coded("histograms", ()) if piece.num_rows)
-    step = max((int(steps.max()) for steps in pieces), default=None)
-    if step is None:
+    """By magnitude and added up over the ranks, of the last step at which most of them have a finite value."""
+    votes: Counter[Any] = Counter()
+    for piece in run._coded("histograms", ["positive"]):
+        filled = pc.list_value_length(piece["positive"]).to_numpy() > 0
+        votes.update(pd.Series(2 * filled - 1).groupby(piece["step"].to_numpy()).sum().to_dict())
+    if not votes:
         return None
+    step = max(votes, key=lambda step: (votes[step] > 0, step))
     found: dict[tuple[int, str], dict[int, int]] = {}
     for row in (row for piece in run._scan("histograms", step) for row in piece.to_pylist()):
         key = rows.get((row["optimizer"], row["vpp_stage"], row["name"]), -1), _text(row["scope"])
