@@ -26,7 +26,7 @@ Given = Run | str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Difference:
-    """`distance` and `allowed` are relative, and null for checksums. `a` and `b` are the statistic's values."""
+    """`distance` and `allowed` are relative, and null for checksums and counts. `a` and `b` are the values."""
 
     step: int
     name: str
@@ -247,6 +247,8 @@ def _look(result: Comparison, pair: _Pair, steps: Sequence[int], noise: _Noise |
         if exact and not excess[row].any():
             return Difference(*where, micro_step, "checksum", None, None, None, None)
         a, b = (float(one[f"{statistic}_{side}"]) for side in "ab")
+        if statistic in ("nans", "infs"):
+            return Difference(*where, micro_step, statistic, int(a), int(b), None, None)
         figures = float(distances[row, column]), None if exact else float(bounds[row, column])
         return Difference(*where, micro_step, statistic, a, b, *figures)
 

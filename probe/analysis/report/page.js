@@ -14,6 +14,7 @@ const $ = (selector) => document.querySelector(selector);
 const titleOf = (key) => (Object.hasOwn(TITLES, key) ? TITLES[key] : key);
 const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;").replaceAll("%{", "%&#123;");
 const counted = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+const busy = new WeakMap(); // Plotly throws if a plot is purged before its last change is done
 let marked = (data.findings.find((one) => one.severity !== "info") ?? data.comparison?.first[0])?.step;
 
 function make(tag, properties, ...children) {
@@ -43,7 +44,7 @@ function draw(element, traces, { xaxis, yaxis, ...more } = {}) {
     showlegend: false, hovermode: "closest", legend: { orientation: "h", y: -0.15 }, shapes: stepMark(),
     xaxis: { ...axis, exponentformat: "none", ...xaxis }, yaxis: { ...axis, ...yaxis }, ...more,
   };
-  return Plotly.react(element, traces, layout, { displayModeBar: false, responsive: true });
+  busy.set(element, Plotly.react(element, traces, layout, { displayModeBar: false, responsive: true }));
 }
 
 function chart(parent, title) {
@@ -58,12 +59,15 @@ function drawLines(plot, traces, bad, more = {}) {
   const [low, high] = [Math.min(...values), Math.max(...values)];
   const logarithmic = low > 0 && high > 30 * low;
   const marks = {
-    x: bad, y: bad.map(() => 0.96), yaxis: "y2", mode: "markers", showlegend: false,
+    x: bad, y: bad.map(() => 0.5), yaxis: "y2", mode: "markers", showlegend: false,
     marker: { color: RED, symbol: "square", size: 6 }, hovertemplate: "step %{x}: NaN or Inf<extra></extra>",
   };
   draw(plot, [...traces, marks], {
-    yaxis: logarithmic ? { type: "log", dtick: Math.ceil(Math.log10(high / low) / 5) } : {},
-    yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true }, ...more,
+    yaxis: {
+      domain: [0, bad.length ? 0.9 : 1], ...(low === high && low > 0 && { range: [0, 2 * low] }),
+      ...(logarithmic && { type: "log", dtick: Math.ceil(Math.log10(high / low) / 5) }),
+    },
+    yaxis2: { domain: [0.91, 1], range: [0, 1], visible: false, fixedrange: true }, ...more,
   });
 }
 
@@ -124,7 +128,7 @@ function folded(title, sentences) {
 
 function mark(step) {
   marked = step;
-  document.querySelectorAll(".js-plotly-plot:not(.fixed)").forEach((plot) => Plotly.relayout(plot, { shapes: stepMark() }));
+  document.querySelectorAll(".js-plotly-plot:not(.fixed)").forEach((plot) => busy.set(plot, Plotly.relayout(plot, { shapes: stepMark() })));
 }
 
 function evidence(step, row, section, text) {
@@ -174,6 +178,7 @@ function showTraining() {
   keys.forEach((key, index) => {
     const curves = data.curves.filter((curve) => curve.key === key);
     const traces = curves.map((curve, i) => line(curve.x, curve.y, COLOURS[i % COLOURS.length], { name: plain(curve.label) }));
+    if (traces.length > 1) traces[0].line.width = 3.5; // it stays in sight where the next one is the same
     drawLines(plots[index], traces, curves.flatMap((curve) => curve.x.filter((_, i) => curve.y[i] === null)), { showlegend: curves.length > 1 });
   });
   if (data.ranks) $("#training").append(make("p", { className: "hint" }, `These are of rank ${data.ranks.ranks[0]}.`));
@@ -186,7 +191,7 @@ function choose(row) {
   const button = $("#list").children[row];
   if (!button.hidden) $("#list").scrollTop += button.getBoundingClientRect().top - $("#list").getBoundingClientRect().top - 150;
   for (const parent of [history, histograms]) {
-    parent.querySelectorAll(".plot").forEach(Plotly.purge);
+    parent.querySelectorAll(".plot").forEach((plot) => busy.get(plot).then(() => Plotly.purge(plot)));
     parent.replaceChildren();
   }
   const steps = data.buckets[0];
