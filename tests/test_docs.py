@@ -62,6 +62,23 @@ def test_the_rules_page(block):
         assert Path("step-0.pt").exists()
 
 
+def test_the_pages_on_looking_comparing_and_msprobe():
+    Path("monitor_config.json").write_text('{"wg_distribution": true, "mv_distribution": true}')
+    names = a_loop()
+    with run_block(*blocks("docs/msprobe.md"), **names)["probe"] as probe:
+        train(names["model"], names["optimizer"], 2, probe)
+    assert len(run_block(*blocks("docs/analysis.md"))["run"].steps()) == 2
+    assert run_block(*blocks("docs/compare.md"))["result"].agree
+
+
+def test_links_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for path, anchor in re.findall(r"]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            content = (page.parent / path if path else page).read_bytes().decode(errors="ignore")
+            headings = {re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in re.findall("# (.*)", content.lower())}
+            assert not anchor or anchor in headings, (page.name, path, anchor)
+
+
 def test_the_deep_page():
     live, tracing = blocks("docs/deep.md")
     run_block(live, **a_loop())
