@@ -133,7 +133,7 @@ class Settings:
     strict: bool = _setting(False, _flag)
     escalate: Any = _setting(False, _escalation)  # noqa: RUF009
     # These two are no settings of the user's.
-    origin: Origin | None = None
+    origin: Origin | None = field(default=None, compare=False)
     focus: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # for each escalated monitor, name prefixes
 
     @staticmethod

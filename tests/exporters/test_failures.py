@@ -159,7 +159,7 @@ def test_a_bug_in_measuring_costs_only_its_steps(out, monkeypatch):
         ("adam", contextlib.nullcontext()),
     ):
         with expected, monkeypatch.context() as patch:
-            patch.setattr(HostMeter, method, lambda *_: 1 / 0)
+            patch.setattr(HostMeter, method, lambda *_, **__: 1 / 0)
             loop.train(2)
     loop.train(2)
     stored, gaps = loop.finish()
@@ -167,7 +167,7 @@ def test_a_bug_in_measuring_costs_only_its_steps(out, monkeypatch):
 
 
 def test_a_bug_in_an_exporter_leaves_the_rows_in_the_journal(out, monkeypatch):
-    monkeypatch.setattr(parquet.ParquetExporter, "write", lambda *_: 1 / 0)
+    monkeypatch.setattr(parquet.ParquetExporter, "write", lambda *_, **__: 1 / 0)
     loop = Loop(out)
     loop.train(3)
     with one_warning("ZeroDivisionError"):
@@ -177,7 +177,7 @@ def test_a_bug_in_an_exporter_leaves_the_rows_in_the_journal(out, monkeypatch):
 
 def test_warnings_as_errors_do_not_reach_the_loop(out, monkeypatch, caplog):
     loop = Loop(out)
-    monkeypatch.setattr(HostMeter, "keep", lambda *_: 1 / 0)
+    monkeypatch.setattr(HostMeter, "keep", lambda *_, **__: 1 / 0)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         loop.train(1)
@@ -191,7 +191,7 @@ def test_strict_raises(out, monkeypatch):
     with pytest.raises(trainprobe.RecordingError, match="Read-only"):
         loop.train(1)
     loop.train(1)
-    monkeypatch.setattr(HostMeter, "adam", lambda *_: 1 / 0)
+    monkeypatch.setattr(HostMeter, "adam", lambda *_, **__: 1 / 0)
     with pytest.raises(trainprobe.RecordingError, match="ZeroDivisionError"):
         loop.train(1)
 

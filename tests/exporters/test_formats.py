@@ -118,7 +118,7 @@ def test_csv_as_people_save_it(hostile, way):
 @pytest.mark.parametrize(
     ("column", "value", "message"),
     [
-        (-2, "1.23457E+18", "a spreadsheet has rounded it"),
+        (-4, "1.23457E+18", "a spreadsheet has rounded it"),
         (2, "x", "'x' is not a value for 'step'"),
         (2, "1,2", "values for"),
     ],

@@ -16,7 +16,7 @@ FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.flo
 
 
 def table(*tensors):
-    return TorchSource.table(tensors, 1.0)[0]
+    return TorchSource.host_table(tensors, 1.0)[0]
 
 
 def assert_counted(tensor):

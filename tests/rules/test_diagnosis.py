@@ -45,6 +45,9 @@ def test_diagnose_says_what_it_found_and_what_it_could_not_check(out):
         "clipped_before_unscale": "no loss scale",
         "accumulation_mismatch": "accumulation_",
         "memory_growth": "it needs 80 r",
+        "activation_growth": "the activatio",
+        "dead_units": "the activatio",
+        "attention_logit_growth": "the attention",
     }
     assert "warning [lr_zero] step 19: the learning rate" in command("diagnose", out).stdout
     Path("rules.toml").write_text("[rules]\nlr_zero = {steps = 50}\n")

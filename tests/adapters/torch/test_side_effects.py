@@ -149,4 +149,4 @@ def test_a_monitor_alone(tmp_path, kind, scopes):
     assert monitor.collect().empty
     assert not list(tmp_path.iterdir())
     with pytest.raises(TypeError, match="abstract"):
-        kind.__mro__[2]()
+        getattr(trainprobe, kind.__name__.removeprefix("Torch"))()
