@@ -3,6 +3,7 @@
 import contextlib
 import os
 import uuid
+import zlib
 from pathlib import Path
 
 from trainprobe.exporters.layout import unfinished
@@ -11,9 +12,11 @@ from trainprobe.exporters.layout import unfinished
 class RawFile:
     """An unbuffered file. In a forked child it takes no more bytes, whatever a destructor sends it."""
 
+    keeps_crc = False
+
     def __init__(self, path: Path, overwrite: bool = False) -> None:
         self.path = path
-        self.size = 0
+        self.size = self.crc = 0
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = path.open("wb" if overwrite else "xb", buffering=0)
         self._pid = os.getpid()
@@ -21,7 +24,7 @@ class RawFile:
 
     def write(self, data: bytes | memoryview) -> int:
         rest = memoryview(data).cast("B")
-        length = len(rest)
+        length, self.crc = len(rest), zlib.crc32(rest, self.crc) if self.keeps_crc else 0
         while rest and not self._file.closed and os.getpid() == self._pid:
             rest = rest[self._file.write(rest) :]
         self.size += length

@@ -1,6 +1,7 @@
 """Parquet files: written in row groups as rows come, and read with filters pushed down."""
 
 import threading
+import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,11 +19,12 @@ _GROUP_BYTES = 4 << 20
 _MOST_CHUNKS = 64
 _MOST_THREADS = 8
 _VERSION_KEY = b"trainprobe.format_version"
+_CHECKSUM_KEY = b"trainprobe.crc32"  # of all bytes before the footer
 
 
 class ParquetExporter:
     def __init__(self, file: RawFile, rank: int) -> None:
-        self._file = file
+        self._file, file.keeps_crc = file, True
         self._writer: pq.ParquetWriter | None = None
         self._waiting: list[pa.Table] = []
         self._bytes = 0
@@ -40,6 +42,7 @@ class ParquetExporter:
         if self._waiting:
             self._write_group()
         if self._writer is not None:
+            self._writer.add_key_value_metadata({_CHECKSUM_KEY: str(self._file.crc)})
             self._writer.close()
 
     def _write_group(self) -> None:
@@ -76,10 +79,33 @@ def count_rows(path: Path) -> int:
         return int(file.metadata.num_rows)
 
 
+def checksum_holds(path: Path) -> bool:
+    """False also for a file that has none."""
+    footer, crc = pq.read_metadata(path), 0
+    if (expected := (footer.metadata or {}).get(_CHECKSUM_KEY)) is None or _is_newer(footer):
+        return False
+    left, buffer = path.stat().st_size - footer.serialized_size - 8, memoryview(bytearray(1 << 20))
+    with path.open("rb", buffering=0) as file:
+        while left > 0 and (length := file.readinto(buffer[:left])):
+            crc, left = zlib.crc32(buffer[:length], crc), left - length
+    return bool(expected == b"%d" % crc)
+
+
+def is_sound(path: Path) -> bool:
+    """Whether no page is damaged. Raises as `count_rows` does."""
+    faults: list[str] = []
+    if not checksum_holds(path):
+        deque(read_groups(path, None, faults), 0)
+    return not faults
+
+
+def _is_newer(footer: pq.FileMetaData) -> bool:
+    return int((footer.metadata or {}).get(_VERSION_KEY, 0)) > FORMAT_VERSION
+
+
 def _check(file: pq.ParquetFile) -> None:
-    version = (file.metadata.metadata or {}).get(_VERSION_KEY)
-    if version is not None and int(version) > FORMAT_VERSION:
-        raise NewerFormat(int(version))
+    if _is_newer(file.metadata):
+        raise NewerFormat(int(file.metadata.metadata[_VERSION_KEY]))
     if not {"attempt", "optimizer", "step"} <= set(file.schema_arrow.names):
         raise ValueError("it lacks the columns of a trainprobe table")
 

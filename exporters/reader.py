@@ -13,7 +13,7 @@ from trainprobe.core.batch import Gap
 from trainprobe.core.errors import RunError, describe
 from trainprobe.core.schema import SCHEMAS, conform, with_rank
 from trainprobe.core.text import TextError
-from trainprobe.exporters import journal, layout, parquet
+from trainprobe.exporters import journal, layout, parquet, picking
 from trainprobe.exporters.csv_reader import read_csv
 from trainprobe.exporters.journal import NewerFormat
 from trainprobe.exporters.layout import JOURNAL, PartId
@@ -111,8 +111,9 @@ class Folder:
         steps: tuple[int, int] | None = None,
         columns: Collection[str] | None = None,
         ranks: Container[int] | None = None,
+        globs: picking.Globs | None = None,
     ) -> Iterator[pa.Table]:
-        """The rows of `table` in pieces, in the order written. `steps` is a hint: rows outside it may come too.
+        """The rows of `table` in pieces, in the order written. `steps` and `globs` are hints: other rows may come too.
 
         A row of `steps` can come more than once, and then the last one holds. Strings may be coded.
         """
@@ -124,18 +125,24 @@ class Folder:
             for content in (self.manifests() if files["csv"].keys() - files["parquet"].keys() else ())
             for number, rows in content["parts"].items()
         }
-        for part in sorted(filter(wanted, {*journals, *files["parquet"], *files["csv"]})):
+        parts = sorted(filter(wanted, {*journals, *files["parquet"], *files["csv"]}))
+        sealed = [files["parquet"][part] for part in parts if part in files["parquet"]]
+        picked = picking.pick(sealed, globs, columns) if globs and table in ("stats", "signals") and not steps else {}
+        for part in parts:
             paths = {kind: files[kind][part] for kind in _KINDS if part in files[kind]}
+            if paths.get("parquet") in picked:
+                yield with_rank(conform(picked[paths["parquet"]], table, columns), part.rank)
+                continue
             for rows in self._scan_part(part, table, paths, journals.get(part), (steps, columns), counts.get(part)):
                 yield with_rank(rows, part.rank)
 
     def sealed(self, table: str) -> dict[PartId, Path]:
-        """The Parquet files of a table that another reader can open."""
+        """The Parquet files of a table that have no damage, which another reader might not notice."""
         found = {}
         for part, path in sorted(self._list("parquet", table).items()):
             with self._reading(path):
-                parquet.count_rows(path)
-                found[part] = path
+                if parquet.is_sound(path):
+                    found[part] = path
         return found
 
     def _scan_part(

@@ -1,6 +1,5 @@
 """A run's tables as DuckDB views. Sealed Parquet files are read in place, so filters reach their row groups."""
 
-import glob
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -12,6 +11,7 @@ import pyarrow as pa
 from trainprobe.analysis.room import free_bytes
 from trainprobe.core.errors import RunError
 from trainprobe.core.schema import SCHEMAS, decoded, with_rank
+from trainprobe.exporters.picking import SETTINGS, listed, literal
 
 if TYPE_CHECKING:
     from trainprobe.analysis.run import Run
@@ -19,17 +19,12 @@ if TYPE_CHECKING:
 _RANK = r"regexp_extract(filename, 'rank=(\d+)[/\\][^/\\]*$', 1)::integer"
 
 
-def _literal(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
-
-
 class Database(ExitStack):
     def __init__(self, run: "Run") -> None:
         super().__init__()
         self._run = run
         spill = self.enter_context(tempfile.TemporaryDirectory(prefix="trainprobe-"))
-        settings = {"autoinstall_known_extensions": "false", "temp_directory": spill}  # it would use the network
-        settings["memory_limit"] = f"{max(free_bytes() // 2, 256 << 20)}B"
+        settings = SETTINGS | {"temp_directory": spill, "memory_limit": f"{max(free_bytes() // 2, 256 << 20)}B"}
         self._connection = self.enter_context(duckdb.connect(config=dict(settings)))
 
     def query(self, text: str) -> Iterator[pa.Table]:
@@ -62,13 +57,12 @@ class Database(ExitStack):
         self._connection.register(f"_{table}", loose)
         source = f"select * from _{table}"
         if files:
-            paths = ", ".join(_literal(glob.escape(str(path))) for path in files.values())
             options = "union_by_name = true, hive_partitioning = false, filename = true"
             source += f" union all by name select * exclude (filename), {_RANK} as rank"
-            source += f" from read_parquet([{paths}], {options})"
+            source += f" from read_parquet({listed(files.values())}, {options})"
         ends = self._run._ends() if self._run._as_history else {}
         replaced = [
-            f"(attempt = {key[0]} and optimizer = {_literal(key[1])} and step >= {end})" for key, end in ends.items()
+            f"(attempt = {key[0]} and optimizer = {literal(key[1])} and step >= {end})" for key, end in ends.items()
         ]
         self._connection.execute(
             f"create view {table} as select * from ({source}) where not ({' or '.join(replaced) or 'false'})"

@@ -212,6 +212,7 @@ class Run:
             bounds,
             None if columns is None else {*_STEP_KEYS, *columns, *tests},
             ranks,
+            {column: test.patterns for column, test in tests.items()},
         ):
             progress.read(rows.num_rows * (table == "stats"))
             for column, test in tests.items():
@@ -252,6 +253,7 @@ class _Globs:
     """Filters rows by a text column. Each distinct value is matched once."""
 
     def __init__(self, patterns: list[str]) -> None:
+        self.patterns = patterns
         self._matches = functools.cache(lambda text: matches([text], patterns))
         self._words: pa.Array | None = None
 

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 import torch
 from doc_blocks import ROOT
@@ -13,6 +15,7 @@ from torch_runs import command, mlp, record, train
 
 import trainprobe
 from trainprobe.analysis import room
+from trainprobe.exporters import picking
 
 QUERIES = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/queries.md").read_text(encoding="utf-8"), re.S)
 
@@ -125,3 +128,24 @@ def test_a_dask_cluster_gives_the_same_result(out):
         ("grad_spike", 3)
     ]
     assert Path("0.html").read_bytes() == Path("1.html").read_bytes()
+
+
+def test_a_few_names_are_picked_from_a_large_file_and_damage_is_not_missed(out, monkeypatch):
+    names = ["a_b", "axb", "it's", "w[0]", "w0", "100%", "back\\slash", "权重.x"]
+    run = trainprobe.load(generate(out, 300, 8, 3, name_of=names.__getitem__))
+    asked = [*names, "a_*", "a?b", "*%", "*\\*", "[aw]*", "权?.*", ["axb", "w*"], "none"]
+    whole = [run.stats("grad", name) for name in asked]
+    monkeypatch.setattr(picking, "_LEAST_BYTES", 0)
+    (path,) = out.glob("stats/rank=1/*")
+    assert picking.pick([path], {"name": ["a_b"]}, None)[path].num_rows == 1500
+    for name, expected in zip(asked, whole, strict=True):
+        pd.testing.assert_frame_equal(run.stats("grad", name), expected)
+    assert len(run.plot("axb").data[0].y) == 300
+
+    column = pq.read_metadata(path).row_group(0).column(pq.read_schema(path).names.index("checksum"))
+    data = bytearray(path.read_bytes())
+    data[column.data_page_offset + 1000] ^= 1
+    path.write_bytes(data)
+    for ask in (lambda run: run.stats(name="axb"), lambda run: run.sql("select rank, checksum from stats")):
+        with pytest.warns(trainprobe.RecordingWarning, match="12000 rows of steps 0 to 299 are damaged"):
+            assert set(ask(trainprobe.load(out))["rank"]) == {0, 2}
