@@ -30,9 +30,10 @@ class Piece:
 
     def within(self, tensor: Any) -> Any:
         """The piece's part of a tensor that is laid out as the holder is."""
-        if hasattr(tensor, "placements"):
-            if any(placement.is_partial() for placement in tensor.placements):
-                return Unreadable("it is a partial sum, which only a collective could add up")
+        if (placements := getattr(tensor, "placements", None)) is not None:
+            for placement in placements:
+                if placement.is_partial():
+                    return Unreadable("it is a partial sum, which only a collective could add up")
             return tensor._local_tensor
         if self.offset is None or tensor is None:
             return tensor

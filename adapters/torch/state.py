@@ -60,7 +60,8 @@ def find_state(optimizers: Sequence[Any], roster: Roster, catalog: Catalog) -> l
             if key == "step":  # a counter, which is in the `steps` table
                 continue
             scope, values = _scope(key), list(map(dict.get, found, repeat(key)))
-            if set(map(type, values)) == {torch.Tensor} and scope not in whole and scope not in scattered:
+            all_tensors = all(issubclass(kind, torch.Tensor) for kind in set(map(type, values)))
+            if all_tensors and scope not in whole and scope not in scattered:
                 whole[scope] = Found(scope, np.arange(len(values)), values)
                 continue
             for place, value in enumerate(values):

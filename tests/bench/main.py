@@ -32,7 +32,9 @@ SECTIONS = {
         "wide, 256 tokens": ("deep_cases.activation", "wide", (2, 128), 10),
     },
     "other deep monitors: added CPU time": {"wide, 1,024 tokens": ("deep_cases.others", "wide", (8, 128))},
-    "ranks: the wide model under FSDP2": {f"{size} of them": ("rank_cases.fsdp", size) for size in (1, 2, 4)},
+    "ranks: the wide model": {
+        f"{engine}, {size}": ("rank_cases.of_a_job", engine, size) for engine in ("ddp", "fsdp2") for size in (1, 2, 4)
+    },
     "memory and disk": {size: ("memory", size) for size in ("wide", "deep")},
     "offline: wall time": {
         "10M rows": ("scale_cases.offline", 2_000, 1_000, 1),

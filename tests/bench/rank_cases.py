@@ -17,12 +17,22 @@ import trainprobe
 from trainprobe.adapters.torch.demo import Transformer
 from trainprobe.adapters.torch.hooks import StepHooks
 
+WARM_UP, STEPS = 4, 16
 
-def on_each_rank(out, steps=10):
+
+def fsdp2(out):
     model = Transformer(**SIZES["wide"])
     for module in (*model.blocks, model):
         fully_shard(module)
-    optimizer, watch, times, floors = torch.optim.AdamW(model.parameters(), 1e-4), Stopwatch(), [], []
+    return _measure(model, out)
+
+
+def ddp(out):
+    return _measure(torch.nn.parallel.DistributedDataParallel(Transformer(**SIZES["wide"])), out)
+
+
+def _measure(model, out):
+    optimizer, watch, times, floors, written = torch.optim.AdamW(model.parameters(), 1e-4), Stopwatch(), [], [], []
     tokens = torch.randint(8192, (1, 4))
     with (
         patch.object(StepHooks, "_before", watch.timing(StepHooks._before)),
@@ -30,25 +40,25 @@ def on_each_rank(out, steps=10):
         trainprobe.attach(model, optimizer, out=out, strict=True),
     ):
         (writer,) = (thread for thread in threading.enumerate() if thread.name == "trainprobe-writer")
-        for _ in range(steps):
+        for _ in range(WARM_UP + STEPS):
             watch.seconds = 0.0
             optimizer.zero_grad()
             model(tokens).square().mean().backward()
             optimizer.step()
             times.append(watch.seconds)
             held = [
-                t.to_local().detach()
+                getattr(t, "_local_tensor", t).detach()
                 for p, s in optimizer.state.items()
                 for t in (p, p.grad, s["exp_avg"], s["exp_avg_sq"], p)
             ]
             floors.append(cpu_seconds(lambda held=held: list(map(torch.sum, held))))
-        writing = time.clock_gettime(time.pthread_getcpuclockid(writer.ident)) / steps
-    return sum(t.numel() for t in held) / 5, statistics.median(times) + writing, statistics.median(floors)
+            written.append(time.clock_gettime(time.pthread_getcpuclockid(writer.ident)))
+    added = statistics.median(times[WARM_UP:]) + (written[-1] - written[WARM_UP - 1]) / STEPS
+    return sum(t.numel() for t in held) / 5, added, statistics.median(floors)
 
 
-def fsdp(size):
+def of_a_job(engine, size):
     with tempfile.TemporaryDirectory() as folder:
-        elements, added, floor = map(
-            statistics.mean, zip(*launch(Path(folder), size, __name__, "on_each_rank")["on_each_rank"], strict=True)
-        )
+        ranks = launch(Path(folder), size, __name__, engine)[engine]
+    elements, added, floor = map(statistics.mean, zip(*ranks, strict=True))
     return {"shard, M elements": elements / 1e6, "added ms": added * 1e3, "times the shard's floor": added / floor}

@@ -37,8 +37,13 @@ def offline(steps, tensors, ranks):
         run = generate(Path(folder, "run"), steps, tensors, ranks, spike=(steps * 3 // 4, 7))
         scan = f"select name, max(norm), min(min), max(max), avg(mean) from '{run}/stats/*/*.parquet' group by name"
         row = {"M rows": steps * tensors * ranks * 5 / 1e6}
-        row["bare scan s"] = min(_seconds(lambda: duckdb.execute(scan).fetchall()) for _ in range(2))
-        row["history s"] = min(_seconds(lambda: trainprobe.load(run).stats(name=name_of(7))) for _ in range(2))
+        asks = {
+            "bare scan s": lambda: duckdb.execute(scan).fetchall(),
+            "history s": lambda: trainprobe.load(run).stats("grad", name_of(7)),
+            "in all scopes s": lambda: trainprobe.load(run).stats(name=name_of(7)),
+        }
+        turns = [[_seconds(ask) for ask in asks.values()] for _ in range(3)]
+        row |= dict(zip(asks, map(min, zip(*turns, strict=True)), strict=True))
         commands = {name: _command(name, run) for name in ("summary", "diagnose", "report")}
         row |= {f"{name} s": seconds for name, (seconds, _) in commands.items()}
         row["peak GB"] = max(peak for _, peak in commands.values()) / 1e9
