@@ -71,7 +71,8 @@ def _keys(file: File, name: str, given: Row, line: int) -> Row:
         micro_step = given.get("micro_step")
     else:
         word = file.kind if file.version == 1 else given["scope"].strip().lower()
-        scope = SCOPES.get(word, word)
+        if not re.fullmatch(r"[\w.]+", scope := SCOPES.get(word, word), re.ASCII):
+            raise TextError(line, f"{word[:40]!r} is not a scope")
         name = name.removesuffix(f".{word}") if file.kind == "optimizer" else name
         step -= file.version == 1 and scope in READ_BEFORE_THE_STEP
         if scope == "grad_unreduced" and given.get("micro_step") is not None:

@@ -46,8 +46,8 @@ def translated(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     settings: dict[str, Any] = {"start": start, "every": every, "stop": min(ends, default=None)}
     settings["ranks"] = next((ranks for key in ("rank", "module_ranks") if (ranks := rest.pop(key, [])) != []), None)
     settings["out"] = rest.pop("output_dir", None) or os.environ.get("MONITOR_OUTPUT_DIR")
-    if rest.get("format", "csv") in ("csv", "tensorboard"):
-        settings["format"] = rest.pop("format", "csv")
+    if str(rest.get("format") or "csv").strip().lower() in ("csv", "tensorboard"):
+        settings["format"] = (rest.pop("format", None) or "csv").strip()
     monitors, targets = (_version_2 if isinstance(rest.get("monitors"), Mapping) else _version_1)(rest)
     if not monitors:
         raise ValueError("it switches no monitor on")

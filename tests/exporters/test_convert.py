@@ -119,7 +119,8 @@ def test_msprobes_schedule_targets_and_ranks():
         "step_interval": 3,
         "collect_times": 2,
     }
-    settings = Settings.of(given | {"module_ranks": [0, 2]})
+    settings = Settings.of(given | {"module_ranks": [0, 2], "format": " TensorBoard"})
+    assert settings.format == ("tensorboard",)
     assert ([step for step in range(20) if settings.records(step)], settings.ranks) == ([4, 7], (0, 2))
     assert (settings.selects("layers.1.weight"), settings.selects("layers.0.weight")) == (True, False)
     with pytest.raises(trainprobe.SettingsError, match="switches no monitor on"):

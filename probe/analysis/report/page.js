@@ -62,12 +62,12 @@ function drawLines(plot, traces, bad, more = {}) {
     x: bad, y: bad.map(() => 0.5), yaxis: "y2", mode: "markers", showlegend: false,
     marker: { color: RED, symbol: "square", size: 6 }, hovertemplate: "step %{x}: NaN or Inf<extra></extra>",
   };
-  draw(plot, [...traces, marks], {
+  draw(plot, bad.length ? [...traces, marks] : traces, {
     yaxis: {
       domain: [0, bad.length ? 0.9 : 1], ...(low === high && low > 0 && { range: [0, 2 * low] }),
       ...(logarithmic && { type: "log", dtick: Math.ceil(Math.log10(high / low) / 5) }),
     },
-    yaxis2: { domain: [0.91, 1], range: [0, 1], visible: false, fixedrange: true }, ...more,
+    ...(bad.length && { yaxis2: { domain: [0.91, 1], range: [0, 1], visible: false, fixedrange: true } }), ...more,
   });
 }
 
