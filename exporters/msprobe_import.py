@@ -19,8 +19,14 @@ from trainprobe.exporters.msprobe_layout import File
 from trainprobe.exporters.msprobe_reader import Row
 from trainprobe.exporters.part import Part
 
-_RULES = ["nonfinite", "grad_spike", "no_gradient"]
-_RULES_WITH_SHAPES = ["grad_vanishing", "activation_growth"]
+_RULES: dict[str, set[str]] = {  # with the columns that each needs
+    "nonfinite": set(),
+    "grad_spike": {"norm"},
+    "no_gradient": {"zeros"},
+    "grad_vanishing": {"norm", "shape"},
+    "activation_growth": {"norm", "shape"},
+}
+_MOST_DIGITS = 12  # of numbers that count as rounded
 _PHASES = {schema.PARAM_PRE: 0, "grad_unreduced": 2, schema.GRAD: 3, schema.PARAM_POST: 5}
 _MONITORS = {schema.PARAM_PRE: "param", schema.GRAD: "grad", schema.EXP_AVG: "optimizer", schema.OUTPUT: "activation"}
 _ROWS_AT_ONCE = 50_000
@@ -75,7 +81,8 @@ class _Rank:
         self._out, self._launch, self._files = out, launch, files
         self._tables: dict[str, list[Row]] = {"stats": [], "steps": [], "tensors": []}
         self._known: set[tuple[int, str]] = set()
-        self._has_shapes, self._is_rounded = True, files[0].version == 1
+        self._columns: set[str] = set()
+        self._digits = 0 if files[0].version == 1 else _MOST_DIGITS + 1
 
     def write(self) -> int:
         settings = replace(Settings(), out=self._out)
@@ -91,21 +98,23 @@ class _Rank:
         finally:
             part.abandon()
         manifest.parts[0], manifest.finished = dict(part.rows), True
-        rules = _RULES + _RULES_WITH_SHAPES * self._has_shapes
-        manifest.mark_imported(f"msprobe monitor V{self._files[0].version}", rules, 1e-6 * self._is_rounded)
+        is_rounded = self._digits <= _MOST_DIGITS
+        known = self._columns | ({"zeros"} if "norm" in self._columns and not is_rounded else set())
+        rules = [rule for rule, needs in _RULES.items() if needs <= known]
+        resolution = 10.0 ** -(self._digits or 6) * is_rounded
+        manifest.mark_imported(f"msprobe monitor V{self._files[0].version}", rules, resolution)
         return part.rows["stats"]
 
     def _add(self, rows: list[Row]) -> None:
         keys = {"attempt": 0, "optimizer": "0", "step": rows[0]["step"]}
         gradients = [row for row in rows if row["scope"] == schema.GRAD]
         for row in rows:
-            self._has_shapes &= row["shape"] is not None
-            self._is_rounded &= row["norm"] is None or round(row["norm"], 6) == row["norm"]
-            if (
-                row["norm"] == 0
-                and self._files[0].version == 1
-                and (row["zeros"] is None or row["zeros"] != row["numel"])
-            ):
+            self._columns.update(key for key in ("norm", "zeros", "shape") if row[key] is not None)
+            for value in filter(None, (row[key] for key in ("min", "max", "mean", "norm"))):
+                while self._digits <= _MOST_DIGITS and round(value, self._digits) != value:
+                    self._digits += 1
+            all_zero = row["zeros"] is not None and row["zeros"] == row["numel"]
+            if row["norm"] == 0 and self._files[0].version == 1 and not all_zero:
                 row["norm"] = None  # it has been rounded away
             if row["item"] is None and (row["vpp_stage"], row["name"]) not in self._known:
                 self._known.add((row["vpp_stage"], row["name"]))

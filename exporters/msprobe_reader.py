@@ -54,7 +54,7 @@ def _rows(file: File) -> Iterator[Row]:
             continue
         row = _keys(file, unmark(given[column].strip()), given, line) | _values(given)
         place = tuple(row[key] for key in ("step", "vpp_stage", "name", "scope", "item", "micro_step"))
-        if row["item"] is not None or row["scope"] == schema.LOCAL_GRAD:
+        if row["item"] is not None or row["micro_step"] is not None:
             # Version 2 does not number its micro-steps, and version 1 not the calls in one.
             row |= {"micro_step": seen[place], "call": 0} if row["micro_step"] is None else {"call": seen[place]}
             seen[place] += 1
@@ -75,8 +75,8 @@ def _keys(file: File, name: str, given: Row, line: int) -> Row:
             raise TextError(line, f"{word[:40]!r} is not a scope")
         name = name.removesuffix(f".{word}") if file.kind == "optimizer" else name
         step -= file.version == 1 and scope in READ_BEFORE_THE_STEP
-        if scope == "grad_unreduced" and given.get("micro_step") is not None:
-            scope, micro_step = schema.LOCAL_GRAD, given["micro_step"]
+        if scope == "grad_unreduced" and given.get("micro_step") is not None:  # the sum so far, so no `local_grad`
+            micro_step = max(given["micro_step"] - (file.version == 2), 0)
     if file.version == 2 and (staged := re.fullmatch(r"(\d+):(.*)", name)):
         stage, name = int(staged[1]), staged[2] or ROOT
     return {

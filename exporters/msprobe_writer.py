@@ -6,11 +6,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainprobe.core import schema
 from trainprobe.exporters.csv import marked
 from trainprobe.exporters.msprobe_layout import READ_BEFORE_THE_STEP, SCOPES, SIDES
 
-_FILES = {scope: kind for kind, scope in reversed(SCOPES.items())} | {schema.LOCAL_GRAD: "grad_unreduced"}
+_FILES = {scope: kind for kind, scope in reversed(SCOPES.items())}
 _SIDES = {scope: where for where, scope in SIDES.items()}
 _VALUES = ("min", "max", "mean", "norm")
 

@@ -65,6 +65,8 @@ def _scalars(name: str, table: pa.Table) -> Iterator[tuple[int, bytes]]:
     columns = [(column, table[column].to_pylist()) for column in _VALUES[name]]
     for index, (step, key) in enumerate(rows):
         values = [(column, cells[index]) for column, cells in columns if cells[index] or column not in ("nans", "infs")]
+        if name == "stats" and values[-1][0] in ("nans", "infs"):  # with no finite element, a curve would just end
+            values = [(column, math.nan if value is None else value) for column, value in values]
         if name == "steps":
             values += [(f"logged.{k}" if k in _VALUES[name] else k, v) for k, v in table["logged"][index].as_py() or ()]
         for column, value in (pair for pair in values if pair[1] is not None):
@@ -79,6 +81,7 @@ class EventFile:
         name = f"events.out.tfevents.{int(self._started)}.a{attempt:04d}"
         self._file = RawFile(folder / f"rank={rank}" / name, overwrite=True)
         self._file.write(_record(0, self._started, _field(3, b"brain.Event:2")))
+        self._resumes = attempt > 0 and started is None  # an export has left out the steps that were taken again
 
     def write(self, tables: Mapping[str, pa.Table], times: Mapping[int, float] | None = None) -> None:
         for name in (name for name in TABLES if name in tables):
@@ -87,6 +90,9 @@ class EventFile:
                 steps.setdefault(step, []).append(value)
             for step, values in steps.items():
                 moment = time.time() if times is None else times.get(step) or self._started
+                if self._resumes:  # a session's start, at which TensorBoard drops what it has from this step on
+                    self._resumes = False
+                    self._file.write(_record(step, moment, _field(7, b"\x08\x01")))
                 self._file.write(_record(step, moment, _field(5, b"".join(values))))
 
     def close(self) -> None:

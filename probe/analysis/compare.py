@@ -119,9 +119,9 @@ def compare(
     if not result.rows:
         raise RunError(f"the runs have nothing in common: {pair.why_nothing()}")
     facts = [side.facts() for side in sides[:2]]
-    result.settings = {
-        k: (facts[0].get(k), facts[1].get(k)) for k in facts[0] | facts[1] if facts[0].get(k) != facts[1].get(k)
-    }
+    if not any("imported" in side.run.manifest for side in sides):  # its settings are not known
+        both = {key: (facts[0].get(key), facts[1].get(key)) for key in facts[0] | facts[1]}
+        result.settings = {key: values for key, values in both.items() if values[0] != values[1]}
     result.unmatched, result.spread = list(pair.unmatched), result.spread[:_STEPS_FOLLOWED]
     result.problems = [f"{side.run.path}: {problem}" for side in sides for problem in side.run.problems]
     return result
@@ -218,6 +218,7 @@ def _look(result: Comparison, pair: _Pair, steps: Sequence[int], noise: _Noise |
         if result.mode == "exact":
             pairs = pair.leave_out(pairs, pairs["checksum_a"].isna() | pairs["checksum_b"].isna(), "it has no checksum")
         else:
+            pairs = pair.leave_out(pairs, distance.have_nothing_alike(pairs), "the runs lack each other's statistics")
             faint = pairs["name"].isin(distance.noise_gradients(pairs, pair.precision))
             initial = (pairs["step"] == pair.steps[0]) & (pairs["phase_a"] == 0)
             pairs = pair.leave_out(pairs, faint & ~initial, "its gradient is only rounding noise")

@@ -124,7 +124,9 @@ def _ranks(across: Across, verdicts: list[_Verdict], manifests: dict[int, dict[s
     return ranks
 
 
-def _judge(task: _Task) -> _Verdict:
+def _judge(task: _Task, damaged: bool = False) -> _Verdict:
+    """Where files are `damaged`, a step with no rows has lost them. Otherwise it had no such tensors."""
+
     def scan(table: str) -> Any:
         return task.run._coded(table, None, rank=task.rank, attempt=task.attempt)
 
@@ -132,15 +134,22 @@ def _judge(task: _Task) -> _Verdict:
     in_force = task.rules or _stored_rules(task.manifest)
     engine = Engine(in_force, stored.get("accumulation_steps"), vocabulary, task.attempt, task.rank, warn)
     found, judged, watched, digests = [], set(), set(), dict[str, Digest]()
+    any_bare = False
     for batch in batches(scan, vocabulary):
-        row = batch.row
+        row, bare = batch.row, not batch.stats.size and not len(batch.traced)
+        any_bare |= bare
+        if bare and damaged:
+            row.monitors = ["none", *{*(row.monitors or ())} & {"collective", "attention"}]
+        else:
+            judged.add((row.optimizer, row.step))
         found += engine.step(batch)
-        judged.add((row.optimizer, row.step))
         if task.replicas is not None:
             if row.optimizer not in digests:
                 digests[row.optimizer] = Digest(row.optimizer, task.replicas, vocabulary)
             digests[row.optimizer].add(batch)
             watched.update([row.step] * ("collective" in (row.monitors or ())))
+    if any_bare and not damaged and any(f"stats/rank={task.rank}/" in problem for problem in task.run.problems):
+        return _judge(task, damaged=True)
     found += engine.finish()
     # What cannot be worked out again is taken as it was found live: the user's own rules, and steps since lost.
     again = {(finding.optimizer, finding.rule) for finding in found}

@@ -43,6 +43,14 @@ def _numel(pairs: pd.DataFrame) -> Any:
     return np.nan_to_num(np.fmax(*_both(pairs, "numel")), nan=1.0).clip(min=1)
 
 
+def have_nothing_alike(pairs: pd.DataFrame) -> Any:
+    """An import may lack statistics. A tensor with no finite element lacks them all, and its counts say enough."""
+    shared = np.any([np.isfinite(_both(pairs, key)).all(axis=0) for key in ("norm", "min", "max")], axis=0)
+    return ~(
+        shared | (_both(pairs, "nans") + _both(pairs, "infs")).any(axis=0) | (_both(pairs, "numel") == 0).any(axis=0)
+    )
+
+
 def noise_gradients(pairs: pd.DataFrame, precision: float) -> set[str]:
     """Parameters whose true gradient is 0, as a key bias's is. Adam blows their rounding errors up to whole updates."""
     pairs = pairs[pairs["scope"] == schema.GRAD]
@@ -65,7 +73,7 @@ def distances(pairs: pd.DataFrame, precision: float, resolution: float) -> pd.Da
     rms = np.fmax(*norm) / root
     typical = np.nan_to_num(_by_step(pairs, rms, "median"))
     size = np.fmax(rms, np.where(is_weight, typical, typical / root))
-    extent = np.fmax(np.abs([*low, *high]).max(axis=0), size)
+    extent = np.fmax.reduce(np.abs([*low, *high, size]))
     moved, adam = _both(pairs, "update_norm"), _both(pairs, "adam_update_rms")
 
     def apart(values: Any, scale: Any, slack: Any = resolution) -> Any:

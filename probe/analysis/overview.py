@@ -1,6 +1,6 @@
 """A whole run at a bounded size. Each cell keeps the extremes of the steps and tensors in it, so no spike is lost."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from trainprobe.analysis.run import Run
 
 Tensor = tuple[str, int, str]  # optimizer, vpp_stage, name
-SCOPES = (schema.GRAD, schema.EXP_AVG, schema.EXP_AVG_SQ, schema.PARAM_POST)
+SCOPES = (schema.GRAD, schema.EXP_AVG, schema.EXP_AVG_SQ, schema.PARAM_POST, schema.OUTPUT, schema.GRAD_OUTPUT)
 
 
 @dataclass(frozen=True)
@@ -143,6 +143,12 @@ def tensors_in(table: pd.DataFrame) -> list[Tensor]:
     """In the model's order, as far as the ranks show it."""
     ordered = table.sort_values(["optimizer", "vpp_stage"], kind="stable")
     return list(dict.fromkeys(zip(*(ordered[key].tolist() for key in ("optimizer", "vpp_stage", "name")), strict=True)))
+
+
+def tensors_among(pieces: Iterable[pa.Table]) -> list[Tensor]:
+    keys = ["optimizer", "vpp_stage", "name"]
+    found = [piece.select(keys).to_pandas().drop_duplicates().astype(object) for piece in pieces if piece.num_rows]
+    return tensors_in(pd.concat(found)) if found else []
 
 
 def label(tensor: Tensor, several_optimizers: bool) -> str:

@@ -4,7 +4,6 @@ import html
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 import plotly.graph_objects as go
 
 from trainprobe.analysis import overview
@@ -21,7 +20,10 @@ _STATS = (*schema.STAT_VALUES[:-1], "rms")
 def plot(run: "Run", name: "Texts", scope: str, value: str, steps: "Numbers") -> Any:
     line = run.history()
     table, figure = line.steps(steps), go.Figure(layout={"template": "plotly_white", "xaxis_title": "step"})
-    if isinstance(name, str) and name in table and table[name].dtype.kind in "fi":
+    curves = [column for column in table if table[column].dtype.kind in "fi" and table[column].notna().any()]
+    if table.empty:
+        raise RunError("nothing to plot: " + ("the run has no step" if steps is None else f"no step is in {steps!r}"))
+    if isinstance(name, str) and name in curves:
         for (rank, optimizer), rows in table.dropna(subset=[name]).sort_values("step").groupby(["rank", "optimizer"]):
             _add_line(
                 figure,
@@ -33,7 +35,7 @@ def plot(run: "Run", name: "Texts", scope: str, value: str, steps: "Numbers") ->
     if value not in (*_STATS, *schema.SIGNAL_VALUES):
         raise RunError(f"value: there is no column {value!r}. {nearest(value, (*_STATS, *schema.SIGNAL_VALUES))}")
     is_signal = value in schema.SIGNAL_VALUES
-    tensors = _tensors(line, name, None if is_signal else scope, steps)
+    tensors = _tensors(line, name, None if is_signal else scope, steps, curves)
     labels = [_plain(overview.label(tensor, table["optimizer"].nunique() > 1)) for tensor in tensors]
     buckets = overview.Buckets.of(table["step"], min(_MOST_POINTS, max(_MOST_CELLS // len(tensors), 10)))
     rows_of = {tensor: row for row, tensor in enumerate(tensors)}
@@ -62,19 +64,25 @@ def plot(run: "Run", name: "Texts", scope: str, value: str, steps: "Numbers") ->
     return figure.update_layout(title=title, yaxis={"autorange": "reversed", "type": "category"})
 
 
-def _tensors(run: "Run", name: "Texts", scope: str | None, steps: "Numbers") -> list[overview.Tensor]:
+def _tensors(
+    run: "Run", name: "Texts", scope: str | None, steps: "Numbers", curves: list[Any]
+) -> list[overview.Tensor]:
     keys = ["optimizer", "vpp_stage", "name"]
     pieces = (
         run._coded("stats", keys, steps, name=name, scope=scope)
         if scope
         else run._coded("signals", keys, steps, name=name)
     )
-    found = [piece.select(keys).to_pandas().drop_duplicates().astype(object) for piece in pieces if piece.num_rows]
-    if not found:
-        hint = nearest(name, run.tensors()["name"]) if isinstance(name, str) else ""
-        and_scope = f" and the scope {scope!r}" if scope else ""
-        raise RunError(f"nothing to plot: no row has the name {name!r}{and_scope}. {hint}".strip())
-    return overview.tensors_in(pd.concat(found))
+    if not (found := overview.tensors_among(pieces)):
+        piece = next((piece for piece in run._scan("stats", steps, name=name) if piece.num_rows), None)
+        if piece is None and name is not None:
+            hint = nearest(name, [*run.tensors()["name"], *curves]) if isinstance(name, str) else ""
+            raise RunError(f"nothing to plot: no row has the name {name!r}. {hint}".strip())
+        hint = f" There are {', '.join(piece['scope'].unique().to_pylist())}." if piece and scope else ""
+        raise RunError(
+            f"nothing to plot: no such row {f'has the scope {scope!r}' if scope else 'is in signals'}.{hint}"
+        )
+    return found
 
 
 def _plain(text: str) -> str:

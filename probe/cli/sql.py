@@ -1,6 +1,6 @@
 """`trainprobe sql`."""
 
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Annotated
 
@@ -22,7 +22,7 @@ def sql(
 
     with Database(load(run)) as database:
         pieces = database.query(query)
-        names = next(pieces).column_names
+        names = _distinct(next(pieces).column_names)
         rows = (
             row
             for piece in pieces
@@ -37,6 +37,20 @@ def sql(
         [f"{value:.7g}" if isinstance(value, float) else None if value is None else str(value) for value in row]
         for row in shown
     ]
-    output.console().print(output.table("", names, texts[:_MOST_ROWS], len(names)))
+    screen, table = output.console(), output.table("", names, texts[:_MOST_ROWS], len(names))
+    width = screen.measure(table, options=screen.options.update_width(1 << 20)).maximum
+    if screen.is_terminal and width > screen.width:
+        for number, row in enumerate(texts[:_MOST_ROWS], 1):
+            screen.print(output.table("", [f"row {number}", ""], zip(names, row, strict=True), 2))
+    else:
+        screen.width = max(screen.width, width)
+        screen.print(table)
     if len(shown) > _MOST_ROWS:
         print(f"These are the first {_MOST_ROWS} rows. --json prints all.")
+
+
+def _distinct(names: list[str]) -> list[str]:
+    found: list[str] = []
+    for name in names:
+        found.append(next(one for n in count() if (one := f"{name}_{n}" if n else name) not in found))
+    return found

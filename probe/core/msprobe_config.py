@@ -41,7 +41,8 @@ def translated(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The settings, and the keys that have no effect here. Raises ValueError for a value of the wrong kind."""
     rest = dict(given)
     start, every = _number(rest, "start_step") or 0, _number(rest, "step_interval") or 1
-    times, stop = _number(rest, "collect_times"), _number(rest, "stop_step")
+    times = None if rest.get("collect_times") == 0 else _number(rest, "collect_times")  # 0 waits for an edit there
+    stop = _number(rest, "stop_step")
     ends = [end for end in (stop, times and start + times * every) if end]
     settings: dict[str, Any] = {"start": start, "every": every, "stop": min(ends, default=None)}
     settings["ranks"] = next((ranks for key in ("rank", "module_ranks") if (ranks := rest.pop(key, [])) != []), None)
@@ -50,7 +51,9 @@ def translated(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         settings["format"] = (rest.pop("format", None) or "csv").strip()
     monitors, targets = (_version_2 if isinstance(rest.get("monitors"), Mapping) else _version_1)(rest)
     if not monitors:
-        raise ValueError("it switches no monitor on")
+        raise ValueError(
+            "it switches no monitor on" + f"; these keys have no effect here: {', '.join(rest)}" * bool(rest)
+        )
     return settings | {"monitors": monitors, "include": targets}, list(map(str, rest))
 
 
@@ -91,18 +94,18 @@ def _version_1(rest: dict[str, Any]) -> tuple[list[str], list[str]]:
 
 
 def _version_2(rest: dict[str, Any]) -> tuple[list[str], list[str]]:
-    monitors, targets = [], {}
+    monitors, targets = list[str](), list[Any]()
     for key, value in rest.pop("monitors").items():
         own = _table(f"monitors.{key}", value)
         if key not in _V2_MONITORS:
             rest[f"monitors.{key}"] = value
         elif _flag(own, "enabled", key == "module"):
             monitors += [_V2_MONITORS[key], *["local_grad"] * _flag(own, "monitor_mbs_grad")]
-            targets[key] = own.pop("targets", None) or []
+            if key == "module":  # its other monitors ignore them
+                targets = own.pop("targets", None) or []
             rest |= {f"monitors.{key}.{name}": inner for name, inner in own.items()}
-    if not all(isinstance(words, list) for words in targets.values()):
+    if not isinstance(targets, list):
         raise ValueError("'targets' must be a list of parts of names")
-    if not all(targets.values()):  # here one filter holds for all monitors
-        rest |= {f"monitors.{key}.targets": words for key, words in targets.items() if words}
-        return monitors, []
-    return monitors, [f"*{word}*" for words in targets.values() for word in words]
+    if targets and set(monitors) - {"activation", "collective"}:  # here one filter holds for all monitors
+        rest["monitors.module.targets"], targets = targets, []
+    return monitors, [f"*{word}*" for word in targets]

@@ -68,6 +68,7 @@ def test_a_history_and_an_old_format(out):
 def test_the_command(run):
     done = command("sql", run.path, "select sum(nans) n, max(norm) / 0 m from stats", "--json")
     assert json.loads(done.stdout)[0]["n"] == run.stats().nans.sum()
+    assert json.loads(command("sql", run.path, "select 1 a, 2 a", "--json").stdout) == [{"a": 1, "a_1": 2}]
     assert "\\x1b[2J" in command("sql", run.path, "select chr(27) || '[2J'").stdout
     done = command("sql", run.path, "select * from stat")
     assert (done.returncode, "The tables are stats" in done.stderr) == (2, True)
@@ -91,6 +92,10 @@ def test_plots_and_the_notebooks_summary(run, out):
     assert len(run.plot("*.weight", value="update_ratio").data) == 2
     with pytest.raises(trainprobe.RunError, match=r"nearest is '0\.weight'"):
         run.plot("0.wieght")
+    with pytest.raises(trainprobe.RunError, match=r"scope 'gard'\. There are .*param_pre"):
+        run.plot("0.weight", "gard")
+    with pytest.raises(trainprobe.RunError, match="no step is in range"):
+        run.plot("loss", steps=range(90, 99))
     assert "5 steps of 4 tensors" in run._repr_html_()
     assert "it&#x27;s" in run._repr_html_()
 

@@ -92,3 +92,14 @@ def test_many_tensors_with_long_names_stay_under_ten_megabytes(driver, out):
     open_page(driver, Path("big.html"))
     assert sum(cell == 1 for row in traces(driver, "#layers .heat")[1]["z"] for cell in row) == 1
     assert_quiet(driver)
+
+
+def test_activations_histograms_alone_and_the_second_runs_findings(driver, tmp_path):
+    find = shown(
+        driver, record(tmp_path / "deep", monitors=["activation"]).path, generate(tmp_path / "b", 5, 2, nan=(3, 1))
+    )
+    assert [one.text for one in find("#layers .tabs button")] == ["Output RMS", "Output's gradient RMS"]
+    assert "nonfinite\nb, step 3" in find("#findings .finding")[0].text
+    assert_quiet(driver)
+    assert shown(driver, record(tmp_path / "bins", monitors=["histogram"]).path)("#histograms .plot")
+    assert_quiet(driver)

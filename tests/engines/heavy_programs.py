@@ -68,6 +68,8 @@ def _scaled_and_clipped(out, stage):
         fp16={"enabled": True, "initial_scale_power": 18, "hysteresis": 1},
         gradient_clipping=0.1,
     )
+    if stage == 0:  # the unfused optimizer ignores the initial scale
+        engine.optimizer.loss_scale_config.cur_scale = 2.0**18
     skipped = []
     with trainprobe.attach(engine, engine.optimizer, out=out, strict=True):
         for step in range(8):

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from doc_blocks import ROOT
 from torch_runs import command, record
 
@@ -125,3 +126,34 @@ def test_msprobes_schedule_targets_and_ranks():
     assert (settings.selects("layers.1.weight"), settings.selects("layers.0.weight")) == (True, False)
     with pytest.raises(trainprobe.SettingsError, match="switches no monitor on"):
         Settings.of({"targets": {}, "ops": ["norm"]})
+
+
+def test_version_2_has_targets_only_for_modules():
+    module = {"module": {"targets": ["mlp"]}}
+    assert Settings.of({"monitors": module}).include == ("*mlp*",)
+    with pytest.warns(trainprobe.RecordingWarning, match=r"collect_times, monitors\.module\.targets"):
+        assert Settings.of({"monitors": module | {"param": {"enabled": True}}, "collect_times": 0}).include == ()
+
+
+def test_fewer_statistics_fewer_digits_and_sums_by_micro_batch(tmp_path):
+    shutil.copytree(STORED / "v1", "few")
+    for path in Path("few").glob("*/*.csv"):
+        rows = pd.read_csv(path, dtype={"name": str}).drop(columns=["norm", "mean", "min", "zeros"]).round(2)
+        rows.assign(**{"micro_step": 1} if "unreduced" in path.name else {}).to_csv(path, index=False, na_rep="nan")
+    few = imported("few", tmp_path / "run")
+    result = trainprobe.compare(STORED / "ours", few)
+    assert (result.first, result.settings, few.manifest["rules"]) == (None, {}, ["nonfinite"])
+    assert few.stats(merged=True).norm.isna().all()
+    assert (set(few.stats("grad_unreduced").micro_step), few.findings().step.tolist()) == ({1}, [2])
+
+
+def test_tensorboard_shows_nan_and_drops_steps_that_were_taken_again(out):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    record(out, 6, format="tensorboard")
+    weight = torch.nn.Parameter(torch.full((2,), torch.nan))
+    with trainprobe.attach({"w": weight}, out=out, format="tensorboard", first_step=3) as probe, probe.step():
+        probe.log(loss=1.0)
+    events = EventAccumulator(str(out / "tensorboard/rank=0")).Reload()
+    assert [event.step for event in events.Scalars("loss")] == [0, 1, 2, 3]
+    assert np.isnan(events.Scalars("param_pre.norm/w")[0].value)

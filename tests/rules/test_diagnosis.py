@@ -160,3 +160,11 @@ def test_an_optimizer_that_is_made_anew(out):
     with trainprobe.attach(model, optimizer, out=out):
         train(model, optimizer, 3)
     assert trainprobe.load(out).findings()[["step", "rule"]].values.tolist() == [[3, "optimizer_state_reset"]]
+
+
+@pytest.mark.filterwarnings("ignore::trainprobe.RecordingWarning")
+def test_lost_rows_are_no_missing_gradients(out):
+    record(out, 30)
+    for path in out.glob("stats/*/*"):
+        path.write_bytes(path.read_bytes()[:-50])
+    assert trainprobe.load(out).findings().empty

@@ -15,10 +15,11 @@ from trainprobe.analysis.diagnosis import diagnose
 from trainprobe.analysis.overview import Buckets, Grid, Request, Tensor
 from trainprobe.analysis.run import Run
 from trainprobe.analysis.spread import Spread, here
+from trainprobe.core.batch import Finding
 from trainprobe.core.errors import RunError, printable
-from trainprobe.core.schema import SCHEMAS
+from trainprobe.core.schema import OUTPUT, SCHEMAS
 
-_MOST_CELLS = 100_000  # of each heat map
+_MOST_CELLS = 80_000  # of each heat map
 _MOST_ROWS, _MOST_BUCKETS = 2_000, 400
 _MOST_RANKS, _MOST_RANK_BUCKETS = 256, 120
 _MOST_POINTS, _MOST_LINES = 1_500, 24
@@ -46,44 +47,39 @@ def _packed(values: Any) -> str:
 
 def build(run: Run, other: Run | None = None, spread: Spread = here) -> dict[str, Any]:
     line, verdict = run.history(), diagnose(run, spread=spread)
+    theirs = [] if other is None else diagnose(other, spread=spread).findings
+    names = [_text(one.path.name) for one in (run, other) if one is not None]
+    names = ["first run", "second run"] if len(set(names)) < len(names) else names
     steps, table = line.steps(), run.tensors()
-    tensors = overview.tensors_in(table)
+    parameters = overview.tensors_in(table)
+    tensors = list(dict.fromkeys([*parameters, *_modules(line, steps)]))
     fold, several = max(-(-len(tensors) // _MOST_ROWS), 1), table["optimizer"].nunique() > 1
     rows = {tensor: index // fold for index, tensor in enumerate(tensors)}
     buckets = Buckets.of(steps["step"], min(_MOST_BUCKETS, _MOST_CELLS // max(len(tensors) // fold, 1)))
     grid = overview.grids(Request(line, rows, buckets), spread)
-    findings = [
-        {
-            key: _text(getattr(one, key) or "", "sentence" if key in ("message", "advice") else "name")
-            for key in _FINDING
-        }
-        | {
-            "step": one.step,
-            "rank": one.rank,
-            "attempt": one.attempt,
-            "row": _row_of(rows, one.optimizer, one.vpp_stage, one.name),
-        }
-        for one in verdict.findings[:_MOST_LISTED]
-    ]
+    own = verdict.findings[: _MOST_LISTED - min(len(theirs), _MOST_LISTED // 2)]
+    findings = [_finding(one, 0, rows) for one in own] + [_finding(one, 1, {}) for one in theirs[: _MOST_LISTED // 2]]
     reasons: dict[str, dict[str, None]] = {}
     for blind in verdict.unchecked:
         reasons.setdefault(blind.reason, {})[blind.rule] = None
     attempts = run.attempts()
     return {
         "title": _text(run.path.name),
+        "runs": names,
+        "measure": "norm" if len(table) and table["shape"].isna().all() else "RMS",  # an import may lack sizes
         "counts": {
             "steps": len(steps.drop_duplicates(["optimizer", "step"])),
-            "tensors": len(tensors),
+            "tensors": len(parameters),
             "ranks": int(steps["rank"].nunique()),
             "attempts": int(attempts["attempt"].nunique()),
-            "findings": len(verdict.findings),
+            "findings": len(verdict.findings) + len(theirs),
         },
         "finished": bool(attempts.loc[attempts["attempt"] == attempts["attempt"].max(), "finished"].all()),
         "findings": findings,
         "unchecked": [
             _text(f"{', '.join(rules)}: {why}", "sentence") for why, rules in list(reasons.items())[:_MOST_LISTED]
         ],
-        "curves": _curves([run] + ([] if other is None else [other])),
+        "curves": _curves([run] + ([] if other is None else [other]), names),
         "scale": [_CODES_A_DECADE, _LEAST_DECADE],
         "buckets": [buckets.firsts.tolist(), buckets.lasts.tolist()],
         "tensors": _tensor_list(table, tensors, fold, several),
@@ -101,11 +97,21 @@ def build(run: Run, other: Run | None = None, spread: Spread = here) -> dict[str
     }
 
 
-_FINDING = ("rule", "severity", "name", "scope", "message", "advice")
+def _modules(run: Run, steps: pd.DataFrame) -> list[Tensor]:
+    if not any("activation" in (monitors or ()) for monitors in steps["monitors"]):
+        return []
+    return overview.tensors_among(run._coded("stats", ["vpp_stage", "name"], scope=OUTPUT))
+
+
+def _finding(one: Finding, run: int, rows: dict[Tensor, int]) -> dict[str, Any]:
+    texts = {key: _text(getattr(one, key) or "") for key in ("rule", "severity", "name", "scope")}
+    texts |= {key: _text(getattr(one, key), "sentence") for key in ("message", "advice")}
+    row = _row_of(rows, one.optimizer, one.vpp_stage, one.name)
+    return {**texts, "run": run, "step": one.step, "rank": one.rank, "attempt": one.attempt, "row": row}
 
 
 def _row_of(rows: dict[Tensor, int], optimizer: str, stage: int | None, name: str | None) -> int | None:
-    """A module stands for its first parameter."""
+    """A module with no row of its own stands for its first parameter."""
     inside = (row for (_, _, other), row in rows.items() if name and f"{other}.".startswith(f"{name}."))
     return rows.get((optimizer, stage or 0, name or ""), next(inside, None))
 
@@ -115,25 +121,24 @@ def _tensor_list(table: pd.DataFrame, tensors: list[Tensor], fold: int, several:
     facts = {(r["optimizer"], r["vpp_stage"], r["name"]): r for r in latest.to_dict("records")}
     listed = []
     for start in range(0, len(tensors), fold):
-        some, row = tensors[start : start + fold], facts[tensors[start]]
-        shape = " × ".join(map(str, (row["full_shape"] or row["shape"] or ())[:6]))  # noqa: RUF001
-        detail = (
-            f"and the next {len(some) - 1}"
-            if len(some) > 1
-            else f"{shape} {'' if pd.isna(row['dtype']) else row['dtype']}"
-        )
+        some, row, detail = tensors[start : start + fold], facts.get(tensors[start]), "module"
+        if len(some) > 1:
+            detail = f"and the next {len(some) - 1}"
+        elif row is not None:
+            shape = " × ".join(map(str, (row["full_shape"] or row["shape"] or ())[:6]))  # noqa: RUF001
+            detail = f"{shape} {'' if pd.isna(row['dtype']) else row['dtype']}"
         listed.append([_text(overview.label(some[0], several)), _text(detail.strip())])
     return listed
 
 
-def _curves(runs: list[Run]) -> list[dict[str, Any]]:
+def _curves(runs: list[Run], titles: list[str]) -> list[dict[str, Any]]:
     """Of each run's lowest rank: the usual ones first, and then what else was logged."""
     lines = []
     for index, run in enumerate(runs):
         steps = run.history().steps(rank=min((part.rank for part in run._folder.parts()), default=0))
         logged = [column for column in steps if column not in (*SCHEMAS["steps"].names, "rank")]
         for optimizer, rows in steps.sort_values("step").groupby("optimizer", sort=False):
-            names = [run.path.name] * (len(runs) > 1) + [f"optimizer {optimizer}"] * (steps["optimizer"].nunique() > 1)
+            names = [titles[index]] * (len(runs) > 1) + [f"optimizer {optimizer}"] * (steps["optimizer"].nunique() > 1)
             for place, column in enumerate((*_CURVES, *logged)):
                 if len(known := rows.dropna(subset=[column])):
                     lines.append(

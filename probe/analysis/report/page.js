@@ -7,11 +7,11 @@ const TITLES = {
   loss: "Loss", lr: "Learning rate", grad_norm: "Gradient norm", grad_norm_before_clip: "Gradient norm before clipping",
   loss_scale: "Loss scale", grad: "Gradient RMS", update_ratio: "Update ratio", exp_avg: "m RMS", exp_avg_sq: "v RMS",
   param_post: "Weight RMS", compute_s: "Seconds to the last gradient", host_memory_bytes: "Host memory",
-  device_memory_bytes: "Device memory",
+  device_memory_bytes: "Device memory", output: "Output RMS", grad_output: "Output's gradient RMS",
 };
-const LAYERS = ["grad", "update_ratio", "exp_avg", "exp_avg_sq", "param_post"].filter((key) => key in data.grids);
+const LAYERS = ["grad", "update_ratio", "exp_avg", "exp_avg_sq", "param_post", "output", "grad_output"].filter((key) => key in data.grids);
 const $ = (selector) => document.querySelector(selector);
-const titleOf = (key) => (Object.hasOwn(TITLES, key) ? TITLES[key] : key);
+const titleOf = (key) => (Object.hasOwn(TITLES, key) ? TITLES[key].replace("RMS", data.measure) : key);
 const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;").replaceAll("%{", "%&#123;");
 const counted = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 const busy = new WeakMap(); // Plotly throws if a plot is purged before its last change is done
@@ -132,24 +132,25 @@ function mark(step) {
 }
 
 function evidence(step, row, section, text) {
-  const onclick = () => { mark(step); if (row !== null) choose(row); };
+  const onclick = () => { mark(step); if (row !== null && present.tensors) choose(row); };
   return make("a", { href: `#${section}`, onclick }, text);
 }
 
 function showFindings() {
   const cards = data.findings.map((one) => {
     const byRank = data.ranks && /^(replica|rank_|straggler|collective)/.test(one.rule);
-    const section = one.row !== null && one.scope !== "loss" && LAYERS.length ? "tensors" : byRank ? "ranks" : "training";
-    const place = [one.attempt && `attempt ${one.attempt}`, data.ranks && `rank ${one.rank}`, `step ${one.step.toLocaleString("en")}`];
+    const section = one.row !== null && one.scope !== "loss" && present.tensors ? "tensors" : byRank && !one.run ? "ranks" : "training";
+    const place = [data.runs.length > 1 && data.runs[one.run], one.attempt && `attempt ${one.attempt}`, data.ranks && `rank ${one.rank}`, `step ${one.step.toLocaleString("en")}`];
     return make("div", { className: `card finding ${one.severity}` },
       make("div", { className: "top" }, make("b", {}, `${one.severity} · ${one.rule}`), make("span", {}, place.filter(Boolean).join(", ")),
         one.name && make("code", {}, one.name), evidence(one.step, one.row, section, "Show the evidence")),
       make("p", {}, one.message), make("p", { className: "hint" }, one.advice));
   });
   const more = data.counts.findings - cards.length;
-  const none = data.counts.steps ? `No findings in ${counted(data.counts.steps, "step")}.` : "The run has no step yet.";
+  const none = data.counts.steps ? `No findings in ${data.runs.length > 1 ? "either run" : counted(data.counts.steps, "step")}.` : "The run has no step yet.";
   $("#findings").append(...cards, cards.length ? "" : make("div", { className: "card finding sound" }, none),
     more ? make("p", { className: "hint" }, `trainprobe diagnose lists ${more} more.`) : "",
+    data.counts.steps && !LAYERS.length ? make("p", { className: "hint" }, "There are no heat maps, since the run has no norms of tensors.") : "",
     folded(`${counted(data.problems.length, "problem")} with the files`, data.problems), folded("Rules that could not be checked", data.unchecked));
 }
 
@@ -177,9 +178,9 @@ function showTraining() {
   const plots = keys.map((key) => chart($("#training .charts"), titleOf(key)));
   keys.forEach((key, index) => {
     const curves = data.curves.filter((curve) => curve.key === key);
-    const traces = curves.map((curve, i) => line(curve.x, curve.y, COLOURS[i % COLOURS.length], { name: plain(curve.label) }));
+    const traces = curves.map((curve, i) => line(curve.x, curve.y, COLOURS[(curves.length > 1 ? i : curve.run) % COLOURS.length], { name: plain(curve.label) }));
     if (traces.length > 1) traces[0].line.width = 3.5; // it stays in sight where the next one is the same
-    drawLines(plots[index], traces, curves.flatMap((curve) => curve.x.filter((_, i) => curve.y[i] === null)), { showlegend: curves.length > 1 });
+    drawLines(plots[index], traces, curves.flatMap((curve) => curve.x.filter((_, i) => curve.y[i] === null)), { showlegend: curves.length > 1 || data.runs.length > 1 });
   });
   if (data.ranks) $("#training").append(make("p", { className: "hint" }, `These are of rank ${data.ranks.ranks[0]}.`));
 }
@@ -225,11 +226,17 @@ function showTensors() {
   };
   $("#search").oninput();
   choose(data.findings.find((one) => one.row !== null)?.row ?? 0);
-  tabs($("#layers"), LAYERS, (key, heat) => drawHeat(heat, grids[key][1], data.tensors.map(([name]) => name), data.buckets, (row, step) => {
-    mark(step);
-    choose(row);
-    $("#tensors").scrollIntoView();
-  }));
+}
+
+function showLayers() {
+  tabs($("#layers"), LAYERS, (key, heat) => {
+    const rows = data.tensors.map((_, row) => row).filter((row) => rowOf(grids[key][1], row).some((value) => value !== null));
+    drawHeat(heat, rows.flatMap((row) => rowOf(grids[key][1], row)), rows.map((row) => data.tensors[row][0]), data.buckets, (index, step) => {
+      mark(step);
+      choose(rows[index]);
+      $("#tensors").scrollIntoView();
+    });
+  });
   $("#layers .hint").textContent = `A cell has the largest value of its steps${data.ranks ? " and ranks" : ""}. Red is NaN or Inf, and grey is 0. Click one for its history.`;
 }
 
@@ -241,7 +248,8 @@ function showRanks({ ranks, fold, buckets, grids: packed }) {
 
 const { steps, tensors, ranks, attempts } = data.counts;
 const present = {
-  findings: true, comparison: data.comparison, training: data.curves.length, layers: LAYERS.length, tensors: LAYERS.length,
+  findings: true, comparison: data.comparison, training: data.curves.length, layers: LAYERS.length,
+  tensors: data.tensors.length && (LAYERS.length || data.histograms),
   ranks: data.ranks && Object.keys(data.ranks.grids).length,
 };
 $("#facts").textContent = [counted(steps, "step"), counted(tensors, "tensor"), counted(ranks, "rank"), counted(attempts, "attempt"), data.finished ? "finished" : "running, or cut short"].join(" · ");
@@ -249,8 +257,13 @@ for (const section of document.querySelectorAll("section")) {
   section.hidden = !present[section.id];
   if (!section.hidden) $("nav").append(make("a", { href: `#${section.id}` }, section.firstChild.textContent));
 }
+if (data.runs.length > 1) {
+  $("h1").append(make("small", {}, ` against ${data.runs[1]}`));
+  for (const id of ["layers", "tensors", "ranks"]) $(`#${id} h2`).append(make("small", {}, ` of ${data.runs[0]}`));
+}
 showFindings();
 if (present.comparison) showComparison(data.comparison);
 if (present.training) showTraining();
+if (present.layers) showLayers();
 if (present.tensors) showTensors();
 if (present.ranks) showRanks(data.ranks);
