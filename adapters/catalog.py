@@ -225,7 +225,7 @@ class Catalog:
                     if id(tensor) in self._named:
                         keeper.setdefault(self._named[id(tensor)].root, label)
         taken = set(self._elsewhere).union(*places.values())
-        first = next(iter(places))
+        first, positions = next(iter(places)), {key: position for position, key in enumerate(self._named)}
         for label, held in places.items():
             roster, used = Roster([], []), set[tuple[int, str]]()
             ours = [
@@ -243,6 +243,7 @@ class Catalog:
                     name += "'"
                 used.add((named.stage, name))
                 roster.parameters.append(named.tensor)
-                roster.slots.append(Slot(name, named.stage, tuple(aliases), None if place is None else place[1]))
+                where = None if place is None else place[1], positions.get(id(named.tensor))
+                roster.slots.append(Slot(name, named.stage, tuple(aliases), *where))
             self._rosters[label] = roster
             self._trained[label] = [n.owner for n in ours if n.owner and id(n.tensor) in held and n.root in self._moody]

@@ -20,16 +20,8 @@ _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
 _KEYS = {"attempt", "optimizer", "step"}
 _NEVER_NULL = {*_KEYS, "vpp_stage", "name", "scope", "numel", "nans", "infs", "zeros", "checksum"}
-_ADDED = {
-    "call",
-    "item",
-    "monitors",
-    "reconfigured",
-    "compute_s",
-    "full_shape",
-    "shard",
-    "model_part",
-}  # the files of the first release lack these
+# The files of the first release lack these.
+_ADDED = {"call", "item", "monitors", "reconfigured", "compute_s", "full_shape", "shard", "model_part", "position"}
 _FLAGS = {"true": True, "false": False, "1": True, "0": False}
 
 

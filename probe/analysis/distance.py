@@ -7,7 +7,9 @@ import pandas as pd
 
 from trainprobe.core import schema
 
-STATISTICS = ("nans", "infs", "norm", "mean", "min", "max", "update_norm", "adam_update_rms")
+COUNTS, VALUES = ["numel", "nans", "infs"], ["norm", "mean", "min", "max"]
+UPDATES = ["update_norm", "adam_update_rms", "norm_change"]
+STATISTICS = (*COUNTS, *VALUES, *UPDATES, "clip_factor")
 _TOLERANCES = ((2.0**-7, 0.05), (2.0**-10, 0.01), (2.0**-23, 1e-3), (0.0, 1e-6))  # from each precision down
 _STEPS_TO_DOUBLE = 10
 
@@ -63,23 +65,38 @@ def noise_gradients(pairs: pd.DataFrame, precision: float) -> set[str]:
     return set(always.index[always])
 
 
+def unclipped(pairs: pd.DataFrame) -> pd.DataFrame:
+    """With gradients as they were before clipping by the global norm, which spreads one layer's fault over all.
+
+    A run with no factor has either not clipped, or clipped unseen. Its norm shows which.
+    """
+    factors, norms = _both(pairs, "clip_factor"), _both(pairs, "norm")
+    known = np.isfinite(factors) & (factors > 0)
+    factors = np.where(known, factors, 1.0)
+    closer = np.abs(np.subtract(*norms / factors)) < 0.1 * np.abs(np.subtract(*norms))
+    factors = np.where(known.all(axis=0) | closer, factors, 1.0)
+    columns = {key: _both(pairs, key) / factors for key in VALUES} | {"clip_factor": factors}
+    return pairs.assign(**{f"{key}_{side}": both[i] for key, both in columns.items() for i, side in enumerate("ab")})
+
+
 def distances(pairs: pd.DataFrame, precision: float, resolution: float) -> pd.DataFrame:
-    """A column for each of `STATISTICS`, relative to the tensor's size. 0 where either run lacks the value."""
-    factors = _both(pairs, "unclipped")
-    factors = np.where(np.isfinite(factors).all(axis=0), factors, 1.0)
-    norm, mean, low, high = (_both(pairs, key) * factors for key in ("norm", "mean", "min", "max"))
+    """A column for each of `STATISTICS`, relative to the tensor's size. 0 where either run lacks the value.
+
+    `precision` is that of the weights, and `resolution` what stored numbers were rounded to.
+    """
+    norm, mean, low, high = (_both(pairs, key) for key in VALUES)
     root, is_weight = np.sqrt(_numel(pairs)), pairs["scope"].isin([schema.PARAM_PRE, schema.PARAM_POST]).to_numpy()
     # A tensor of few elements may cancel to nearly nothing, while its errors are the size of its neighbours'.
     rms = np.fmax(*norm) / root
     typical = np.nan_to_num(_by_step(pairs, rms, "median"))
     size = np.fmax(rms, np.where(is_weight, typical, typical / root))
     extent = np.fmax.reduce(np.abs([*low, *high, size]))
-    moved, adam = _both(pairs, "update_norm"), _both(pairs, "adam_update_rms")
+    moved, adam, clipped = (_both(pairs, key) for key in ("update_norm", "adam_update_rms", "clip_factor"))
 
     def apart(values: Any, scale: Any, slack: Any = resolution) -> Any:
         return np.nan_to_num((np.abs(values[0] - values[1]) - slack).clip(min=0) / scale, posinf=1e30)
 
-    counts = {key: 1e30 * (np.abs(np.sign(_both(pairs, key)).sum(axis=0)) == 1) for key in ("nans", "infs")}
+    counts = {key: 1e30 * (np.abs(np.sign(_both(pairs, key)).sum(axis=0)) == 1) for key in COUNTS}
     squared = np.where(pairs["scope"].str.contains("_sq"), 2, 1)
     return pd.DataFrame(
         {
@@ -90,18 +107,28 @@ def distances(pairs: pd.DataFrame, precision: float, resolution: float) -> pd.Da
             "max": apart(high, 4 * squared * extent),
             "update_norm": apart(moved, np.fmax(*moved), precision * np.fmax(*norm)),
             "adam_update_rms": apart(adam, np.fmax(*adam), 0),
+            "norm_change": apart(_both(pairs, "norm_change"), np.maximum(*moved), 4 * precision * np.fmax(*norm)),
+            "clip_factor": apart(clipped, np.fmax(*clipped), 0),
         },
         pairs.index,
     )
 
 
-def allowed(pairs: pd.DataFrame, tolerance: float, steps_made: Any, vectors: set[str]) -> pd.DataFrame:
-    """Sound runs drift apart, so the tolerance grows with the steps."""
+def allowed(
+    pairs: pd.DataFrame, tolerance: float, steps_made: Any, vectors: set[str], same_class: bool
+) -> pd.DataFrame:
+    """Sound runs drift apart, so the tolerance grows with the steps. `same_class` is of their optimizers."""
     limit = tolerance * np.sqrt(1 + 3 * steps_made / _STEPS_TO_DOUBLE)
     # Adam gives an element whose gradient is only noise a whole update, and a fused bias is a third such elements.
     is_vector = pairs["name"].isin(vectors).to_numpy()
     sampled = _both(pairs, "sampled")
-    updates = np.fmax(np.where(is_vector, 5, 2) * np.fmax(limit, np.sqrt(limit) / 3), 0.25 * (sampled[0] != sampled[1]))
+    loose = np.fmax(limit, np.sqrt(limit) / 3)
+    updates = np.where(is_vector, 5 * loose, 2 * (limit if same_class else loose))  # they put Adam's ε in other places
+    updates = np.fmax(updates, 0.25 * (sampled[0] != sampled[1]))
     is_weight = pairs["scope"].isin([schema.PARAM_PRE, schema.PARAM_POST]).to_numpy()
-    plain = limit * np.where(is_weight & is_vector & (steps_made + (pairs["scope"] == schema.PARAM_POST) > 0), 5, 1)
-    return pd.DataFrame({key: updates if "update" in key else plain for key in STATISTICS}, pairs.index)
+    is_updated = steps_made + (pairs["scope"] == schema.PARAM_POST) > 0
+    # A vector's gradient is a sum over the whole batch, whose terms mostly cancel.
+    plain = limit * np.where(is_vector, np.where(is_weight, np.where(is_updated, 5, 1), 3), 1)
+    limits = {key: updates if key in UPDATES else plain for key in STATISTICS}
+    flips = 8 * np.fmin(1 / _numel(pairs), limit)  # Adam moves an element either way if its gradient is about 0
+    return pd.DataFrame(limits | {"norm_change": updates + flips}, pairs.index)

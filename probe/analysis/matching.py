@@ -9,7 +9,13 @@ from trainprobe.core.config_file import parse_config, read_bytes
 from trainprobe.core.errors import RunError, warn
 
 _PARAMETERS = {"gamma": "weight", "beta": "bias", "embedding_table": "weight"}
-SCOPES = {"moments": "momentum_buffer", "vhat": "max_exp_avg_sq"}
+_SCOPES = (  # MindSpore's and PyTorch's
+    ("moments", "momentum_buffer"),
+    ("accum", "momentum_buffer"),
+    ("accum", "sum"),
+    ("vhat", "max_exp_avg_sq"),
+    ("ms", "square_avg"),
+)
 
 NameMap = Mapping[str, str] | str | os.PathLike[str] | None
 
@@ -30,6 +36,12 @@ def read_map(given: NameMap) -> dict[str, str]:
         path = Path(given).expanduser()
         given = parse_config(path, read_bytes(path))[0]
     return dict(flat(given or {}, ""))
+
+
+def scopes_alike(ours: set[str], theirs: set[str]) -> dict[str, str]:
+    """For the second run's scopes, those of the first that have another name."""
+    ways = (*_SCOPES, *(pair[::-1] for pair in _SCOPES))
+    return {b: a for a, b in ways if a in ours - theirs and b in theirs - ours}
 
 
 def _renamed(name: str, names: Mapping[str, str]) -> tuple[str, str | None]:

@@ -142,6 +142,8 @@ def _of_rank(request: Request) -> tuple[Grid, list[str]]:
 def tensors_in(table: pd.DataFrame) -> list[Tensor]:
     """In the model's order, as far as the ranks show it."""
     ordered = table.sort_values(["optimizer", "vpp_stage"], kind="stable")
+    if "position" in table and table["rank"].nunique() == 1:
+        ordered = ordered.sort_values("position", kind="stable")
     return list(dict.fromkeys(zip(*(ordered[key].tolist() for key in ("optimizer", "vpp_stage", "name")), strict=True)))
 
 

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from trainprobe.analysis.matching import SCOPES
 from trainprobe.analysis.wholes import Wholes
 from trainprobe.core import schema
 
 if TYPE_CHECKING:
     from trainprobe.analysis.run import Run
 
-KEYS = ["optimizer", "step", "name", "scope", "rank", "micro_step", "call", "item"]
+# Optimizers may have other labels in the other run. `turn` counts those that record the same tensor.
+KEYS = ["step", "name", "scope", "rank", "micro_step", "call", "item", "turn"]
 ROOT = "(model)"  # stands for the outermost module, which is named after its class
 PRECISIONS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 _CONSTANTS = [
@@ -41,6 +41,9 @@ class Side:
         self._engine = bool(table["placement"].fillna("").str.contains("ZeRO|Megatron").any())
         dtypes = table.loc[table["trainable"].fillna(True).astype(bool), "dtype"]
         self.precision = max((PRECISIONS[dtype] for dtype in set(dtypes) if dtype in PRECISIONS), default=2.0**-23)
+        self._positions = table.groupby("name")["position"].min().astype(float)
+        self._rounds = _rounds(self.steps)
+        self.is_whole = not (run.problems or any(manifest.get("changes") for manifest in run._folder.manifests()))
         self.rows_a_step = max(8 * len(table), 1)
         self.resolution = float(run.manifest.get("resolution", 0.0))  # of an import whose numbers were rounded
 
@@ -64,10 +67,14 @@ class Side:
         rows = rows.merge(
             self._updates(steps), "left", ["optimizer", "step", "model_part", "vpp_stage", "name", "scope"]
         )
-        self._unclip(rows)
-        in_call, position = rows["call"].notna().to_numpy(), np.arange(len(rows))
+        self._note_clipping(rows)
+        _note_change_of_norm(rows, self.vectors)
+        in_call = rows["call"].notna().to_numpy()
         phases = {schema.PARAM_PRE: 0, schema.GRAD: 2, schema.PARAM_POST: 4}
         rows["phase"] = np.where(in_call, 1, rows["scope"].map(phases).fillna(3))
+        rows["round"], position = rows["optimizer"].map(self._rounds), np.arange(len(rows))
+        if len(self._rounds) > 1:  # their parameters may lie among each other
+            position = np.where(in_call, 0, rows["name"].map(self._positions).fillna(0)) * len(rows) + position
         rows["order"] = np.where(rows["phase"] == 2, -position, position)  # a backward pass starts at the last layer
         inputs = rows.loc[rows["scope"] == schema.INPUT, "name"]
         if len(inputs) and "." not in inputs.iloc[0] and inputs.iloc[0][:1].isupper():
@@ -75,11 +82,12 @@ class Side:
         if self._repeated:
             where = rows["model_part"].fillna("") + rows["vpp_stage"].map("/{}/".format) + rows["name"]
             rows["name"] = where.where(rows["name"].isin(self._repeated), rows["name"])
-        rows["scope"], rows["item"] = rows["scope"].replace(SCOPES), rows["item"].fillna("")
+        rows["item"] = rows["item"].fillna("")
         for column in ("rank", "micro_step", "call"):
             rows[column] = rows[column].fillna(-1).astype(int)
         rows["numel"] = rows["numel"].astype(float)
-        return rows.drop_duplicates(KEYS, keep="last")
+        rows = rows.drop_duplicates(["optimizer", *KEYS[:-1]], keep="last")
+        return rows.assign(turn=rows.groupby(KEYS[:-1]).cumcount() if len(self._rounds) > 1 else 0)
 
     def _updates(self, steps: Sequence[int]) -> pd.DataFrame:
         rows = self.wholes.described(self.run.signals(steps=steps)).drop_duplicates(["step", "piece"])
@@ -97,8 +105,7 @@ class Side:
         sums[values] = np.sqrt(sums[values])
         return sums.assign(model_part=sums["model_part"].where(sums["model_part"] != ""))
 
-    def _unclip(self, rows: pd.DataFrame) -> None:
-        """`unclipped` undoes clipping by the global norm, which would spread one layer's fault over all."""
+    def _note_clipping(self, rows: pd.DataFrame) -> None:
         is_gradient = rows["scope"] == schema.GRAD
         keys = pd.MultiIndex.from_frame(rows[["optimizer", "step"]])
         before, after = (
@@ -110,4 +117,24 @@ class Side:
                 (rows["norm"] ** 2).where(is_gradient).groupby([rows["optimizer"], rows["step"]]).transform("sum")
             )
         with np.errstate(all="ignore"):
-            rows["unclipped"] = np.where(is_gradient, before / after, 1.0)
+            rows["clip_factor"] = np.where(is_gradient, after / before, 1.0)
+
+
+def _note_change_of_norm(rows: pd.DataFrame, vectors: set[str]) -> None:
+    """It shows the part of an update that is along the weights, as weight decay is. A vector's is too noisy."""
+    keys = ["optimizer", "step", "rank", "model_part", "vpp_stage", "name"]
+    before = rows["norm"].where(rows["scope"] == schema.PARAM_PRE)
+    before = before.groupby([rows[key] for key in keys], dropna=False).transform("first")
+    rows["norm_change"] = (rows["norm"] - before).where(
+        (rows["scope"] == schema.PARAM_POST) & ~rows["name"].isin(vectors)
+    )
+
+
+def _rounds(steps: pd.DataFrame) -> dict[str, int]:
+    """For each optimizer, how many others have stepped before its gradients are made, as in a GAN."""
+    last = steps[steps.index.get_level_values("step") == steps.reset_index().groupby("optimizer")["step"].max().min()]
+    ended, duration, compute = (
+        last[key].to_numpy(float, na_value=np.nan) for key in ("time", "duration_s", "compute_s")
+    )
+    made = dict(zip(last.index.get_level_values("optimizer"), ended - duration + compute, strict=True))
+    return {label: int((ended < made.get(label, np.nan)).sum()) for label in steps.index.unique("optimizer")}

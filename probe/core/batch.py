@@ -139,6 +139,7 @@ class TensorRow:
     full_shape: tuple[int, ...] | None = None
     shard: str | None = None
     model_part: str | None = None
+    position: int | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ _NULLABLE_INTEGERS = {
     "micro_step",
     "call",
     "group",
+    "position",
     *(field.name for field in SCHEMAS["steps"] if pa.types.is_int64(field.type) and field.name != "step"),
 }
 

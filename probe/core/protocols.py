@@ -79,6 +79,7 @@ class Slot:
     vpp_stage: int = 0
     aliases: tuple[str, ...] = ()
     group: int | None = None  # None if the optimizer does not hold it
+    position: int | None = None  # among the model's parameters
 
 
 @dataclass

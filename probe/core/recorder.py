@@ -271,7 +271,7 @@ class Recorder:
         for tensor, slot, selected in zip(roster.parameters, roster.slots, step.plan.selected, strict=False):
             if selected:
                 keys = (self.source.label, step.row.step, slot.vpp_stage, slot.name, slot.group, slot.aliases)
-                row = TensorRow(*keys, **vars(self.source.layout(tensor)))
+                row = TensorRow(*keys, **vars(self.source.layout(tensor)), position=slot.position)
                 if self._described.get((slot.vpp_stage, slot.name)) != row:
                     changed.append(row)
         return changed

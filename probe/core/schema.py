@@ -87,6 +87,7 @@ SCHEMAS = {
             ("full_shape", pa.list_(pa.int64())),
             ("shard", pa.string()),
             ("model_part", pa.string()),
+            ("position", pa.int32()),
         ]
     ),
     "findings": pa.schema(

@@ -5,7 +5,7 @@ import pytest
 import torch
 import twins
 from ranks import launch
-from torch_runs import command, record
+from torch_runs import command, mlp, record
 from twins import BUGS, train
 
 import trainprobe
@@ -98,3 +98,53 @@ def test_the_command(sound, tmp_path):
     assert (done.returncode, json.loads(done.stdout)["first"]) == (0, None)
     done = command("compare", sound, record(tmp_path / "other").path)
     assert (done.returncode, "nothing in common: no name is in both" in done.stderr) == (2, True)
+
+
+def small(out, groups=("*",), scale=1, clip=None, drop=False, micro_batches=1, monitors=None, **constants):
+    """`scale` is put on the gradient of 0.weight, and `drop` takes that away at step 2."""
+    model = mlp()
+    named = dict(model.named_parameters())
+    optimizers = [torch.optim.AdamW([p for n, p in named.items() if fnmatch(n, g)], **constants) for g in groups]
+    with trainprobe.attach(
+        model, optimizers, out=out, rules=False, monitors=monitors or ["param", "grad", "optimizer"]
+    ):
+        for step, batch in enumerate(torch.randn(4, 32, 6)):
+            for part in batch.chunk(micro_batches):
+                hidden = model[0](part)
+                hidden.register_hook(lambda gradient: gradient * scale)
+                (model[1:](hidden).square().mean() / micro_batches).backward()
+            if clip:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
+            if drop and step == 2:
+                named["0.weight"].grad = None
+            for optimizer in optimizers:
+                optimizer.step(), optimizer.zero_grad()
+    return out
+
+
+SPLIT = {"groups": ["*weight", "*bias"]}
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "exact", "expected"),
+    [
+        ({}, SPLIT, True, None),
+        (SPLIT, {"groups": ["3*", "0*"], "scale": 2}, False, (0, "0.bias", "grad", "norm")),
+        (SPLIT, SPLIT | {"lr": 1.02e-3}, False, (0, "0.weight", "param_post", "update_norm")),
+        ({}, {"weight_decay": 0.1}, False, (0, "0.weight", "param_post", "norm_change")),
+        ({}, {"eps": 1e-4}, False, (0, "0.weight", "param_post", "*update*")),
+        ({"clip": 0.01}, {"clip": 0.01, "scale": 5}, True, (0, "0.bias", "grad", "*")),
+        ({"clip": 0.01}, {"clip": 0.02}, False, (0, "3.bias", "grad", "clip_factor")),
+        ({}, {"clip": 0.02}, False, (0, "3.bias", "grad", "clip_factor")),
+        ({}, {"drop": True}, False, (2, "0.weight", "grad", "numel")),
+        ({"drop": True, "monitors": ["grad"]}, {"monitors": ["grad"]}, True, (2, "0.weight", "grad", "numel")),
+        ({"monitors": ["grad", "local_grad"]}, {"monitors": ["grad", "local_grad"], "micro_batches": 4}, False, None),
+    ],
+)
+def test_optimizers_clipping_and_lost_gradients(tmp_path, a, b, exact, expected):
+    result = trainprobe.compare(small(tmp_path / "a", **a), small(tmp_path / "b", **b), exact=exact)
+    if expected is None:
+        assert (result.first, "Not compared" in result.headline) == (None, "micro_batches" in b)
+    else:
+        assert (result.first.step, result.first.name, result.first.scope) == expected[:3]
+        assert fnmatch(result.first.statistic, expected[3])
