@@ -42,6 +42,10 @@ class Devices(ABC):
     def local(self, tensor: Any) -> Any:
         return tensor
 
+    def whole(self, value: Any) -> Any:
+        """As `local`, but None if other ranks hold a part of it."""
+        return value
+
     def choice(self, device: Any) -> Choice:
         key = type(self), self.way, device
         return _choices.get(key) or _choices.setdefault(key, self.open(device))

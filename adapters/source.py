@@ -148,6 +148,8 @@ class HostSource(Source):
         devices = self.devices
         if devices.all_on_host(tensors):
             return self.host_table(tensors, float(divisor))
+        if self.capturing():
+            raise RuntimeError("a graph is being captured")
         if self._exact:
             self.recorder.warn_of("exact=True copies every tensor to the host, which waits for the device")
             return self.host_table(tensors, float(divisor))
@@ -158,7 +160,8 @@ class HostSource(Source):
             if found and backend:
                 kind = KINDS[found[1]]
                 if divisor != 1 and kind not in (F32, F64):
-                    tensors[position] = tensor = tensor / (divisor.tensor if isinstance(divisor, Scale) else divisor)
+                    by = backend.arrays.flat(divisor.tensor)[0] if isinstance(divisor, Scale) else divisor
+                    tensors[position] = tensor = tensor / by
                 rows.append((*devices.extent(tensor), kind, DENSE))
                 if kind > F16 and (whole := whole + rows[-1][1] * ITEM_SIZE[kind]) > _MOST_SENT_WHOLE:
                     self.recorder.warn_of(

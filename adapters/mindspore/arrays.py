@@ -12,31 +12,16 @@ from mindspore.graph.api import _no_grad, _pynative_executor
 
 from trainprobe.adapters.devices import Devices
 from trainprobe.adapters.mindspore.tensors import type_name
-from trainprobe.kernels.arrays import Arrays, Bytes, Copy
+from trainprobe.kernels.arrays import Arrays, Copy
 from trainprobe.kernels.check import Choice
 from trainprobe.kernels.portable import Portable
 from trainprobe.kernels.table import KINDS
 
 
-class _Copy:
-    def __init__(self, target: Any, event: Any, source: Any) -> None:
-        self._target, self._event, self._source = target, event, source
-        self._data: Bytes | None = None
-
-    def done(self) -> bool:
-        return self._event is None or bool(self._event.query())
-
-    def result(self) -> Bytes:
-        if self._data is None:
-            if not self.done():
-                self._event.synchronize()
-            self._data, self._event, self._source = self._target.asnumpy(), None, None
-        return self._data
-
-
 class MindSporeArrays(Arrays):
     def __init__(self, device: str) -> None:
         self.name, self._on_cpu = device, device == "CPU"
+        self._uploading: list[Any] = []  # held until the next copy back is done
 
     @contextlib.contextmanager
     def quietly(self) -> Iterator[None]:
@@ -73,21 +58,25 @@ class MindSporeArrays(Arrays):
 
     def upload(self, array: Any) -> Any:
         tensor = ms.Tensor(np.ascontiguousarray(array))
-        return tensor if self._on_cpu else tensor.pin_memory().to("Ascend", non_blocking=True)
+        if self._on_cpu:
+            return tensor
+        self._uploading.append(tensor.pin_memory())
+        return self._uploading[-1].to("Ascend", non_blocking=True)
 
     def stream(self) -> Any:
         return None if self._on_cpu else ms.runtime.current_stream()
 
     def download(self, parts: Sequence[Any], streams: Sequence[Any]) -> Copy:
         if self._on_cpu:
-            return _Copy(mint.cat(list(parts)), None, None)
+            return Copy(mint.cat(list(parts)), ms.Tensor.asnumpy)
         for stream in (stream for stream in streams if stream != self.stream()):
             self.stream().wait_stream(stream)
         joined, event = mint.cat(list(parts)), ms.runtime.Event()
         target = mint.empty(joined.shape, dtype=ms.uint8, device="CPU", pin_memory=True)
         target.copy_(joined, non_blocking=True)
         event.record()
-        return _Copy(target, event, (joined, parts))
+        uploading, self._uploading = self._uploading, []
+        return Copy(target, ms.Tensor.asnumpy, event, (joined, parts, uploading))
 
 
 class MindSporeDevices(Devices):

@@ -3,7 +3,7 @@
 import contextlib
 import importlib.util
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -12,47 +12,32 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from trainprobe.adapters.devices import Devices
 from trainprobe.adapters.torch.tensors import TYPE_NAMES, local_part
-from trainprobe.kernels.arrays import Arrays, Bytes, Copy
+from trainprobe.kernels.arrays import Arrays, Copy
 from trainprobe.kernels.backend import Backend
 from trainprobe.kernels.check import Choice
 from trainprobe.kernels.portable import Portable
 
 _is_cpu = attrgetter("is_cpu")
-_PLAIN_FORMATS = (
-    0,
-    2,
-    30,
-)  # Ascend's NCHW, ND and NCDHW. The others are tiled, so a view of their bits is not in order.
+# Ascend's NCHW, ND and NCDHW. The others are tiled, so a view of their bits is not in order.
+_PLAIN_FORMATS = 0, 2, 30
+_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
+
+
+def _accelerators() -> Iterator[tuple[str, Any]]:
+    modules = ((name, vars(torch).get(name)) for name in ("cuda", "npu", "xpu"))
+    return ((name, module) for name, module in modules if module is not None and module.is_initialized())
 
 
 def capturing() -> bool:
-    for name in ("cuda", "npu"):
-        module = vars(torch).get(name)
-        if module is not None and module.is_initialized() and module.is_current_stream_capturing():
-            return True
-    return False
+    return any(getattr(module, "is_current_stream_capturing", bool)() for _, module in _accelerators())
 
 
-def allocated_bytes() -> int | None:
-    modules = (vars(torch).get(name) for name in ("cuda", "npu", "xpu"))
-    return next((int(one.memory_allocated()) for one in modules if one is not None and one.is_initialized()), None)
-
-
-class _Copy:
-    """It holds the device's tensors until it is done, so that their memory is not used again too soon."""
-
-    def __init__(self, target: torch.Tensor, event: Any, sources: Any) -> None:
-        self._target, self._event, self._sources = target, event, sources
-
-    def done(self) -> bool:
-        return self._event is None or bool(self._event.query())
-
-    def result(self) -> Bytes:
-        if not self.done():
-            self._event.synchronize()
-        self._event = self._sources = None
-        data: Bytes = self._target.numpy()
-        return data
+def allocated_bytes(tensors: Callable[[], Sequence[Any]]) -> int | None:
+    """On the devices of those tensors, or else on the current one."""
+    for name, module in _accelerators():
+        devices = {tensor.device for tensor in tensors() if tensor.device.type == name} or {None}
+        return sum(map(module.memory_allocated, devices))
+    return None
 
 
 class TorchArrays(Arrays):
@@ -110,7 +95,7 @@ class TorchArrays(Arrays):
 
     def download(self, parts: Sequence[Any], streams: Sequence[Any]) -> Copy:
         if self._module is None:
-            return _Copy(torch.cat(list(parts)), None, None)
+            return Copy(torch.cat(list(parts)), torch.Tensor.numpy)
         with contextlib.ExitStack() as stack:
             if self._has_streams:  # on a stream of its own, the copy runs beside the next step
                 self._side = self._side or self._module.Stream(self.device)
@@ -122,7 +107,7 @@ class TorchArrays(Arrays):
             target.copy_(joined, non_blocking=True)
             event = self._module.Event()
             event.record()
-        return _Copy(target, event, (joined, parts))
+        return Copy(target, torch.Tensor.numpy, event, (joined, parts))
 
 
 def _triton(arrays: Arrays) -> Backend:
@@ -137,10 +122,18 @@ class TorchDevices(Devices):
             return self.way == "host" or (not self.way and all(map(_is_cpu, tensors)))
 
     def local(self, tensor: Any) -> Any:
-        return tensor if type(tensor) in (torch.Tensor, torch.nn.Parameter) else local_part(tensor)
+        if type(tensor) in _PLAIN_TYPES or not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
+            return tensor
+        tensor = local_part(tensor)
+        with torch._C.DisableTorchFunction():  # a subclass that only adds methods then gives a plain tensor
+            return tensor.detach() if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ else tensor
+
+    def whole(self, value: Any) -> Any:
+        spread = isinstance(value, torch.Tensor) and not all(p.is_replicate() for p in getattr(value, "placements", ()))
+        return None if spread else self.local(value)
 
     def locate(self, value: Any) -> tuple[Any, str] | None:
-        if type(value) not in (torch.Tensor, torch.nn.Parameter) or (value.is_cpu and not self.way):
+        if type(value) not in _PLAIN_TYPES or (value.is_cpu and not self.way):
             return None
         plain = value.layout == torch.strided and not (
             value.is_meta or value.is_nested or value.is_conj() or value.is_neg()

@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from trainprobe.adapters.autograd import Autograd, Base, Edge
 from trainprobe.adapters.passes import Frame, Passes, Place, around_call
+from trainprobe.adapters.torch.arrays import capturing
 from trainprobe.adapters.torch.attention import AttentionWatch
 from trainprobe.adapters.torch.backward import remove_hooks
 from trainprobe.adapters.torch.tensors import local_part, plain
@@ -84,6 +85,9 @@ class TorchAutograd(Autograd):
     def _enter(self, place: Place, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Frame | None:
         if torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active():
             self.passes.trace.omit("*", "a pass cannot be read: it ran under torch.jit.trace or a torch.func transform")
+            return None
+        if capturing():
+            self.passes.trace.omit("*", "a pass cannot be read: it is captured in a graph")
             return None
         with torch._C.DisableTorchFunction():
             frame = self.passes.enter(place, args, kwargs)

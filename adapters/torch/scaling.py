@@ -27,15 +27,20 @@ _CLIPPERS = (
     (torch.nn.utils, "clip_grads_with_norm_"),
     (torch.nn.utils, "clip_grad_value_"),
 )
+_SCALERS = (
+    ("torch.distributed.fsdp.sharded_grad_scaler", "ShardedGradScaler"),
+    ("torch_npu.npu.amp.grad_scaler", "GradScaler"),
+    ("torch_npu.npu.amp.sharded_grad_scaler", "_ShardedGradScaler"),
+)
 _lock = threading.RLock()
 _watching: list["Scaling"] = []
 _patches = ExitStack()
 
 
 def scaler_classes() -> list[type]:
-    """torch_npu's scaler has a `step` of its own, which does not call that of its base."""
-    module = sys.modules.get("torch_npu.npu.amp.grad_scaler")
-    return [torch.amp.GradScaler, *([] if module is None else [module.GradScaler])]
+    """Some have a `step` or `unscale_` of their own, which does not call that of their base."""
+    found = (getattr(sys.modules.get(module), name, None) for module, name in _SCALERS)
+    return [torch.amp.GradScaler, *filter(None, found)]
 
 
 class Scaling:
@@ -61,8 +66,9 @@ class Scaling:
         with _lock:
             if not _watching:
                 for kind in scaler_classes():
-                    _patches.callback(intercept(kind, "step", _around_scaler_step))
-                    _patches.callback(intercept(kind, "unscale_", _around_unscale))
+                    for name, around in (("step", _around_scaler_step), ("unscale_", _around_unscale)):
+                        if name in vars(kind):
+                            _patches.callback(intercept(kind, name, around))
                 for module, name in _CLIPPERS:
                     if hasattr(module, name):
                         _patches.callback(intercept(module, name, _around_clip))

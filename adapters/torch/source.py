@@ -195,5 +195,5 @@ class TorchSource(HostSource):
             row.optimizer_class = " ".join(dict.fromkeys(map(class_name, inner)))
             row.fill(self.group_constants(), group_columns)
         row.fill(self._count(), lambda count: {"optimizer_steps": count})
-        row.device_memory_bytes = allocated_bytes()
+        row.device_memory_bytes = allocated_bytes(self.held)
         return self.diagnostics(self.optimizers())

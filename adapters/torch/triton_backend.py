@@ -24,7 +24,7 @@ class Triton(Backend):
         super().__init__(arrays)
         self._keys, self._chances = arrays.upload(checksum.KEYS.astype(np.int64)), arrays.upload(CHANCES)
         # Most steps find their tensors where the last one did. A table is used only on the stream that brought it.
-        self._chunks = lru_cache(64)(self._chunks_of)
+        self._of_lists, self._of_one = (lru_cache(64)(self._chunks_of) for _ in range(2))  # activations evict no list
         self._table = lru_cache(64)(lambda data, _: arrays.upload(np.frombuffer(data, np.int64)))
 
     def _contiguous(self, batch: Batch) -> Iterator[tuple[slice, Int64s]]:
@@ -52,7 +52,9 @@ class Triton(Backend):
         width, parts = checksum.BLOCK_BYTES // batch.item_size, []
         for part, addresses in self._contiguous(batch):
             layout = np.vstack([addresses, batch.numel[part], batch.positions[:, part]]).tobytes()
-            owners, chunks = self._chunks(layout, width, self.arrays.stream())
+            owners, chunks = (self._of_lists if len(addresses) > 1 else self._of_one)(
+                layout, width, self.arrays.stream()
+            )
             out = chunks.new_empty(len(owners) * kernels.RESULT_WORDS)
             tensors = chunks, self._keys, self._keys if divisor is None else divisor, out
             kernels.stats[(len(owners),)](*tensors, batch.dtype, width, divisor is not None, num_warps=width // 256)

@@ -152,7 +152,7 @@ def _look(result: Comparison, pair: Pair, steps: Sequence[int], noise: Noise | N
         else:
             result.tolerance = result.tolerance or distance.tolerance_for(pair.precision)
             steps_made = pairs["step"].to_numpy() - pair.steps[0]
-            limits = distance.allowed(pairs, result.tolerance, steps_made, pair.a.vectors, pair.same_class)
+            limits = distance.allowed(pairs, result.tolerance, steps_made, pair.a.vectors, pair.same_library)
         excess = (apart / limits).fillna(0).to_numpy(copy=True)
     # A gradient that differs only in how it was clipped comes after those that differ in themselves.
     in_itself = (excess[:, :-1] > 1).any(axis=1)

@@ -115,15 +115,15 @@ def distances(pairs: pd.DataFrame, precision: float, resolution: float) -> pd.Da
 
 
 def allowed(
-    pairs: pd.DataFrame, tolerance: float, steps_made: Any, vectors: set[str], same_class: bool
+    pairs: pd.DataFrame, tolerance: float, steps_made: Any, vectors: set[str], same_library: bool
 ) -> pd.DataFrame:
-    """Sound runs drift apart, so the tolerance grows with the steps. `same_class` is of their optimizers."""
+    """Sound runs drift apart, so the tolerance grows with the steps. `same_library` is of their optimizers."""
     limit = tolerance * np.sqrt(1 + 3 * steps_made / _STEPS_TO_DOUBLE)
     # Adam gives an element whose gradient is only noise a whole update, and a fused bias is a third such elements.
     is_vector = pairs["name"].isin(vectors).to_numpy()
     sampled = _both(pairs, "sampled")
     loose = np.fmax(limit, np.sqrt(limit) / 3)
-    updates = np.where(is_vector, 5 * loose, 2 * (limit if same_class else loose))  # they put Adam's ε in other places
+    updates = np.where(is_vector, 5 * loose, 2 * (limit if same_library else loose))  # Adam's ε is put in other places
     updates = np.fmax(updates, 0.25 * (sampled[0] != sampled[1]))
     is_weight = pairs["scope"].isin([schema.PARAM_PRE, schema.PARAM_POST]).to_numpy()
     is_updated = steps_made + (pairs["scope"] == schema.PARAM_POST) > 0

@@ -32,7 +32,10 @@ class Pair:
         self.unmatched: dict[Unmatched, None] = {}
         self.rows_left_out = self.steps_left_out = 0
         self.precision = self.weight_precision = max(a.precision, b.precision)
-        self.same_class = len({frozenset(side.steps["optimizer_class"].dropna()) for side in (a, b)}) == 1
+        makers = (
+            {name.partition(".")[0] for name in side.steps["optimizer_class"].dropna().unique()} for side in (a, b)
+        )
+        self.same_library = next(makers) == next(makers)
         self._shared: set[str] = set()  # the parameters that both runs record
         ours, theirs = (set(side.steps.index.unique("step").tolist()) for side in (a, b))
         self.steps = sorted(ours & theirs)

@@ -3,13 +3,13 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 T = TypeVar("T")
 U = TypeVar("U")
 Lazy: TypeAlias = T | Callable[[], T]  # to call one before its transfer is done waits for the device
 
-_MOST_TRANSFERS = 64
+_MOST_TRANSFERS, _MOST_BYTES = 256, 512 << 20
 
 
 def now(value: Lazy[T]) -> T:
@@ -22,7 +22,12 @@ def then(value: Lazy[T], function: Callable[[T], U]) -> Lazy[U]:
 
 
 class Transfer(Protocol):
+    size: int  # in bytes
+
     def done(self) -> bool: ...
+
+    def result(self) -> Any:
+        """The bytes. Waits, unless it is done."""
 
 
 class Backlog:
@@ -33,13 +38,14 @@ class Backlog:
 
     def __init__(self) -> None:
         self._entries: deque[tuple[Sequence[Transfer], Callable[[], None]]] = deque()
-        self._transfers = 0
+        self._transfers = self._bytes = 0
         self._lock = threading.RLock()
         self._running = False
 
     def add(self, action: Callable[[], None], transfers: Sequence[Transfer] = ()) -> None:
         self._entries.append((transfers, action))
         self._transfers += bool(transfers)
+        self._bytes += sum(one.size for one in transfers)
 
     def run(self, wait: bool = False, blocking: bool = True) -> None:
         """A host that is far ahead of its device waits too, which bounds the memory that is held."""
@@ -50,8 +56,10 @@ class Backlog:
             while self._entries and not was_running:
                 transfers, action = self._entries[0]
                 try:
-                    if not (wait or self._transfers > _MOST_TRANSFERS or all(one.done() for one in transfers)):
+                    if not (wait or self._is_full() or all(one.done() for one in transfers)):
                         return
+                    for one in transfers:  # even if nobody reads it, its buffer must outlast it
+                        one.result()
                     action()
                 except Exception:  # after an interrupt, it is tried again
                     self._pop()
@@ -61,5 +69,10 @@ class Backlog:
             self._running = was_running
             self._lock.release()
 
+    def _is_full(self) -> bool:
+        return self._transfers > _MOST_TRANSFERS or (self._bytes > _MOST_BYTES and self._transfers > 4)
+
     def _pop(self) -> None:
-        self._transfers -= bool(self._entries.popleft()[0])
+        transfers = self._entries.popleft()[0]
+        self._transfers -= bool(transfers)
+        self._bytes -= sum(one.size for one in transfers)

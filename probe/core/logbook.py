@@ -5,6 +5,7 @@ to the coming step if a source has seen work on that step begin, and else to the
 source can tell, a key that was first logged before any step keeps going to the coming one.
 """
 
+import contextlib
 import numbers
 import threading
 from collections.abc import Mapping
@@ -32,8 +33,7 @@ class Logbook:
 
     def log(self, values: Mapping[Any, Any]) -> None:
         thread = threading.get_ident()
-        if any(recorder.source.capturing() for recorder in self._session.recorders[:1]):
-            self._session.complain("capture", "log() inside a graph capture is not stored: call it after the replay")
+        if self._is_captured():
             return
         here = self._session.recorders_here()
         ours, alone = here or self._session.recorders, len(self._session.recorders) == 1
@@ -50,8 +50,14 @@ class Logbook:
             self._waiting.setdefault(thread if here and not alone else _ANY_THREAD, {}).update(self.numbers(ahead))
         if last is not None and (row := last.last_row) is not None and len(ahead) < len(values):
             self.put(row, self.numbers({key: value for key, value in values.items() if key not in ahead}))
-            with last:
+        for recorder in ours[:1] if last is None else [last]:
+            with recorder:
                 self._session.backlog.run()
+
+    def _is_captured(self) -> bool:
+        if captured := any(recorder.source.capturing() for recorder in self._session.recorders[:1]):
+            self._session.complain("capture", "log() inside a graph capture is not stored: call it after the replay")
+        return captured
 
     def put(self, row: StepRow, values: Mapping[str, Lazy[float]]) -> None:
         if values:
@@ -59,7 +65,7 @@ class Logbook:
 
     def report(self, trainer_step: int | None, values: Mapping[str, Any]) -> None:
         """What a trainer says of the steps that have ended since it last spoke."""
-        for recorder in self._session.recorders:
+        for recorder in () if self._is_captured() else self._session.recorders:
             row = recorder.last_row
             if row is not None and (recorder is self._last or row.trainer_step is None):
                 self.put(row, self.numbers(values))
@@ -96,16 +102,16 @@ class Logbook:
                     f"logged value {key!r} is a {type(value).__name__}{shape}, not one real number, and is not stored"
                 )
                 self._session.complain(("log", str(key)), message)
+        if any(map(callable, result.values())):
+            with contextlib.suppress(RuntimeError):  # as below
+                self._session.backlog.add(lambda: None, self._session.recorders[0].source.meter.seal())
         return result
 
     def _number(self, value: Any) -> Lazy[float] | None:
         if type(value) in (int, float) or not self._session.recorders:
             return number_or_none(value)
-        recorder = self._session.recorders[0]
         try:
-            found = recorder.source.meter.numbers([value])
-            if callable(found):
-                self._session.backlog.add(lambda: None, recorder.source.meter.seal())
+            found = self._session.recorders[0].source.meter.numbers([value])
         except RuntimeError:  # the device has failed, which the program's next call will show
             return None
         return cast("Lazy[float] | None", then(found, itemgetter(0)))

@@ -4,7 +4,8 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,11 +13,22 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 
 
-class Copy(Protocol):
-    def done(self) -> bool: ...
+class Copy:
+    """Bytes on their way to `target`. It holds their `sources` until then, so that nothing reuses that memory."""
+
+    def __init__(self, target: Any, read: Callable[[Any], Bytes], event: Any = None, sources: Any = None) -> None:
+        self.size = int(target.shape[0])
+        self._data = cache(lambda: read(target))
+        self._event, self._sources = event, sources
+
+    def done(self) -> bool:
+        return self._event is None or bool(self._event.query())
 
     def result(self) -> Bytes:
-        """Waits, unless it is done."""
+        if self._event is not None and not self.done():
+            self._event.synchronize()
+        self._event = self._sources = None
+        return self._data()
 
 
 class Arrays(ABC):

@@ -80,11 +80,17 @@ def faults(backend: Backend, dtype: str, full: bool = False) -> list[str]:
         with backend.arrays.quietly():
             batch = batch_of(backend.arrays, found, dtype)
             stats, samples = backend.stats(batch, None, channel), backend.samples(batch, channel)
+            if dtype == "float32":
+                divisor = backend.arrays.upload(np.array([1024], np.float32))
+                unscaled = backend.stats(batch_of(backend.arrays, found[:1], dtype), divisor, channel)
         result = [
             text
             for case, column in zip(found, stats().T, strict=True)
             for text in wrong_values(case, dtype, column.copy())
         ]
+        if dtype == "float32":
+            case = "unscaled values", _bits(found[0][1].view(np.float32) / 1024, dtype), AT_HOME
+            result += wrong_values(case, dtype, unscaled()[:, 0].copy())
         if samples().tobytes() != b"".join(_sample(bits).tobytes() for _, bits, _ in found):
             result.append(f"the samples in {dtype} are of other elements")
     except Exception as error:  # noqa: BLE001 - a device may lack any operation

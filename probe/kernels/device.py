@@ -20,13 +20,15 @@ from trainprobe.kernels.backend import Backend, Batch
 from trainprobe.kernels.host import HostMeter
 from trainprobe.kernels.table import ADDRESS, DENSE, F16, F32, ITEM_SIZE, KIND, KINDS, LAYOUT, NUMEL, SAMPLED, HostTable
 
-_TYPES = list(KINDS)
+_TYPES, _NO_TENSORS = list(KINDS), {float, int, type(None)}
 _MOST_HELD_BYTES = 256 << 20  # results past this are sent ahead
 
 
 class Devices(Protocol):
     def backend(self, value: Any) -> Backend | None:
         """None unless `value` is a plain tensor on a device that can be measured."""
+
+    def whole(self, value: Any) -> Any: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +98,7 @@ class DeviceMeter:
     def numbers(self, values: Sequence[Any]) -> Lazy[list[float | None]]:
         result: list[float | None] = [None] * len(values)
         groups: dict[tuple[Backend, str], list[int]] = {}
+        values = [value if type(value) in _NO_TENSORS else self.devices.whole(value) for value in values]
         for index, value in enumerate(values):
             if type(value) is float:
                 result[index] = value

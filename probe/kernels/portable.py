@@ -38,10 +38,11 @@ class Portable(Backend):
 
     def stats(self, batch: Batch, divisor: Any, channel: Channel) -> Callable[[], Int64s]:
         width = checksum.BLOCK_BYTES // batch.item_size
-        owners, _, blocks, lows, highs = rows = _rows(batch.numel, batch.positions, width)
-        results = []
+        layout = np.vstack([batch.numel, batch.positions]).astype(np.int64).tobytes()
+        owners, _, blocks, lows, highs = rows = (_known_rows if len(batch.tensors) > 1 else _rows)(layout, width)
+        results, bits = [], lru_cache(1)(partial(self._bits, batch))  # a strided tensor is copied once
         for start in range(0, len(owners), MOST_ROWS):
-            matrix = self.arrays.cat(list(self._packed(batch, rows[:, start : start + MOST_ROWS], width)))
+            matrix = self.arrays.cat(list(self._packed(bits, batch.dtype, rows[:, start : start + MOST_ROWS], width)))
             matrix = self.arrays.view(matrix, batch.dtype)
             matrix = (matrix if divisor is None else matrix / divisor).reshape(-1, width)
             results.append([channel.fetch(part) for part in self._reduced(matrix)])
@@ -54,12 +55,12 @@ class Portable(Backend):
         """Elements are moved as integers, which every device can gather and none will round."""
         return self.arrays.view(self.arrays.flat(batch.tensors[index]), f"int{8 * batch.item_size}")
 
-    def _packed(self, batch: Batch, rows: Int64s, width: int) -> Iterator[Any]:
-        arrays, filler = self.arrays, self._fillers[batch.dtype]
+    def _packed(self, bits: Callable[[int], Any], dtype: str, rows: Int64s, width: int) -> Iterator[Any]:
+        arrays, filler = self.arrays, self._fillers[dtype]
         starts = np.flatnonzero(np.diff(rows[0], prepend=-1)).tolist()
         for first, last in zip(starts, [*starts[1:], rows.shape[1]], strict=True):
             owners, sources, _, lows, highs = rows[:, first:last]
-            flat, start, stop = self._bits(batch, owners[0]), sources[0], sources[-1] + highs[-1] - lows[-1]
+            flat, start, stop = bits(int(owners[0])), sources[0], sources[-1] + highs[-1] - lows[-1]
             if not lows[1:].any() and (highs[:-1] == width).all():
                 parts = (filler, 0, lows[0]), (flat, start, stop), (filler, highs[-1], width)
                 yield from (tensor[int(a) : int(b)] for tensor, a, b in parts if a < b)
@@ -102,9 +103,9 @@ class Portable(Backend):
         return channel.fetch(self.arrays.cat(parts))
 
 
-def _rows(numel: Int64s, positions: Int64s, width: int) -> Int64s:
+def _rows(layout: bytes, width: int) -> Int64s:
     """For each row: its tensor, its first element there, its block in the whole tensor, and the lanes that it fills."""
-    first, run, stride, skip = positions
+    numel, first, run, stride, skip = np.frombuffer(layout, np.int64).reshape(5, -1)
     owners, number = spread((skip + numel - 1) // run - skip // run + 1)  # a stretch lies in one run
     first, run, stride, skip, numel = (column[owners] for column in (first, run, stride, skip, numel))
     row = skip // run + number
@@ -115,6 +116,9 @@ def _rows(numel: Int64s, positions: Int64s, width: int) -> Int64s:
     blocks = home // width + number
     lows, highs = np.maximum(home - blocks * width, 0), np.minimum(home + length - blocks * width, width)
     return np.array([owners[stretch], (begin - skip)[stretch] + blocks * width + lows - home, blocks, lows, highs])
+
+
+_known_rows = lru_cache(8)(_rows)  # each step has the last one's lists
 
 
 def _finished(numel: Int64s, owners: Int64s, blocks: Int64s, filled: tuple[Any, Any], results: list[Any]) -> Int64s:

@@ -131,7 +131,7 @@ SPLIT = {"groups": ["*weight", "*bias"]}
         ({}, SPLIT, True, None),
         (SPLIT, {"groups": ["3*", "0*"], "scale": 2}, False, (0, "0.bias", "grad", "norm")),
         (SPLIT, SPLIT | {"lr": 1.02e-3}, False, (0, "0.weight", "param_post", "update_norm")),
-        ({}, {"weight_decay": 0.1}, False, (0, "0.weight", "param_post", "norm_change")),
+        ({}, {"weight_decay": 0.1}, False, (0, "0.weight", "param_post", "*norm*")),
         ({}, {"eps": 1e-4}, False, (0, "0.weight", "param_post", "*update*")),
         ({"clip": 0.01}, {"clip": 0.01, "scale": 5}, True, (0, "0.bias", "grad", "*")),
         ({"clip": 0.01}, {"clip": 0.02}, False, (0, "3.bias", "grad", "clip_factor")),

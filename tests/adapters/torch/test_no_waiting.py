@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -11,12 +12,18 @@ from torch import nn
 from torch_runs import mlp
 
 import trainprobe
+from trainprobe.adapters import devices
 from trainprobe.adapters.torch import arrays
+from trainprobe.kernels.arrays import Copy
 
 DEVICE = os.environ.get("TRAINPROBE_TEST_DEVICE", "cpu")
 MONITORS = ["param", "grad", "optimizer", "activation", "local_grad", "attention"]
 READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__", "__index__", "__array__", "nonzero"}
 on_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="it needs TRAINPROBE_TEST_DEVICE=cuda")
+
+
+class Marked(torch.Tensor):
+    pass
 
 
 def run(out, steps=5, around=contextlib.nullcontext, **settings):
@@ -34,7 +41,7 @@ def run(out, steps=5, around=contextlib.nullcontext, **settings):
                     scaler.unscale_(optimizer)
                     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                 scaler.step(optimizer), scaler.update(), optimizer.zero_grad(set_to_none=step > 1)
-                probe.log(loss=loss)
+                probe.log(loss=loss, again=loss, of_a_subclass=loss.as_subclass(Marked))
                 loss.detach().zero_()
     return trainprobe.load(out)
 
@@ -57,7 +64,7 @@ def test_a_device_that_lags_gives_the_hosts_tables_with_no_read(tmp_path, monkey
     def lagging():
         copies.append(0)
         with monkeypatch.context() as patch:
-            patch.setattr(arrays._Copy, "done", lambda self: False)
+            patch.setattr(Copy, "done", lambda self: False)
             sys.setprofile(count)
             try:
                 yield
@@ -81,7 +88,7 @@ def test_a_finding_comes_once_the_device_has_caught_up(out, monkeypatch):
     monkeypatch.setenv("TRAINPROBE_BACKEND", "portable")
     model, found, caught_up = mlp().to(DEVICE), [], [False]
     optimizer = torch.optim.SGD(model.parameters())
-    monkeypatch.setattr(arrays._Copy, "done", lambda self: caught_up[0])
+    monkeypatch.setattr(Copy, "done", lambda self: caught_up[0])
     model[0].weight.data[0] = torch.nan
     with trainprobe.attach(model, optimizer, out=out, on_finding=found.append):
         optimizer.step()
@@ -89,6 +96,23 @@ def test_a_finding_comes_once_the_device_has_caught_up(out, monkeypatch):
         caught_up[0] = True
         optimizer.step()
         assert [(finding.rule, finding.step) for finding in found] == [("nonfinite", 0)]
+
+
+def test_a_capture_is_left_alone_and_spoils_nothing(out, monkeypatch):
+    monkeypatch.setenv("TRAINPROBE_BACKEND", "portable")
+    monkeypatch.setattr(devices, "_choices", {})
+    model, x = mlp().to(DEVICE), torch.randn(8, 6).to(DEVICE)
+    optimizer = torch.optim.SGD(model.parameters())
+    with trainprobe.attach(model, optimizer, out=out, monitors=MONITORS) as probe:
+        with monkeypatch.context() as patch, pytest.warns(trainprobe.RecordingWarning, match="captur"):  # noqa: PT031
+            patch.setattr(
+                arrays, "_accelerators", lambda: [("", SimpleNamespace(is_current_stream_capturing=lambda: 1))]
+            )
+            model(x).sum().backward()
+            patch.undo()
+            assert not any(choice._chosen for choice in devices._choices.values())
+            model(x).sum().backward(), optimizer.step(), probe.flush()
+        assert probe._session.recorders[0].source.devices.backend(x).name == "portable"
 
 
 @on_cuda
