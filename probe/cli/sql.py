@@ -34,7 +34,14 @@ def sql(
             return
         shown = list(islice(rows, _MOST_ROWS + 1))
     texts = [
-        [f"{value:.7g}" if isinstance(value, float) else None if value is None else str(value) for value in row]
+        [
+            f"{value:.{13 if abs(value) >= 1e7 else 7}g}"
+            if isinstance(value, float)
+            else None
+            if value is None
+            else str(value)
+            for value in row
+        ]
         for row in shown
     ]
     screen, table = output.console(), output.table("", names, texts[:_MOST_ROWS], len(names))
