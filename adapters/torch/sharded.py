@@ -119,6 +119,10 @@ class ShardedSource(TorchSource):
         owners = self.pieces.owners
         return then(super()._counters(self.pieces.holders.parameters), lambda counts: counts[owners])
 
+    def _count(self) -> Lazy[int | None]:
+        idle = 0 if self.engine is None else self.engine.idle_updates
+        return then(super()._count(), lambda count: count and count - idle)
+
     def layout(self, tensor: Any) -> Layout:
         shard, own = tensor.shard, layout_of(local_part(tensor.holder))
         strides = own.strides if own.shape == shard.shape else None

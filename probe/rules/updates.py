@@ -32,6 +32,7 @@ class UpdateTooLarge(Rule):
         super().__post_init__()
         self._norm_before = self._growth = 0.0
         self._loss_before: float | None = None
+        self._steps_above = 0
 
     def check(self, step: StepView) -> Finding | None:
         # Against the weights' first size, since too high a rate soon inflates them to match. Layers that start
@@ -52,7 +53,9 @@ class UpdateTooLarge(Rule):
             self._growth = max(self._growth, norm / self._norm_before)
             self._loss_before = loss if self._loss_before is None else self._loss_before
         # Large steps under a falling loss and gradient are a model on its way to a far target.
-        in_vain = loss is not None and self._loss_before is not None and loss > 1.2 * self._loss_before > 0
+        above = loss is not None and self._loss_before is not None and loss > 1.2 * self._loss_before > 0
+        self._steps_above = (self._steps_above + 1) * above
+        in_vain = self._steps_above >= 3  # one batch's loss may be high by chance
         due = (streaks >= self.steps) & (in_vain or self._growth > 2)
         due |= (far >= 3) & (self._growth > 3) | (streaks >= 2) & (self._growth > 10)
         if not due.any():

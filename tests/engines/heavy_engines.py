@@ -43,7 +43,8 @@ def test_skipped_steps_and_gradients_as_they_are_used(deepspeed, name):
     run, (skipped, _) = trainprobe.load(deepspeed[0] / name), deepspeed[1][name]
     steps = run.steps(rank=0)
     assert set(skipped) == {True, False}
-    assert steps.skipped.tolist() == skipped
+    assert (steps.skipped.tolist(), steps.step.tolist()) == (skipped, list(range(8)))
+    assert steps.grad_norm_before_clip[~steps.skipped].between(0.1, 100).all()
     assert steps.loss_scale.tolist()[:2] == [2**18, 2**17]
     norms = run.stats("grad", merged=True).groupby("step").norm.agg(lambda norms: (norms**2).sum() ** 0.5)
     assert norms.tolist() == pytest.approx([0.1] * skipped.count(False), rel=1e-2)

@@ -74,7 +74,9 @@ def _scaled_and_clipped(out, stage):
     with trainprobe.attach(engine, engine.optimizer, out=out, strict=True):
         for step in range(8):
             for _ in range(2):
-                engine.backward(loss_of(engine, step + dist.get_rank(), torch.float16))
+                loss = loss_of(engine, step + dist.get_rank(), torch.float16)
+                # Without ZeRO, DeepSpeed 0.20.3 unscales gradients that its backward has never scaled.
+                engine.backward(loss if stage else loss.float() * engine.optimizer.loss_scale_config.cur_scale)
                 engine.step()
             skipped.append(not engine.was_step_applied())
     return skipped

@@ -17,3 +17,9 @@ def test_one_cause_gives_one_right_finding(case):
 
 def test_every_rule_has_a_faulty_program():
     assert {case.rule for case in load_cases(["zoo_faulty", "zoo_ranks"]) if case.rule} == set(RULES)
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_one_hard_batch_does_not_make_large_updates_a_fault(seed):
+    (case,) = (case for case in CASES if case.id == "outputs_that_grow_to_meet_large_targets")
+    assert verdict(case, seed) == []

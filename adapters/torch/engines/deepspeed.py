@@ -67,6 +67,12 @@ class HalfPrecision(_DeepSpeed):
         "deepspeed.runtime.fp16.unfused_optimizer.FP16_UnfusedOptimizer",
     )
     placement = "Replicate()"
+    idle_updates = 1
+
+    def outcome(self, result: Any) -> tuple[bool, Any]:
+        skipped, norm = super().outcome(result)
+        is_scaled = not hasattr(self.optimizer, "fp32_groups_flat")  # the unfused one leaves the scale in it
+        return skipped, norm / self.optimizer.loss_scale_config.cur_scale if is_scaled else norm
 
     def loss_scale(self) -> Any:
         config = self.optimizer.loss_scale_config

@@ -27,6 +27,7 @@ class Engine(ABC):
     classes: ClassVar[tuple[str, ...]]  # as module and name
     methods: ClassVar[tuple[str, ...]] = ("step",)
     placement: str
+    idle_updates: ClassVar[int] = 0  # that it makes before training, to create the state
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = reference_to(optimizer)
