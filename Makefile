@@ -2,20 +2,29 @@
 PYTHON ?= python3
 BOTH = .venv/both/bin
 LATEST = .venv/latest/bin
+# Modules are compiled when a process first needs them, and kept for the hundreds that follow.
+unexport PYTHONDONTWRITEBYTECODE
 HELPERS = PYTHONPATH="$(CURDIR)/tests/support:$(CURDIR)/tests/engines"
 # What the version of NumPy or pyarrow can bear on, less what needs packages that only the other environment has.
 BESIDE_NUMPY_2 = tests/kernels tests/rules tests/analysis tests/exporters/test_formats.py tests/exporters/test_convert.py \
 	tests/api tests/adapters/torch/test_steps.py --ignore tests/analysis/test_report.py \
-	-k "not (mindspore or triton or dask or tensorboard or fsdp2 or another_order)"
+	--ignore tests/kernels/test_cache.py -k "not (mindspore or triton or dask or tensorboard or fsdp2 or another_order or compiled or the_demo)"
 
-.PHONY: demo test browser test-engines test-device lint bench soak zoo zoo-pretrained clean
+.PHONY: demo test test-both test-latest browser test-engines test-device lint bench soak zoo zoo-pretrained clean
 
 demo: .venv/latest/ready
 	$(LATEST)/trainprobe demo --out runs/demo
 
-test: lint browser .venv/latest/ready
+# The smaller environment is made and tested while the larger one installs.
+test:
+	$(MAKE) -j 2 --output-sync=line lint test-latest browser
+	$(MAKE) test-both
+
+test-both: browser .venv/both/ready
 	$(BOTH)/pytest -n 2 --dist loadfile -q
-	$(LATEST)/pytest -n 2 --dist loadfile -q $(BESIDE_NUMPY_2)
+
+test-latest: .venv/latest/ready
+	$(LATEST)/pytest -q $(BESIDE_NUMPY_2)
 
 # The report's tests drive a real Chromium. Where we may not install it, they fail and say how to.
 browser:
@@ -58,5 +67,5 @@ clean:
 
 .venv/%/ready: tests/requirements/%.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV_OPTIONS) .venv/$*
-	.venv/$*/bin/pip install --quiet -r $<
+	.venv/$*/bin/pip install --quiet --no-compile -r $<
 	touch $@

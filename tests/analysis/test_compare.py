@@ -4,6 +4,7 @@ from fnmatch import fnmatch
 import pytest
 import torch
 import twins
+import warm
 from ranks import launch
 from torch_runs import command, mlp, record
 from twins import BUGS, train
@@ -20,6 +21,13 @@ def sound(tmp_path_factory):
 def sharded(tmp_path_factory):
     launch(folder := tmp_path_factory.mktemp("fsdp"), 2, "twins", "under_fsdp")
     return folder / "under_fsdp"
+
+
+@pytest.fixture(scope="module")
+def ported(tmp_path_factory):
+    done = warm.python(twins.__file__, folder := tmp_path_factory.mktemp("mindspore"))
+    assert done.returncode == 0, done.stderr
+    return folder
 
 
 def assert_placed(result, bug):
@@ -50,13 +58,13 @@ def test_one_process_against_fsdp2(sound, sharded, bug):
 
 
 @pytest.mark.parametrize("bug", [None, *BUGS])
-def test_pytorch_against_mindspore(sound, out, bug):
-    assert_placed(result := trainprobe.compare(sound, twins.on_mindspore(out, bug), names=twins.NAMES), bug)
+def test_pytorch_against_mindspore(sound, ported, bug):
+    assert_placed(result := trainprobe.compare(sound, ported / str(bug), names=twins.NAMES), bug)
     assert result.unmatched == []
 
 
-def test_without_a_map_the_rest_is_listed_on_mindspore(sound, out):
-    result = trainprobe.compare(sound, twins.on_mindspore(out))
+def test_without_a_map_the_rest_is_listed_on_mindspore(sound, ported):
+    result = trainprobe.compare(sound, ported / "None")
     assert {"blocks.0.attn.qkv.weight", "blocks.0.qkv.weight"} <= {one.name for one in result.unmatched}
     assert not any("norm" in one.name for one in result.unmatched)
 

@@ -38,7 +38,7 @@ def test_an_installed_package(tmp_path, origin):
     call(sys.executable, "-m", "venv", "venv")
     programs = tmp_path / "venv" / "bin"
     # The wheel gets its dependencies as a user's would, and so is the test with no framework.
-    call(programs / "pip", "install", *(["--no-deps"] if origin == "git" else []), target)
+    call(programs / "pip", "install", "--no-compile", *(["--no-deps"] if origin == "git" else []), target)
     (packages,) = tmp_path.glob("venv/lib/*/site-packages")
     assert not any((packages / name).exists() for name in ("torch", "mindspore", "adapters", "exporters", "probe"))
     if origin == "wheel":
@@ -50,4 +50,8 @@ def test_an_installed_package(tmp_path, origin):
         assert (refused.returncode, "[torch] extra" in refused.stderr) == (2, True)
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert call(programs / "python", "-c", "import trainprobe; print(trainprobe.__file__)").startswith(str(packages))
-    assert "20 steps of 27 tensors" in call(programs / "trainprobe", "demo", "--out", "demo", "--steps", 20)
+    installed = {path.name for path in (packages / "trainprobe").rglob("*")}
+    written = {path.name for part in ("probe", "adapters", "exporters") for path in (source / part).rglob("*")}
+    assert written <= installed
+    if origin == "wheel":  # once is enough: it compiles the kernels anew
+        assert "20 steps of 27 tensors" in call(programs / "trainprobe", "demo", "--out", "demo", "--steps", 20)

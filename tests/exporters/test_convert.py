@@ -88,9 +88,10 @@ def test_an_import_has_the_values_that_we_record(out, version):
 def test_a_file_that_a_spreadsheet_has_saved_and_one_that_is_wrong(tmp_path):
     shutil.copytree(STORED / "v2", "saved")
     path = Path("saved/rank_0/param_step1-1.csv")
-    pd.read_csv(path, dtype={"module_name": str}, float_precision="round_trip").rename(columns=str.title).to_csv(
-        path, sep=";", decimal=",", index=False, encoding="utf-16", lineterminator="\r\n"
-    )
+    cells = pd.read_csv(path, dtype=str, keep_default_na=False)
+    cells = cells.replace(r"\.", ",", regex=True).assign(module_name=cells.module_name).rename(columns=str.title)
+    assert cells.Norm.str.contains(",").any()
+    cells.to_csv(path, sep=";", index=False, encoding="utf-16", lineterminator="\r\n")
     pd.testing.assert_frame_equal(
         imported("saved", tmp_path / "a").stats(), imported(STORED / "v2", tmp_path / "b").stats()
     )

@@ -11,7 +11,8 @@ from pathlib import Path
 import duckdb
 import pandas as pd
 import pytest
-from torch_runs import python, script
+from torch_runs import script
+from warm import Process, python
 
 import trainprobe
 
@@ -98,7 +99,7 @@ def test_a_fork_writes_nothing_twice():
 
 def test_two_jobs_in_one_folder_keep_apart():
     program = script(START + ATTACH + "    train(model, optimizer, 300, probe)\n")
-    jobs = [subprocess.Popen([sys.executable, program]) for _ in range(2)]
+    jobs = [Process([program], "log", "log") for _ in range(2)]
     assert [job.wait() for job in jobs] == [0, 0]
     for attempt in (0, 1):
         assert_whole(trainprobe.load("run"), 305, attempt)

@@ -3,12 +3,12 @@
 import os
 import pickle
 import socket
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 import oracle
+import warm
 
 import trainprobe
 
@@ -32,9 +32,9 @@ def start(folder, size, module, *names):
     job = environment(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), WORLD_SIZE=str(size))
     processes = []
     for rank in map(str, range(size)):
-        with (folder / f"{rank}.log").open("w") as log:
-            command, own = [sys.executable, __file__, module, *names], job | {"RANK": rank, "LOCAL_RANK": rank}
-            processes.append(subprocess.Popen(command, cwd=folder, env=own, stdout=log, stderr=log))
+        (log := folder / f"{rank}.log").write_text("")
+        own = job | {"RANK": rank, "LOCAL_RANK": rank}
+        processes.append(warm.Process([__file__, module, *names], log, log, folder, own))
     return processes
 
 

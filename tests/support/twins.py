@@ -1,5 +1,7 @@
 """One small transformer from the same weights and data, in several ways, each with a bug that can be put in."""
 
+import sys
+
 import torch
 from torch.nn import functional
 
@@ -94,3 +96,10 @@ def on_mindspore(out, bug=None):
 
 
 NAMES = {f"blocks.{block}.{part}": f"blocks.{block}" for block in range(2) for part in ("attn", "mlp")}
+
+if __name__ == "__main__":
+    import mindspore
+
+    mindspore.runtime.launch_blocking()  # three times as fast on small tensors, and it cannot be undone
+    for bug in (None, *BUGS):
+        on_mindspore(f"{sys.argv[1]}/{bug}", bug)

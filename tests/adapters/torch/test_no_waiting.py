@@ -53,6 +53,19 @@ def test_a_device_that_lags_gives_the_hosts_tables_with_no_read(tmp_path, monkey
     steps = 5 if way == "portable" else 2
     expected, reads, copies = run(tmp_path / "host", steps), [], []
 
+    def uncounted(launch):
+        """Triton's interpreter stands for the device, and is three times as slow when it is watched."""
+
+        def call(*arguments, **options):
+            watcher = sys.getprofile()
+            sys.setprofile(None)
+            try:
+                return launch(*arguments, **options)
+            finally:
+                sys.setprofile(watcher)
+
+        return call
+
     def count(frame, event, function):
         ours = frame.f_globals.get("__name__", "").startswith("trainprobe")
         if event == "c_call" and ours and function.__name__ in READS and isinstance(function.__self__, torch.Tensor):
@@ -72,6 +85,10 @@ def test_a_device_that_lags_gives_the_hosts_tables_with_no_read(tmp_path, monkey
                 sys.setprofile(None)
 
     monkeypatch.setenv("TRAINPROBE_BACKEND", way)
+    if way == "triton":
+        from triton.runtime.interpreter import GridExecutor
+
+        monkeypatch.setattr(GridExecutor, "__call__", uncounted(GridExecutor.__call__))
     got = run(tmp_path / way, steps, lagging)
     assert (reads, set(copies)) == ([], {3})  # one for the step, and one for each call of log
     assert got.steps().skipped.tolist() == [True] + [False] * (steps - 1)
