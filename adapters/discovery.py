@@ -1,18 +1,14 @@
 """For `trainprobe run`: finds the model that an optimizer trains, among all live objects."""
 
-import gc
 from typing import Any
 
 from trainprobe.adapters.framework import Framework
+from trainprobe.adapters.heap import all_objects
 
 
 def live_objects(framework: Framework) -> list[Any]:
     """Every module and optimizer in the process."""
-    frozen = gc.get_freeze_count()
-    gc.unfreeze()  # frozen objects are not listed
-    everything = gc.get_objects()
-    if frozen:
-        gc.freeze()
+    everything = all_objects()
     kinds: dict[type, bool] = {}
     for candidate in everything:
         if type(candidate) not in kinds:  # not isinstance, which would wake proxies and lazy modules

@@ -1,6 +1,7 @@
 """Training on DeepSpeed and Megatron-core, on CPU."""
 
 import functools
+import gc
 
 import oracle
 import torch
@@ -31,6 +32,7 @@ def _deepspeed(attach, stage, precision="bf16", given="optimizer", **more):
     from deepspeed import utils
 
     engine, base = deepspeed_engine(stage, precision, **more)
+    gc.freeze()  # as large jobs do, which hides the engine from `gc.get_objects`
     attach(engine, {"optimizer": engine.optimizer, "base": base, "none": None}[given])
     witness, named = oracle.Witness(), dict(engine.module.named_parameters())
     dtype = torch.bfloat16 if precision else torch.float32

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 
 import oracle
 import torch
@@ -122,6 +123,7 @@ def hybrid(attach):
 def _fsdp1(attach, original):
     policy = functools.partial(dist.fsdp.wrap.size_based_auto_wrap_policy, min_num_params=1000)
     model = FSDP(model_of(), device_id=torch.device("cpu"), use_orig_params=original, auto_wrap_policy=policy)
+    gc.freeze()  # as large jobs do, which hides FSDP's handles from `gc.get_objects`
     attach(model.module if original else model, optimizer := torch.optim.AdamW(model.parameters(), 0.01))
     witness = oracle.Witness()
 
@@ -162,6 +164,7 @@ def pipeline(out):
     with trainprobe.attach(model, optimizer, out=out, monitors=["param", "grad", "optimizer", "collective"]):
         stage = PipelineStage(model, rank, dist.get_world_size(), torch.device("cpu"))
         schedule = ScheduleGPipe(stage, 2, nn.functional.mse_loss)
+        gc.freeze()
 
         def backward(_):
             schedule.step(target=torch.ones(4, 7)) if rank else schedule.step(torch.randn(4, 7))

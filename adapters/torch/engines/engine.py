@@ -1,11 +1,11 @@
 """What an engine has to say, and finding the one that an optimizer belongs to."""
 
-import gc
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
+from trainprobe.adapters.heap import all_objects
 from trainprobe.adapters.source import reference_to
 
 
@@ -71,6 +71,6 @@ def outermost(optimizer: Any) -> Any:
     classes = tuple(one for kind in kinds() for one in kind.loaded_classes())
     if optimizer is None or not classes or isinstance(optimizer, classes):
         return optimizer
-    engines = (engine_of(other) for other in gc.get_objects() if issubclass(type(other), classes))
+    engines = (engine_of(other) for other in all_objects([optimizer]) if issubclass(type(other), classes))
     around = [engine for engine in engines if engine and any(one is optimizer for one in engine.inner())]
     return max(around, key=lambda engine: len(engine.inner())).optimizer if around else optimizer

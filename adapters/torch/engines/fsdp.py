@@ -1,11 +1,11 @@
 """FSDP1's flat parameters. Its optimizer is an ordinary one, and FSDP2's tensors are DTensors."""
 
-import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from trainprobe.adapters.catalog import without_wrappers
+from trainprobe.adapters.heap import all_objects
 from trainprobe.adapters.torch.placement import part_of_group
 from trainprobe.core.shards import Shard
 
@@ -33,12 +33,12 @@ def _members(handle: Any) -> Iterator[Member]:
         yield Member(names, info.offset_in_shard or 0, replace(shard, model_part=part))
 
 
-def flat_parameters(parameters: Iterable[Any]) -> tuple[dict[int, list[Member]], dict[int, Shard]]:
+def flat_parameters(parameters: Sequence[Any]) -> tuple[dict[int, list[Member]], dict[int, Shard]]:
     """By id: what each flat parameter is made of, and with `use_orig_params` what each parameter now is."""
     members, shards = {}, dict[int, Shard]()
     if any(hasattr(p, "_fsdp_flattened") or hasattr(p, "_shard_param_infos") for p in parameters):
         # The model that was given may lie inside the outermost wrapper.
-        for handle in (one for one in gc.get_objects() if type(one).__name__ == "FlatParamHandle"):
+        for handle in (one for one in all_objects(parameters) if type(one).__name__ == "FlatParamHandle"):
             flat = handle.flat_param
             if hasattr(flat, "_shard_param_infos"):
                 members[id(flat)] = found = list(_members(handle))
