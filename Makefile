@@ -17,8 +17,7 @@ demo: .venv/latest/ready
 
 # The smaller environment is made and tested while the larger one installs.
 test:
-	$(MAKE) -j 2 --output-sync=line lint test-latest browser
-	$(MAKE) test-both
+	$(MAKE) --no-print-directory -j 2 lint test-latest test-both
 
 test-both: browser .venv/both/ready
 	$(BOTH)/pytest -n 2 --dist loadfile -q

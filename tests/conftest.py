@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -20,6 +21,7 @@ def _compiled():
 
     torch.set_num_threads(1)
     HostMeter().prepare(MONITORS)
+    gc.freeze()  # or each collection walks through both frameworks
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import warm
 from torch_runs import command, mlp, record, train
 
 import trainprobe
@@ -143,7 +144,7 @@ def test_memory_growth_under_noise(out, monkeypatch, rise, found):
 
 @pytest.mark.parametrize("fault", ["nonfinite", "no_gradient", "update_too_large"])
 def test_the_demo_shows_a_fault_being_caught(out, fault):
-    done = command("demo", "--out", out, "--steps", 32, "--fault", fault)
+    done = warm.command("demo", "--out", out, "--steps", 32, "--fault", fault)
     assert (done.returncode, f"[{fault}]" in done.stdout) == (0, True)
     assert trainprobe.load(out).findings().rule[0] == fault
 

@@ -62,6 +62,10 @@ def python(*arguments):
         return subprocess.CompletedProcess(arguments, code, *(path.read_text() for path in outputs))
 
 
+def command(*arguments):
+    return python("-m", "trainprobe", *arguments)
+
+
 def _serve():
     """Returns only in a program's process. A process between the two waits for it and writes down its exit code."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -90,4 +94,8 @@ if __name__ == "__main__":
         os.dup2(os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND), number)
     os.chdir(cwd), os.environ.clear(), os.environ.update(env)
     sys.path[:1] = os.path.dirname(os.path.abspath(sys.argv[0])), *filter(None, env.get("PYTHONPATH", "").split(":"))
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    if sys.argv[0] == "-m":  # the folder of "-m" is the working one, as it should be
+        del sys.argv[0]
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(sys.argv[0], run_name="__main__")

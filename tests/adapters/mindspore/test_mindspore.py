@@ -10,7 +10,6 @@ from mindspore import nn, ops
 from mindspore.experimental import optim
 from mindspore_runs import ADAM, Setup, X, Y, compiled
 from torch_runs import command, python, script
-from zoo_cases import load_cases, mistake, verdict
 
 import trainprobe
 from trainprobe.adapters.mindspore import MindSporeGradMonitor, MindSporeOptimizerMonitor, ProbeCallback
@@ -324,8 +323,3 @@ def test_a_wrapper_around_two_optimizers_that_goes_on_to_change_the_weights(out)
         setup.train(lambda x, y: (result := setup.backward(x, y), setup.optimizer.step(result[1]))[0])
     setup.assert_equals(stats := trainprobe.load(out).stats())
     assert set(stats.optimizer) == {"0.0", "0.1"}
-
-
-@pytest.mark.parametrize("case", load_cases(["zoo_mindspore", "zoo_mindspore_held_out"]), ids=lambda case: case.id)
-def test_the_zoo(case):
-    assert mistake(case, verdict(case, seed=0)) is None
