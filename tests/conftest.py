@@ -22,6 +22,8 @@ def _compiled():
     torch.set_num_threads(1)
     HostMeter().prepare(MONITORS)
     gc.freeze()  # or each collection walks through both frameworks
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

@@ -155,6 +155,7 @@ class MindSporeSource(HostSource):
                 if not self._passes.seen_any and not self._graphs.capturing:  # there a patch would change the graph
                     self.recorder.undo.callback(intercept(clip_func._ClipByGlobalNorm, "__call__", self._around_clip))
                 plain = isinstance(result, tuple) and len(result) == len(weights) and not self._graphs.capturing
+                self.recorder.pass_begins()
                 self._passes.add(result[index] if plain and self.recorder.due else None)
                 self.recorder.gradient_made()
                 self._norm_before_clip, self.strays = None, {}

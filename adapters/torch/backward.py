@@ -169,9 +169,10 @@ class BackwardWatch:
         self._sentinels = []
 
     def begin_pass(self, passes: int) -> None:
+        recorder = self.source.recorder
+        recorder.pass_begins()
         self.passes = passes
         # A closure's passes are the optimizer's own affair. One before another optimizer's step was for that step.
-        recorder = self.source.recorder
         self.site = None if self.source.updated and recorder.in_step else (self._marks, call_site(recorder.thread))
         self.source.on_backward()
 

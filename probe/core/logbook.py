@@ -38,7 +38,8 @@ class Logbook:
         here = self._session.recorders_here()
         ours, alone = here or self._session.recorders, len(self._session.recorders) == 1
         last: Recorder | None = getattr(self._thread, "last", None) if here and not alone else self._last
-        busy = {True if r.in_step else r.source.busy() for r in ours}
+        states = [(r, True if r.in_step else r.source.busy()) for r in ours]  # before asking whose work that is
+        busy = {state for r, state in states if last is None or not r.begun_elsewhere()}
         if last is None and True not in busy:
             self._leading.update(values)
         ahead = {

@@ -36,6 +36,7 @@ class Recorder:
         self.undo = ExitStack()
         self.last_row: StepRow | None = None  # None also if the last step was not recorded
         self.thread: int | None = None
+        self._pass_thread: int | None = None
         self.in_step = False
         self.ended = 0
         self.overlapped = False  # whether another thread has stepped the same parameters during this step
@@ -103,7 +104,7 @@ class Recorder:
         return self._step is not None
 
     def begin(self, keep_momentum: bool = False) -> None:
-        self.in_step, self._step, self.thread = True, None, threading.get_ident()
+        self.thread, self.in_step, self._step = threading.get_ident(), True, None
         if not self._session.check():
             return
         self._scheduled = self.due
@@ -126,6 +127,17 @@ class Recorder:
         if self._step is not None:
             with self:
                 self._step.gradients(part, within, late)
+
+    def pass_begins(self) -> None:
+        self._pass_thread = threading.get_ident()
+
+    def begun_elsewhere(self) -> bool:
+        """Whether work on the first step is under way in another of the program's threads."""
+        worker = self.thread or self._pass_thread
+        if self.ended or worker in (None, threading.get_ident()):
+            return False
+        # A device's backward pass runs in a thread of the framework's, which says nothing of who asked for it.
+        return any(one.ident == worker and not isinstance(one, threading._DummyThread) for one in threading.enumerate())
 
     def gradient_made(self) -> None:
         """A backward pass has come this far without yet waiting for other ranks to reduce it."""

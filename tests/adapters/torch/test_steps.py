@@ -3,6 +3,7 @@
 import copy
 import math
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -258,6 +259,21 @@ def test_a_dozen_pairs_in_their_own_threads(out, one_probe):
         witness.assert_equals(run.stats(optimizer=key))
         steps = run.steps(optimizer=key)
         assert steps.before.tolist() == steps.after.tolist() == [100 * int(key[1:]) + step for step in range(15)]
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_a_pass_for_an_optimizer_that_has_yet_to_step_counts_only_in_its_own_thread(out, elsewhere):
+    models = {"a": mlp(0), "b": mlp(1)}
+    optimizers = {key: optim.Adam(model.parameters()) for key, model in models.items()}
+    with trainprobe.attach(models, optimizers, out=out) as probe, ThreadPoolExecutor(1) as pool:
+        run = (lambda work: pool.submit(work).result()) if elsewhere else (lambda work: work())
+        train(models["a"], optimizers["a"], 1)
+        run(lambda: loss_of(models["b"]).backward())
+        probe.log(value=7)
+        run(optimizers["b"].step)
+        train(models["a"], optimizers["a"], 1)
+    logged = trainprobe.load(out).steps().dropna(subset="value")
+    assert logged[["optimizer", "step", "value"]].to_numpy().tolist() == [["a" if elsewhere else "b", 0, 7]]
 
 
 def test_two_threads_in_one_optimizer_leave_a_gap(out):
