@@ -5,9 +5,10 @@ LATEST = .venv/latest/bin
 # Modules are compiled when a process first needs them, and kept for the hundreds that follow.
 unexport PYTHONDONTWRITEBYTECODE
 HELPERS = PYTHONPATH="$(CURDIR)/tests/support:$(CURDIR)/tests/engines"
-# What the version of NumPy or pyarrow can bear on, less what needs packages that only the other environment has.
+# What the version of NumPy or pyarrow can bear on, less what is slow or needs the other environment's packages.
 BESIDE_NUMPY_2 = tests/kernels tests/rules tests/analysis tests/exporters/test_formats.py tests/exporters/test_convert.py \
 	tests/api tests/adapters/torch/test_steps.py --ignore tests/analysis/test_report.py \
+	--deselect tests/rules/test_zoo.py::test_a_healthy_program_gives_none \
 	--ignore tests/kernels/test_cache.py -k "not (mindspore or triton or dask or tensorboard or fsdp2 or another_order or compiled or the_demo)"
 
 .PHONY: demo test test-both test-latest browser test-engines test-device lint bench soak zoo zoo-pretrained clean

@@ -8,11 +8,16 @@ from trainprobe.rules.catalogue import RULES
 CASES = [case for case in load_cases(["zoo_faulty", "zoo_healthy"]) if case.rule != "memory_growth"]
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
+@pytest.mark.parametrize("case", [case for case in CASES if case.rule], ids=lambda case: case.id)
 def test_one_cause_gives_one_right_finding(case):
     findings = verdict(case, seed=0)
     assert mistake(case, findings) is None
     assert {finding.rule for finding in findings[1:]} <= {"nonfinite"}
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if not case.rule], ids=lambda case: case.id)
+def test_a_healthy_program_gives_none(case):
+    assert verdict(case, seed=0) == []
 
 
 def test_every_rule_has_a_faulty_program():
