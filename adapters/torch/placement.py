@@ -75,7 +75,7 @@ class Placer:
                 self._parts |= dict.fromkeys(map(id, module._module_parameters), part_of_group(module.process_group))
         self._stages: dict[int, str] = {}
         if "torch.distributed.pipelining.stage" in sys.modules:
-            for stage in filter(is_stage, all_objects(modules)):
+            for stage in filter(is_stage, all_objects([*modules, *parameters])):
                 self._stages |= dict.fromkeys(map(id, stage.submod.parameters()), f"stage {stage.stage_index}")
         state = sys.modules.get("megatron.core.parallel_state")
         self._megatron = state if state is not None and state.model_parallel_is_initialized() else None

@@ -11,12 +11,13 @@ import trainprobe
 
 TWO = ["ddp", "ddp_unseen", "zero_redundancy", "fsdp1", "fsdp1_original", "fsdp2", "fsdp2_bf16", "tensor_parallel"]
 FOUR = ["mesh_2d", "hybrid"]
+PIPELINES = ["pipeline", "pipeline_of_named_tensors"]
 
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    results = launch(folder, 2, "torch_programs", *TWO, "pipeline", "collectives", "local_gradients")
+    results = launch(folder, 2, "torch_programs", *TWO, *PIPELINES, "collectives", "local_gradients")
     results |= launch(folder, 4, "torch_programs", *FOUR)
     return lambda name: (folder / name, results[name])
 
@@ -47,8 +48,9 @@ def test_a_missing_rank_makes_a_value_partial(job, out, name, partial):
     assert set(rows.partial) == set(rows.checksum.isna()) == {partial}
 
 
-def test_stages_with_the_same_names_stay_apart(job):
-    folder, results = job("pipeline")
+@pytest.mark.parametrize("name", PIPELINES)
+def test_stages_with_the_same_names_stay_apart(job, name):
+    folder, results = job(name)
     run = trainprobe.load(folder)
     merged = run.stats(merged=True)
     for stage, rows in enumerate(results):

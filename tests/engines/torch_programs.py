@@ -156,12 +156,12 @@ fsdp1 = witnessed(functools.partial(_fsdp1, original=False))
 fsdp1_original = witnessed(functools.partial(_fsdp1, original=True))
 
 
-def pipeline(out):
+def pipeline(out, given=lambda model: model):
     """Both stages have the same names, shapes and first weights, and are no replicas."""
     torch.manual_seed(0)
     rank, model = dist.get_rank(), nn.Sequential(nn.Linear(7, 7), nn.Tanh())
     optimizer = torch.optim.Adam(model.parameters())
-    with trainprobe.attach(model, optimizer, out=out, monitors=["param", "grad", "optimizer", "collective"]):
+    with trainprobe.attach(given(model), optimizer, out=out, monitors=["param", "grad", "optimizer", "collective"]):
         stage = PipelineStage(model, rank, dist.get_world_size(), torch.device("cpu"))
         schedule = ScheduleGPipe(stage, 2, nn.functional.mse_loss)
         gc.freeze()
@@ -170,6 +170,9 @@ def pipeline(out):
             schedule.step(target=torch.ones(4, 7)) if rank else schedule.step(torch.randn(4, 7))
 
         return train(optimizer, dict(model.named_parameters()), backward).rows
+
+
+pipeline_of_named_tensors = functools.partial(pipeline, given=nn.Module.named_parameters)
 
 
 def collectives(out):
