@@ -15,7 +15,7 @@ REPORT ?= build/device-report.txt
 BESIDE_NUMPY_2 = tests/kernels tests/rules tests/analysis tests/exporters/test_formats.py tests/exporters/test_convert.py \
 	tests/api tests/adapters/torch/test_steps.py --ignore tests/analysis/test_report.py \
 	--deselect tests/rules/test_zoo.py::test_a_healthy_program_gives_none \
-	--ignore tests/kernels/test_cache.py --ignore tests/analysis/test_ports.py --ignore tests/analysis/test_operations.py \
+	--ignore tests/kernels/test_start.py --ignore tests/analysis/test_ports.py --ignore tests/analysis/test_operations.py \
 	--ignore tests/rules/test_reports.py -k "not (mindspore or triton or dask or tensorboard or fsdp2 or another_order or compiled or the_demo)"
 VERSIONS = $(shell sed -n 's/^\([a-z]*\) .*/\1/p' tests/versions/environments.txt)
 ON_EACH_VERSION = tests/kernels/test_stats.py tests/kernels/test_devices.py tests/adapters/torch tests/versions \
@@ -33,7 +33,7 @@ demo: .venv/latest/ready
 test:
 	$(MAKE) --no-print-directory -j 2 lint test-latest test-oldest test-both
 
-test-both: browser .venv/both/ready
+test-both: browser .venv/both/ready .venv/triton_ascend/ready
 	$(BOTH)/pytest -n 2 --dist loadfile -q
 
 test-latest: .venv/latest/ready
@@ -125,6 +125,12 @@ clean:
 # Only its list of operators is read.
 .venv/torch_npu/ready:
 	$(PYTHON) -m pip install --quiet --no-deps --no-compile --python-version 3.10 --only-binary :all: --target $(@D) torch-npu==2.1.0.post17
+	touch $@
+
+# It takes Triton's own name, so it stays in a folder of its own. Only its compiler is run.
+.venv/triton_ascend/ready:
+	$(PYTHON) -m pip install --quiet --no-deps --no-compile --target $(@D) triton-ascend==3.2.0 pybind11
+	find $(@D) -name triton-adapter-opt -exec chmod +x {} +
 	touch $@
 
 .venv/%/ready: tests/requirements/%.txt pyproject.toml

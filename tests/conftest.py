@@ -20,10 +20,10 @@ def _compiled():
     """Fills the kernel cache once, so that child processes start quickly."""
     import torch
 
-    from trainprobe.kernels.cpu.host import HostKernels
+    from trainprobe.kernels.cpu.compiling import COMPILER
 
     torch.set_num_threads(1)
-    HostKernels().prepare(("single", "labels", "histogram", "spectral"))
+    COMPILER.compile_here()
     gc.freeze()  # or each collection walks through both frameworks
     yield
     gc.unfreeze()
@@ -38,6 +38,18 @@ def _elsewhere(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     yield
     process._stop_all()
+
+
+@pytest.fixture(scope="module", params=["numba", "numpy"])
+def host_kernels(request):
+    """Runs a test on the compiled kernels, and on those that stand in for them."""
+    from trainprobe.kernels.cpu.compiling import COMPILER
+    from trainprobe.kernels.cpu.with_numpy import kernels as numpy_kernels
+
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "numpy":
+            patch.setattr(COMPILER, "kernels", numpy_kernels)
+        yield request.param
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ def call_site(thread: int | None) -> int:
     frame: FrameType | None = (
         sys._getframe() if thread in (None, threading.get_ident()) else sys._current_frames().get(thread or 0)
     )
-    lines = []
+    lines: list[object] = []
     while frame is not None:
-        lines.append((id(frame.f_code), frame.f_lineno))
+        lines += frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
     return hash(tuple(lines))

@@ -290,6 +290,11 @@ class CatalogView(ModelView):
         self.latest = self.catalog.parameters(self._label)
         return self.latest
 
+    @property
+    def named(self) -> ParameterList:
+        """The latest list. Its names serve for a tensor that is known by its identity."""
+        return self.latest or self.parameters()
+
     def modules(self) -> list[NamedModule]:
         return self.catalog.modules()
 

@@ -3,14 +3,32 @@
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from functools import lru_cache
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from trainprobe.adapters.common.catalog import Catalog
 from trainprobe.adapters.common.reader import Reader
+from trainprobe.core.arrays import Floats
 from trainprobe.core.errors import SettingsError
+from trainprobe.core.lazy import Lazy, then
 from trainprobe.core.parameters import ParameterList
 from trainprobe.core.scalars import number_or_none
 from trainprobe.core.source import OptimizerView, Source
+
+_PLAIN = frozenset({float, int, bool, type(None)})
+
+
+class GroupConstants(NamedTuple):
+    """One parameter group's, where it has them."""
+
+    beta1: float | None
+    beta2: float | None
+    epsilon: float | None
+    weight_decay: float | None
+    corrects_bias: float | None
 
 
 class WeakOptimizerView(OptimizerView):
@@ -18,8 +36,8 @@ class WeakOptimizerView(OptimizerView):
 
     def __init__(self, optimizer: Any, label: str, catalog: Catalog, reader: Reader) -> None:
         self._reference, self.reader = reference_to(optimizer), reader
-        groups = weakref.WeakMethod(self.groups)
-        self.model = catalog.view(label, lambda: method() if (method := groups()) else [])
+        view = weakref.ref(self)
+        self.model = catalog.view(label, lambda: [] if (alive := view()) is None else alive.groups())
         self.source = Source(label, self.model, self, reader)
 
     @property
@@ -31,6 +49,13 @@ class WeakOptimizerView(OptimizerView):
 
     def weights(self, params: ParameterList) -> list[Any]:
         return params.parameters
+
+    def read_constants(self, rows: list[tuple[Any, ...]]) -> Lazy[tuple[GroupConstants, ...]]:
+        """Return each group's constants as numbers, given numbers or tensors."""
+        values = [*chain.from_iterable(rows)]
+        if {*map(type, values)} <= _PLAIN:
+            return _constants(*values)
+        return then(self.reader.kernels.numbers(values), lambda numbers: _constants(*numbers))
 
     def when_dropped(self, action: Callable[[], None], undo: ExitStack) -> None:
         if isinstance(self._reference, weakref.ref):
@@ -44,17 +69,36 @@ def diagnostics(optimizers: Sequence[Any], warn: Callable[[str], None]) -> dict[
     found: dict[str, Any] = {}
     for optimizer in optimizers:
         try:
-            offer = getattr(optimizer, "diagnostics", None)
-            found.update(_numbers_in(offer() if callable(offer) else offer, "", 0))
+            if (offer := getattr(optimizer, "diagnostics", None)) is not None:
+                found.update(_numbers_in(offer() if callable(offer) else offer, "", 0))
         except Exception as error:  # noqa: BLE001 - the user's code, which must not cost the step its rows
             warn(f"{type(optimizer).__name__}.diagnostics raised {type(error).__name__} and is left out")
     return found
 
 
+def count_column(count: int | None) -> dict[str, Any]:
+    return {"optimizer_steps": count}
+
+
 def group_columns(constants: Sequence[Sequence[float | None]]) -> dict[str, Any]:
-    """From each group's two betas, epsilon and weight decay."""
+    """Return the columns of `steps` that `GroupConstants` give."""
     columns = list(zip(*constants, strict=True))[1:4]
     return dict(zip(("group_beta2s", "group_epsilons", "group_weight_decays"), columns, strict=True))
+
+
+@lru_cache(16)
+def _constants(*values: float | None) -> tuple[GroupConstants, ...]:
+    numbers, width = [*map(number_or_none, values)], len(GroupConstants._fields)
+    return tuple(GroupConstants(*numbers[start : start + width]) for start in range(0, len(numbers), width))
+
+
+@lru_cache(16)
+def adam_table(groups: bytes, counters: bytes, constants: tuple[GroupConstants, ...]) -> Floats:
+    """Return `AdamConstants.by_place`. The bytes are each parameter's group and the place of its count, or -1."""
+    beta1, beta2, epsilon, _, corrects = np.array([*constants, [None] * 5], float)[np.frombuffer(groups, np.int64)].T
+    places = np.frombuffer(counters, np.int64)
+    factor = np.where(corrects == 0, 0, np.where(places < 0, np.nan, 1))
+    return np.array([beta1 * factor, beta2 * factor, epsilon, places.clip(0)])
 
 
 def class_name(optimizer: Any) -> str:

@@ -1,8 +1,9 @@
 """Handing a list of tensors to the kernels, wherever each of them is."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from itertools import repeat
 from typing import Any, SupportsFloat
 
 import numpy as np
@@ -10,135 +11,127 @@ import numpy as np
 from trainprobe.adapters.common.devices import Devices
 from trainprobe.core.arrays import Int64s
 from trainprobe.core.errors import describe, warn
-from trainprobe.core.lazy import Lazy, then
-from trainprobe.core.parameters import Encoded
-from trainprobe.core.source import TensorReader
-from trainprobe.kernels.cpu.table import (
-    ADDRESS,
-    ALL_DENSE,
-    DENSE,
-    F16,
-    F32,
-    F64,
-    ITEM_SIZE,
-    KIND,
-    KINDS,
-    NUMEL,
-    HostTable,
-    HostTensor,
-)
-from trainprobe.kernels.device import integers
-from trainprobe.kernels.device.kernels import DeviceKernels, DeviceTable, Scale
+from trainprobe.core.lazy import Lazy, now
+from trainprobe.core.source import LayoutCheck, Located, Sampling, TensorList, TensorReader
+from trainprobe.kernels.cpu.host import stats_of_one
+from trainprobe.kernels.cpu.table import ADDRESS, F16, ITEM_SIZE, TYPE_NAMES, Form, HostTable
+from trainprobe.kernels.device.backend import Scale
+from trainprobe.kernels.device.other_types import stays_on_device
+from trainprobe.kernels.kernels import AllKernels
 
 _MOST_SENT_WHOLE = 64 << 20  # bytes in one list, of types that only the host can measure
-_NOTHING = HostTable.of([])
 
 
 class Reader(TensorReader):
-    kernels: DeviceKernels
+    kernels: AllKernels
+    # Returns the form and address of a plain tensor that is all in memory, and None for anything else.
+    described: Callable[[Any], tuple[Form, int] | None]
 
     def __init__(self, devices: Devices, exact: bool, threads: Callable[[], int]) -> None:
         self.devices, self._exact = devices, exact
-        self.kernels = DeviceKernels(exact, threads, devices)
+        self.kernels = AllKernels(exact, threads, devices)
         self.warn: Callable[[str], None] = warn  # a session puts its own failure policy here
+        self._plan_of_one = lru_cache(1024)(self._plan_for_stream)
 
-    def number_rows(self, rows: Sequence[Sequence[Any]]) -> Lazy[list[list[float | None]]]:
-        """`kernels.numbers` for rows of one length."""
-        width = len(rows[0]) if rows else 1
-        flat = self.kernels.numbers([value for row in rows for value in row])
-        return then(flat, lambda numbers: [numbers[start : start + width] for start in range(0, len(numbers), width)])
+    @staticmethod
+    @abstractmethod
+    def host_copy(tensor: Any) -> tuple[Form, int, Any]:
+        """Return the form, address and owner of any tensor's values in host memory. Raises if it has none."""
+
+    @abstractmethod
+    def layout_check(self, tensors: Sequence[Any]) -> LayoutCheck | None:
+        """Return what tells whether later tensors have the forms of these, which `described` has taken."""
+
+    @abstractmethod
+    def is_narrow(self, tensor: Any) -> bool:
+        """Return whether it is a tensor that holds values, of a type other than fp32 and float64."""
 
     def number(self, value: Any) -> Lazy[float | None]:
-        return then(self.kernels.numbers([value]), itemgetter(0))
+        return self.kernels.number(value)
 
-    @staticmethod
-    @abstractmethod
-    def plain_columns(tensors: Sequence[Any]) -> Int64s:
-        """The table's columns, quickly. A tensor that needs `host_tensor` gets an address of 0."""
+    def trainable(self, parameters: Sequence[Any]) -> bytes:
+        return bytes(map(getattr, parameters, repeat("requires_grad"), repeat(False)))
 
-    @staticmethod
-    @abstractmethod
-    def host_tensor(tensor: Any) -> HostTensor:
-        """Any tensor, in place if it can be and copied to the host if not."""
+    def plain(self, tensors: Sequence[Any], divisor: SupportsFloat) -> Sequence[Any]:
+        tensors = self.devices.all_local(tensors)
+        if divisor == 1 or not any(narrow := list(map(self.is_narrow, tensors))):
+            return tensors
+        by = divisor.tensor.reshape(()) if isinstance(divisor, Scale) else float(divisor)
+        return [tensor / by if divides else tensor for tensor, divides in zip(tensors, narrow, strict=True)]
 
-    def table(self, tensors: Sequence[Any], divisor: SupportsFloat) -> tuple[HostTable, dict[int, str]]:
-        devices = self.devices
-        if Encoded in map(type, tensors):
-            tensors = list(map(devices.local, tensors))
-        if devices.all_on_host(tensors):
-            return self.host_table(tensors, float(divisor))
+    def locate(self, tensors: Sequence[Any], shards: Int64s | None = None, are_weights: bool = False) -> Located:
+        forms, addresses, owners, unreadable = list[Form](), list[int](), list[Any](), dict[int, str]()
+        is_lasting, sent = True, 0
+        with self.devices.unseen():
+            for position, tensor in enumerate(tensors):
+                found = self.described(tensor)
+                if found is not None and (form := found[0]).device is not None:
+                    sent += form.numel * ITEM_SIZE[form.kind] if form.kind > F16 and not stays_on_device(form) else 0
+                    found = found if self._is_read_on_device(form, sent) else None
+                if found is None:
+                    is_lasting = False
+                    try:
+                        form, address, tensor = self.host_copy(tensor)
+                    except Exception as error:  # noqa: BLE001 - a subclass may raise anything, and loses only its row
+                        unreadable[position] = describe(error).partition(": ")[2]
+                        continue
+                    found = form, address
+                forms.append(found[0])
+                addresses.append(found[1])
+                owners.append(tensor)
+            check = self.layout_check(tensors) if is_lasting else None
+        shards = None if shards is None else np.delete(shards, list(unreadable), axis=1)
+        return Located(self.kernels.plan(forms, shards, are_weights), forms, owners, addresses, unreadable, check)
+
+    def _is_read_on_device(self, form: Form, sent_bytes: int) -> bool:
+        if self.devices.way == "host":
+            return False
         if self.capturing():
             raise RuntimeError("a graph is being captured")
         if self._exact:
             self.warn("exact=True copies every tensor to the host, which waits for the device")
-            return self.host_table(tensors, float(divisor))
-        columns = devices.uniform_columns(tensors)
-        if columns is not None and columns[KIND, 0] <= (F16 if divisor == 1 else F32):
-            backends = [devices.backend(tensors[0])] * len(tensors)
-            if backends[0] is not None:
-                return DeviceTable(
-                    columns, tensors=tensors, backends=backends, scale=divisor, on_host=self._at_home
-                ), {}
-        return self._mixed_table(tensors, divisor)
+        elif form.kind > F16 and sent_bytes > _MOST_SENT_WHOLE and not stays_on_device(form):
+            self.warn(f"large {TYPE_NAMES[form.kind]} tensors are copied to the host, which waits for the device")
+        else:
+            return self.devices.backend_for(form.device, TYPE_NAMES[form.kind]) is not None
+        return False
 
-    def _mixed_table(self, tensors: Sequence[Any], divisor: SupportsFloat) -> tuple[HostTable, dict[int, str]]:
-        devices = self.devices
-        tensors, rows, backends, whole = list(map(devices.local, tensors)), [], [], 0
-        for position, tensor in enumerate(tensors):
-            found = devices.locate(tensor)
-            backend = found and devices.choice(found[0]).backend(found[1])
-            if found and backend:
-                kind = KINDS[found[1]]
-                if divisor != 1 and kind not in (F32, F64):
-                    by = backend.arrays.flat(divisor.tensor)[0] if isinstance(divisor, Scale) else divisor
-                    tensors[position] = tensor = tensor / by
-                rows.append((*devices.extent(tensor), kind, DENSE))
-                sent = kind > F16 and not integers.can_measure(kind, rows[-1][1])
-                if sent and (whole := whole + rows[-1][1] * ITEM_SIZE[kind]) > _MOST_SENT_WHOLE:
-                    self.warn(f"large {found[1]} tensors are copied to the host, which waits for the device")
-                    backend = None
-            else:
-                rows.append((0, 0, 0, DENSE))
-            backends.append(backend or None)
-        columns = np.array(rows, np.int64).reshape(-1, 4).T.copy()
-        others = np.array([position for position, backend in enumerate(backends) if backend is None], np.int64)
-        host, faults = self.host_table([tensors[i] for i in others], float(divisor)) if len(others) else (_NOTHING, {})
-        columns[:, np.delete(others, list(faults))] = host.columns
-        table = DeviceTable(
-            columns, host.layouts, host.owners, tensors=tensors, backends=backends, scale=divisor, on_host=self._at_home
-        )
-        unreadable = {int(others[position]): reason for position, reason in faults.items()}
-        return self.kernels.select(
-            table, np.delete(np.arange(len(tensors)), list(unreadable))
-        ) if faults else table, unreadable
+    def on_host(self, *lists: Sequence[Any]) -> Iterator[tuple[slice, list[Any]]]:
+        """Tensors on a device are copied one at a time."""
+        with self.devices.unseen():
+            found = [list(map(self.described, tensors)) for tensors in lists]
+        if all(pair is not None and pair[0].device is None for pairs in found for pair in pairs):
+            yield slice(None), [_table(pairs) for pairs in found]
+            return
+        for index, tensors in enumerate(zip(*lists, strict=True)):
+            copies = list(map(self.host_copy, tensors))
+            yield slice(index, index + 1), [_table([copy]) for copy in copies]
 
-    @classmethod
-    def _at_home(cls, tensors: Sequence[Any], divisor: float) -> HostTable:
-        """For the tensors of a `DeviceTable`, whose narrow types have been divided already."""
-        return HostTable.of(list(map(cls.host_tensor, tensors)), divisor)
+    def stats_of(self, tensor: Any) -> Lazy[Int64s]:
+        """The caller keeps the program's modes away. Tensors of one form share a plan."""
+        plan = None
+        if (found := self.described(tensor)) is not None:
+            (form, address), channels = found, self.kernels.channels
+            if form.device is None and not form.layout:
+                return stats_of_one(address, form.numel, form.kind, self.kernels.threads)
+            if form.device in channels:
+                plan = self._plan_of_one(form, channels[form.device].arrays.stream_id())
+        if plan is not None:
+            stats = plan.read((tensor,), [address], 1.0, True, Sampling.NONE)[0]
+        else:
+            located = self.locate(self.plain([tensor], 1.0))
+            for reason in located.unreadable.values():
+                raise ValueError(reason)
+            stats = located.plan.read(located.tensors, located.addresses, 1.0, True, Sampling.NONE)[0]
+        return stats[:, 0] if isinstance(stats, np.ndarray) else lambda: now(stats)[:, 0]
 
-    @classmethod
-    def host_table(cls, tensors: Sequence[Any], divisor: float) -> tuple[HostTable, dict[int, str]]:
-        columns = cls.plain_columns(tensors)
-        if divisor != 1:  # the kernel divides only the two wide float types
-            columns[ADDRESS, (columns[KIND] != F32) & (columns[KIND] != F64)] = 0
-        if np.count_nonzero(columns[ADDRESS]) == len(tensors):
-            return HostTable(columns, ALL_DENSE, tensors, divisor), {}
-        layouts, owners, unreadable = [0], [tensors], {}
-        for position in np.flatnonzero(columns[ADDRESS] == 0).tolist():
-            try:
-                host = cls.host_tensor(tensors[position])
-                if divisor != 1 and host.kind not in (F32, F64):
-                    host = cls.host_tensor(tensors[position] / divisor)
-            except Exception as error:  # noqa: BLE001 - a subclass may raise anything, and that costs only its own row
-                unreadable[position] = describe(error).partition(": ")[2]
-                continue
-            columns[:, position] = host.address, host.numel, host.kind, len(layouts) if host.layout else DENSE
-            layouts += host.layout
-            owners.append(host.owner)
-        if unreadable:
-            columns = np.ascontiguousarray(np.delete(columns, list(unreadable), axis=1))
-        return HostTable(columns, np.array(layouts, np.int64), owners, divisor), unreadable
+    def _plan_for_stream(self, form: Form, stream: object) -> TensorList | None:
+        """A plan's tables are used only on the stream that has brought them to the device."""
+        is_read = self._is_read_on_device(form, form.numel * int(ITEM_SIZE[form.kind]))
+        return self.kernels.plan([form]) if is_read else None
 
-    def fingerprint(self, table: HostTable, parameters: Sequence[Any]) -> object:
-        return table.columns[NUMEL:].tobytes(), table.layouts.tobytes()
+
+def _table(found: Sequence[Any]) -> HostTable:
+    table = HostTable.of([form for form, *_ in found])
+    table.columns[ADDRESS] = [address for _, address, *_ in found]
+    return table

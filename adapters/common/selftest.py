@@ -10,11 +10,14 @@ import numpy as np
 
 from trainprobe.adapters.common.devices import Devices
 from trainprobe.core.errors import SettingsError, describe
-from trainprobe.kernels.cpu.host import HostKernels
-from trainprobe.kernels.cpu.table import HostTable, from_array
+from trainprobe.core.source import Sampling
+from trainprobe.kernels.cpu.compiling import COMPILER
+from trainprobe.kernels.cpu.host import HostPart
+from trainprobe.kernels.cpu.table import Form, from_array
 from trainprobe.kernels.device import check
-from trainprobe.kernels.device.arrays import Arrays, Channel
+from trainprobe.kernels.device.arrays import Arrays
 from trainprobe.kernels.device.backend import Backend
+from trainprobe.kernels.device.channel import Channel
 
 _CLASSES = {"torch": "TorchDevices", "mindspore": "MindSporeDevices"}
 _TIMED_ELEMENTS = 1 << 24
@@ -47,38 +50,32 @@ def _large(dtype: str) -> list[check.Case]:
     return [("", np.resize(bits, _TIMED_ELEMENTS), position)]
 
 
-def of_the_host(dtype: str) -> Result:
-    kernels = HostKernels()
+def of_the_host(dtype: str, compiles: bool) -> Result:
+    """A run on a device needs no compiled kernels, so its check takes NumPy's."""
+    if compiles:
+        COMPILER.compile_here()
 
-    def table(cases: list[check.Case]) -> HostTable:
-        shards = np.array([(*position, len(bits)) for _, bits, position in cases]).T
-        return kernels.placed(HostTable.of([from_array(bits, dtype) for _, bits, _ in cases]), shards)
-
-    def timed() -> Callable[[], Any]:
-        large = table(_large(dtype))
-        return lambda: kernels.stats(large)
+    def reader(cases: list[check.Case]) -> Callable[[], Any]:
+        forms, addresses = zip(*(from_array(bits, dtype) for _, bits, _ in cases), strict=True)
+        part = HostPart(forms, np.array([case[2] for case in cases]).T.copy())
+        return lambda: part.read(cases, list(addresses), 1.0, True, Sampling.NONE)[0]
 
     cases = check.cases(dtype, True)
-    columns = kernels.stats(table(cases)).T.copy()
+    columns = reader(cases)().T.copy()
     found = [
         text for case, column in zip(cases, columns, strict=True) for text in check.wrong_values(case, dtype, column)
     ]
-    return _result("cpu", "host", dtype, found, timed)
+    return _result("cpu", "host", dtype, found, lambda: reader(_large(dtype)))
 
 
 def _of_backend(backend: Backend, arrays: Arrays, dtype: str) -> Result:
     def timed() -> Callable[[], Any]:
-        with arrays.quietly():
-            batch = check.batch_of(arrays, _large(dtype), dtype)
+        uploaded = check.Uploaded(backend, _large(dtype), dtype, Channel(arrays))
+        return lambda: uploaded.read(Sampling.NONE)[0]()
 
-        def work() -> None:
-            with arrays.quietly():
-                stats = backend.stats(batch, None, Channel(arrays))
-            stats()
-
-        return work
-
-    return _result(arrays.name, backend.name, dtype, check.faults(backend, dtype, True), timed)
+    found = check.faults(backend, dtype, True)
+    found += check.strided_faults(backend, dtype) if backend.reads_in_place(Form(None, 0, 2, (1, 2, 2))) else []
+    return _result(arrays.name, backend.name, dtype, found, timed)
 
 
 def of_a_device(framework: str, device: str | None) -> tuple[str, list[Result]]:

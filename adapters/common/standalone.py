@@ -28,7 +28,7 @@ class _Keywords(TypedDict, total=False):
     exclude: str | Iterable[str] | None
     start: int | None
     stop: int | None
-    every: int | None
+    every: int | str | None
     first_step: int | None
     exact: bool | None
     strict: bool | None

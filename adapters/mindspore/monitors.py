@@ -4,8 +4,6 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, cast
 
-import numpy as np
-
 from trainprobe.adapters.common.standalone import StandaloneMonitor
 from trainprobe.adapters.mindspore import _compat, patches
 from trainprobe.adapters.mindspore.autograd.attention import SoftmaxMode
@@ -16,16 +14,10 @@ from trainprobe.adapters.mindspore.data import loaders
 from trainprobe.adapters.mindspore.data.access import MindSporeData, MindSporeModules
 from trainprobe.adapters.mindspore.data.losses import LossWatch
 from trainprobe.adapters.mindspore.distributed.collectives import CollectiveWatch
-from trainprobe.adapters.mindspore.step import families
-from trainprobe.adapters.mindspore.step.optimizer import MindSporeOptimizer
-from trainprobe.core import schema
-from trainprobe.core.arrays import Floats
 from trainprobe.core.data.access import DataAccess
 from trainprobe.core.data.draws import DrawLog
 from trainprobe.core.data.entries import ModuleAccess
-from trainprobe.core.lazy import Lazy, then
 from trainprobe.core.monitors.activation import ActivationMonitor
-from trainprobe.core.monitors.adam import ReadsAdam
 from trainprobe.core.monitors.attention import AttentionMonitor
 from trainprobe.core.monitors.base import Monitor, MonitorContext, PassMonitor
 from trainprobe.core.monitors.collective import CollectiveMonitor
@@ -40,8 +32,6 @@ from trainprobe.core.monitors.param import ParamMonitor
 from trainprobe.core.monitors.router import RouterMonitor
 from trainprobe.core.monitors.slices import SlicesMonitor
 from trainprobe.core.monitors.spectral import SpectralMonitor
-from trainprobe.core.monitors.step import Step
-from trainprobe.core.parameters import TensorGroup
 from trainprobe.core.passes.autograd import Autograd
 from trainprobe.core.passes.frames import Coverage, Frame
 
@@ -55,18 +45,6 @@ class _MindSporePassMonitor(_MindSporeMonitor, PassMonitor):
         return MindSporeAutograd(reader)
 
 
-class _MindSporeAdam(ReadsAdam):
-    def adam_constants(self, step: Step) -> Lazy[Floats]:
-        groups = step.params.groups
-        return then(
-            _optimizer(step).bias_corrections(), lambda rows: np.array([*rows, [None] * 3], np.float64)[groups].T
-        )
-
-
-def _optimizer(step: Step) -> MindSporeOptimizer:
-    return cast(MindSporeOptimizer, step.capture.source.optimizer)
-
-
 class MindSporeParamMonitor(_MindSporeMonitor, ParamMonitor):
     """`ParamMonitor`, able to work alone."""
 
@@ -75,18 +53,8 @@ class MindSporeGradMonitor(_MindSporeMonitor, GradMonitor):
     """`GradMonitor`, able to work alone."""
 
 
-class MindSporeOptimizerMonitor(_MindSporeMonitor, _MindSporeAdam, OptimizerMonitor):
-    def momentum(self, step: Step) -> TensorGroup:
-        inner = (view := _optimizer(step)).inner
-        values = () if inner is None else families.state(inner).get(families.momentum_scope(inner), ())
-        return view.by_place(schema.EXP_AVG, values if values and not values[0].has_init else (), step.params)
-
-    def maximises(self, step: Step) -> list[bool]:
-        view = _optimizer(step)
-        return [
-            bool(group.get("maximize"))
-            for group in getattr(view.inner, "param_groups", None) or [{}] * len(view.groups())
-        ]
+class MindSporeOptimizerMonitor(_MindSporeMonitor, OptimizerMonitor):
+    """`OptimizerMonitor`, able to work alone."""
 
 
 class MindSporeDataMonitor(_MindSporeMonitor, DataMonitor):
@@ -127,8 +95,8 @@ class MindSporeLocalGradMonitor(_MindSporePassMonitor, LocalGradMonitor):
                 self.on_gradient(id(weight), gradient)
 
 
-class MindSporeHistogramMonitor(_MindSporeMonitor, _MindSporeAdam, HistogramMonitor):
-    """`HistogramMonitor`, with the constants of MindSpore's Adam."""
+class MindSporeHistogramMonitor(_MindSporeMonitor, HistogramMonitor):
+    """`HistogramMonitor`, able to work alone."""
 
 
 class MindSporeSpectralMonitor(_MindSporeMonitor, SpectralMonitor):

@@ -5,7 +5,7 @@ It is imported as PyTorch itself is, under `trainprobe run`, so it imports nothi
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from operator import attrgetter, methodcaller
 from typing import Any, cast
@@ -24,6 +24,12 @@ is_compiling: Callable[[], bool] = find("torch.compiler:is_compiling", "torch._u
 
 def device_module(device: torch.device) -> Any:
     return getattr(torch, device.type)
+
+
+# These take a fraction of the time of the functions in `torch.cuda`.
+cuda_stream = find("torch:_C._cuda_getCurrentRawStream", otherwise=None)
+cuda_device = find("torch:_C._cuda_getDevice", otherwise=None)
+HAS_XPU = find("torch:_C._has_xpu", otherwise=True)
 
 
 def autocast_type(kind: str) -> torch.dtype | None:
@@ -115,6 +121,20 @@ version = attrgetter("_version")  # counts changes in place
 base_of = attrgetter("_base")  # of a view
 contents_id = attrgetter("_cdata")  # changes when `swap_tensors` gives it other contents
 local_tensor = attrgetter("_local_tensor")  # of a DTensor
+placements = attrgetter("_spec.placements")  # the same as its property, without a call of Python
+_TensorGuards = find("torch:_C._dynamo.guards.TensorGuards", otherwise=None)
+
+
+def tensor_guards(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Return what says whether tensors have the class, type, device, shape, strides and flags that these have."""
+    if _TensorGuards is None or not tensors:
+        return lambda *later: not later
+    shapes, strides = [[*tensor.shape] for tensor in tensors], [[*tensor.stride()] for tensor in tensors]
+    return cast(Any, _TensorGuards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check)  # type: ignore[no-any-return]
+
+
+def npu_format(tensor: torch.Tensor) -> int:
+    return int(sys.modules["torch_npu"].get_npu_format(tensor)) if tensor.device.type == "npu" else 2
 
 
 def sparse_values(tensor: torch.Tensor) -> torch.Tensor:

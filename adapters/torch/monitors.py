@@ -3,9 +3,8 @@
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -21,15 +20,11 @@ from trainprobe.adapters.torch.data.access import TorchData, TorchModules
 from trainprobe.adapters.torch.data.losses import live_scalers, watch_losses
 from trainprobe.adapters.torch.distributed.collectives import CollectiveWatch
 from trainprobe.adapters.torch.step.encodings import within_decoding_limit
-from trainprobe.adapters.torch.step.optimizer import TorchOptimizer
-from trainprobe.core import schema
-from trainprobe.core.arrays import Floats
 from trainprobe.core.data.access import DataAccess
 from trainprobe.core.data.draws import DrawLog
 from trainprobe.core.data.entries import ModuleAccess
 from trainprobe.core.lazy import Lazy
 from trainprobe.core.monitors.activation import ActivationMonitor
-from trainprobe.core.monitors.adam import ReadsAdam
 from trainprobe.core.monitors.attention import AttentionMonitor
 from trainprobe.core.monitors.base import Monitor, MonitorContext, PassMonitor
 from trainprobe.core.monitors.collective import CollectiveMonitor
@@ -45,7 +40,6 @@ from trainprobe.core.monitors.router import RouterMonitor
 from trainprobe.core.monitors.slices import SlicesMonitor
 from trainprobe.core.monitors.spectral import SpectralMonitor
 from trainprobe.core.monitors.step import Step
-from trainprobe.core.monitors.tensors import NamedTensors
 from trainprobe.core.parameters import TensorGroup
 from trainprobe.core.passes.autograd import Autograd
 from trainprobe.core.passes.frames import Frame
@@ -62,32 +56,19 @@ class _TorchPassMonitor(_TorchMonitor, PassMonitor):
         return TorchAutograd(reader)
 
 
-class _TorchAdam(ReadsAdam):
-    def adam_constants(self, step: Step) -> Lazy[Floats]:
-        return _optimizer(step).adam_constants(step.params)
-
-
-def _optimizer(step: Step) -> TorchOptimizer:
-    return cast(TorchOptimizer, step.capture.source.optimizer)
-
-
 class TorchParamMonitor(_TorchMonitor, ParamMonitor):
-    def weights(self, step: Step) -> NamedTensors:
+    def weights(self, step: Step) -> TensorGroup:
         group = step.parameters.group
         limited = within_decoding_limit(group.tensors)
-        return step.named(group if limited is group.tensors else replace(group, tensors=limited))
+        return group if limited is group.tensors else TensorGroup(group.scope, group.places, limited)
 
 
 class TorchGradMonitor(_TorchMonitor, GradMonitor):
     """`GradMonitor`, able to work alone."""
 
 
-class TorchOptimizerMonitor(_TorchMonitor, _TorchAdam, OptimizerMonitor):
-    def momentum(self, step: Step) -> TensorGroup:
-        return _optimizer(step).state_under((schema.EXP_AVG, "momentum_buffer"), step.params)
-
-    def maximises(self, step: Step) -> list[bool]:
-        return [bool(group.get("maximize")) for group in _optimizer(step).param_groups()]
+class TorchOptimizerMonitor(_TorchMonitor, OptimizerMonitor):
+    """`OptimizerMonitor`, able to work alone."""
 
 
 class TorchDataMonitor(_TorchMonitor, DataMonitor):
@@ -139,8 +120,8 @@ class TorchLocalGradMonitor(_TorchPassMonitor, LocalGradMonitor):
         self._hooks.watch(parameters)
 
 
-class TorchHistogramMonitor(_TorchMonitor, _TorchAdam, HistogramMonitor):
-    """`HistogramMonitor`, with the constants of PyTorch's Adam."""
+class TorchHistogramMonitor(_TorchMonitor, HistogramMonitor):
+    """`HistogramMonitor`, able to work alone."""
 
 
 class TorchSpectralMonitor(_TorchMonitor, SpectralMonitor):

@@ -60,8 +60,8 @@ def _step_hooks(optimizer: Any, before: Callable[..., Any], after: Callable[...,
     return undo
 
 
-def _gradient_hooks(parameter: Any, before: Callable[..., Any], after: Callable[..., Any] | None = None) -> Undo:
-    handles = [parameter.register_hook(torch.utils.hooks.unserializable_hook(before))]
+def _gradient_hooks(parameter: Any, before: Callable[..., Any] | None, after: Callable[..., Any] | None = None) -> Undo:
+    handles = [] if before is None else [parameter.register_hook(torch.utils.hooks.unserializable_hook(before))]
     handles += [] if after is None else [parameter.register_post_accumulate_grad_hook(after)]
 
     def undo() -> None:

@@ -75,7 +75,7 @@ class Manifest:
             "monitor_settings": settings.monitor_settings(),
             "environment": environment(),
         }
-        self.gaps = GapList(settings.every)
+        self.gaps = GapList(settings.selection.spacing)
         self.parts: dict[int, dict[str, int]] = {}
         self.changes: list[dict[str, Any]] = []  # of settings
         self.finished = False

@@ -22,6 +22,7 @@ from trainprobe.core.schema.batch import Gap, StepBatch, Vocabulary
 from trainprobe.core.schema.details import CollectiveRow
 from trainprobe.core.schema.findings import Finding
 from trainprobe.core.schema.tensors import TensorRow
+from trainprobe.core.selection import Selection
 from trainprobe.exporters.base import Destination
 from trainprobe.exporters.layout import unwritable
 from trainprobe.exporters.notify import Notifier
@@ -118,7 +119,8 @@ class RunWriter:
 
     def changed(self, steps: Mapping[str, int | None], settings: Mapping[str, Any]) -> None:
         self._store.manifest.changes.append({"time": time.time(), "steps": dict(steps), "settings": dict(settings)})
-        self._store.manifest.gaps.every = settings.get("every", self._store.manifest.gaps.every)
+        if "every" in settings:
+            self._store.manifest.gaps.every = Selection(every=settings["every"]).spacing
 
     def take_failure(self) -> str | None:
         failure, self._failure = self._failure, None

@@ -50,7 +50,7 @@ class LiveKeywords(TypedDict, total=False):
     exclude: str | Iterable[str] | None
     start: int | None
     stop: int | None
-    every: int | None
+    every: int | Literal["auto"] | None
     escalate: bool | Escalation | None
 
 

@@ -29,7 +29,8 @@ def selftest(
     if name is None and (framework or device not in (None, "cpu")):
         raise SettingsError(f"this check needs {' or '.join(wanted)}, which is not installed")
     description, results = ("cpu", []) if name is None else checks.of_a_device(name, device)
-    results = [*map(checks.of_the_host, TYPES), *results]
+    on_the_cpu = all(result.device.lower() == "cpu" for result in results)
+    results = [*(checks.of_the_host(dtype, compiles=on_the_cpu) for dtype in TYPES), *results]
     known = environment()
     versions = {"device": description, "python": known["python"], "system": known["system"], **known["packages"]}
     passed = not any(result.faults for result in results)

@@ -1,8 +1,10 @@
 """The errors and the warning that trainprobe raises, and the wording that they share."""
 
+import contextlib
 import difflib
 import logging
 import os
+import sys
 import traceback
 import warnings
 from collections.abc import Iterable
@@ -45,6 +47,11 @@ def warn(message: str) -> None:
         warnings.warn_explicit(message, RecordingWarning, "trainprobe", 0)
     except Exception:  # noqa: BLE001 - the filter's own error, or a closed stderr
         logging.getLogger("trainprobe").warning("trainprobe: %s", message)
+
+
+def say(line: str) -> None:
+    with contextlib.suppress(OSError, ValueError):  # stderr is closed
+        print(f"trainprobe: {line}".rstrip(), file=sys.stderr)
 
 
 def describe(error: BaseException) -> str:

@@ -45,29 +45,34 @@ class Backlog:
     """
 
     def __init__(self) -> None:
-        self._entries: deque[tuple[Sequence[Transfer], Callable[[], None]]] = deque()
+        self.entries: deque[tuple[Sequence[Transfer], Callable[[], None]]] = deque()
         self._transfers = self._bytes = 0
         self._lock = threading.RLock()
         self._running = False
 
     def add(self, action: Callable[[], None], transfers: Sequence[Transfer] = ()) -> None:
-        self._entries.append((transfers, action))
-        self._transfers += bool(transfers)
-        self._bytes += sum(one.size for one in transfers)
+        if not transfers and not self.entries:
+            action()
+            return
+        self.entries += ((transfers, action),)
+        for transfer in transfers:
+            self._transfers += 1
+            self._bytes += transfer.size
 
     def run(self, wait: bool = False, blocking: bool = True) -> None:
         """A host that is far ahead of its device waits too, which bounds the memory that is held."""
-        if not self._entries or not self._lock.acquire(blocking):
+        if not self.entries or not self._lock.acquire(blocking):
             return
         was_running, self._running = self._running, True
         try:
-            while self._entries and not was_running:
-                transfers, action = self._entries[0]
+            while self.entries and not was_running:
+                transfers, action = self.entries[0]
+                is_full = self._transfers > _MOST_TRANSFERS or (self._bytes > _MOST_BYTES and self._transfers > 4)
                 try:
-                    if not (wait or self._is_full() or all(one.done() for one in transfers)):
-                        return
-                    for one in transfers:  # even if nobody reads it, its buffer must outlast it
-                        one.result()
+                    for transfer in transfers:  # even if nobody reads it, its buffer must outlast it
+                        if not (wait or is_full or transfer.done()):
+                            return
+                        transfer.result()
                     action()
                 except Exception:  # after an interrupt, it is tried again
                     self._pop()
@@ -77,10 +82,7 @@ class Backlog:
             self._running = was_running
             self._lock.release()
 
-    def _is_full(self) -> bool:
-        return self._transfers > _MOST_TRANSFERS or (self._bytes > _MOST_BYTES and self._transfers > 4)
-
     def _pop(self) -> None:
-        transfers = self._entries.popleft()[0]
-        self._transfers -= bool(transfers)
-        self._bytes -= sum(one.size for one in transfers)
+        for transfer in self.entries.popleft()[0]:
+            self._transfers -= 1
+            self._bytes -= transfer.size

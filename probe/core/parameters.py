@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from itertools import repeat
-from operator import is_
-from typing import Any, SupportsFloat
+from itertools import compress, repeat
+from operator import is_, is_not
+from typing import Any, ClassVar, SupportsFloat
 
 import numpy as np
 
@@ -14,15 +14,7 @@ from trainprobe.core.arrays import Flags, Int64s
 
 @lru_cache(16)
 def all_places(count: int) -> Int64s:
-    """The same array each time, so that `is` tells that two lists line up."""
-    places = np.arange(count)
-    places.flags.writeable = False
-    return places
-
-
-def are_all(flags: Flags) -> bool:
-    """For a short array, `flags.all()` takes four times as long."""
-    return np.count_nonzero(flags) == len(flags)
+    return np.arange(count)
 
 
 @dataclass(frozen=True)
@@ -79,27 +71,41 @@ class Encoded:
 
 @dataclass(slots=True)
 class TensorGroup:
-    """The tensors of one scope, and each one's place in the parameter list. No place occurs twice."""
+    """The tensors of one scope at one moment, and each one's place in the parameter list. No place occurs twice."""
+
+    WEIGHTS: ClassVar[str] = "param"  # the scope of the parameters themselves
 
     scope: str
     places: Int64s
     tensors: Sequence[Any]
     divisor: SupportsFloat = 1.0
+    is_by_place: bool = True  # if not, they are no parameters' tensors, and `places` only numbers them
+    reading: Any = None  # what has been read of them
+    chosen: Any = None  # the latest selection that was applied to them, and what it took
 
     @staticmethod
     def present(scope: str, tensors: Sequence[Any], divisor: SupportsFloat = 1.0) -> "TensorGroup":
-        """From a list in the parameters' order, with None where there is no tensor."""
-        if not any(map(is_, tensors, repeat(None))):
-            return TensorGroup(scope, all_places(len(tensors)), tensors, divisor)
-        places = [place for place, tensor in enumerate(tensors) if tensor is not None]
-        return TensorGroup(scope, np.array(places, np.int64), [tensors[place] for place in places], divisor)
+        """Make one from a list in the parameters' order, with None where there is no tensor."""
+        flags = bytes(map(is_not, tensors, repeat(None)))
+        return TensorGroup(scope, places_of(flags), [*compress(tensors, flags)] if 0 in flags else tensors, divisor)
 
-    def where(self, wanted: Any) -> "TensorGroup":
-        if are_all(wanted):
+    @staticmethod
+    def numbered(scope: str, tensors: Sequence[Any], divisor: SupportsFloat = 1.0) -> "TensorGroup":
+        return TensorGroup(scope, all_places(len(tensors)), tensors, divisor, False)
+
+    def where(self, wanted: Flags) -> "TensorGroup":
+        if 0 not in (flags := wanted.tobytes()):
             return self
-        tensors = [self.tensors[position] for position in np.flatnonzero(wanted).tolist()]
-        return TensorGroup(self.scope, self.places[wanted], tensors, self.divisor)
+        return TensorGroup(
+            self.scope, self.places[wanted], [*compress(self.tensors, flags)], self.divisor, self.is_by_place
+        )
 
 
-def same_objects(one: Sequence[Any], other: Sequence[Any]) -> bool:
-    return len(one) == len(other) and all(map(is_, one, other))
+@lru_cache(64)
+def places_of(flags: bytes) -> Int64s:
+    """Return the places whose flag is set. Equal flags give the same array."""
+    return np.flatnonzero(np.frombuffer(flags, bool))
+
+
+def same_objects(objects: Sequence[Any], others: Sequence[Any]) -> bool:
+    return len(objects) == len(others) and False not in map(is_, objects, others)

@@ -1,1 +1,1 @@
-"""Fused statistics over host memory, shared by every framework."""
+"""Turning tensors into numbers, on the host or on the device where they are."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from trainprobe.core.monitors.registry import TENSOR_MONITORS
 from trainprobe.core.schema.batch import StepBatch, Vocabulary
-from trainprobe.rules.view import RunContext, StepView, Tensors
+from trainprobe.rules.view import RunContext, StepView, Tensors, monitors_of
 
 Monitors = frozenset[str]
 Views = dict[Monitors, StepView]  # for each set of monitors that all recorded the step
@@ -40,7 +40,7 @@ class StepHistory:
 
     def add(self, batch: StepBatch, needed: Iterable[Monitors]) -> Views:
         row, vocabulary = batch.row, self._tensors.vocabulary
-        if (plan := self._plans.get(on := tuple(row.monitors or TENSOR_MONITORS))) is None:
+        if (plan := self._plans.get(on := monitors_of(row))) is None:
             plan = self._plans[on] = self._plan(frozenset(on), needed)
             self.steps_at_new_monitors = self.steps
         self.steps += 1
@@ -56,7 +56,7 @@ class StepHistory:
 
     def last_for_all(self, batch: StepBatch) -> StepView | None:
         """The step just before, if it is the `previous` of every rule."""
-        if (plan := self._plans.get(tuple(batch.row.monitors or TENSOR_MONITORS))) is None:
+        if (plan := self._plans.get(monitors_of(batch.row))) is None:
             return None
         first, *others = (track.last_update for track in plan[1].values())
         return first if all(other is first for other in others) else None

@@ -31,6 +31,10 @@ _BY_PLACE = re.compile(r"group\d+\.param\d+")
 _NAN_BITS = np.array(np.nan).view(np.int64)
 
 
+def monitors_of(row: StepRow) -> tuple[str, ...]:
+    return TENSOR_MONITORS if row.monitors is None else tuple(row.monitors)
+
+
 class Tensors:
     """The parameters that one optimizer's steps have described. Each keeps its place, and new ones come last."""
 
@@ -237,7 +241,7 @@ class StepView:
         return place is not None and self.tensors.rows[place].shard is not None and bool(self.grad.present[place])
 
     def is_on(self, monitor: str) -> bool:
-        return monitor in (self.row.monitors or TENSOR_MONITORS)
+        return monitor in monitors_of(self.row)
 
     @property
     def follows_previous(self) -> bool:

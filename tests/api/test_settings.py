@@ -8,7 +8,7 @@ from torch_runs import loss_of, mlp, record
 
 import trainprobe
 from trainprobe.core.config.settings import Settings
-from trainprobe.kernels.cpu.host import HostKernels
+from trainprobe.kernels.cpu.host import HostPart
 
 TOML = 'every = 2\ninclude = ["*.权重", "a#[b"]  # note\n\nformat = "csv"\n'
 EXPECTED = Settings(every=2, include=("*.权重", "a#[b"), format=("csv",))
@@ -106,9 +106,8 @@ def test_a_step_that_the_schedule_leaves_out_reads_no_tensor(out, monkeypatch):
             return 1
 
     with trainprobe.attach(model, optimizer, out=out, every=3, strict=True) as probe:
-        for method in ("stats", "keep", "update", "agreement", "adam"):
-            real = getattr(HostKernels, method)
-            monkeypatch.setattr(HostKernels, method, lambda *a, real=real: (reads.append("kernel"), real(*a))[1])
+        real = HostPart.read
+        monkeypatch.setattr(HostPart, "read", lambda *given: (reads.append("kernel"), real(*given))[1])
         for step in range(6):
             reads.clear()
             scaler.scale(loss_of(model)).backward()

@@ -9,8 +9,8 @@ from trainprobe.core.config.settings import Settings
 from trainprobe.core.lazy import Backlog
 from trainprobe.core.monitors.base import selection_of
 from trainprobe.core.monitors.registry import MONITORS
-from trainprobe.core.monitors.tensors import RowKeys
 from trainprobe.core.parameters import ParameterList, QualifiedName
+from trainprobe.core.plan.names import RowKeys
 from trainprobe.core.runtime.failures import FailurePolicy
 from trainprobe.core.runtime.schedule import MonitorFactory, Schedule
 from trainprobe.core.schema.arrow import Encoder
@@ -47,7 +47,7 @@ def test_escalation_adds_monitors_at_every_step_and_leaves_a_monitors_own_schedu
     settings, factory = Settings.of(given), MonitorFactory(MONITORS)
 
     def due(schedule, step):
-        return [one.monitor.kind for one in schedule.due(step)]
+        return list(schedule.due(step).kinds)
 
     calm, escalated = Schedule(settings, factory), Schedule(settings, factory, ("blocks.1.",))
     assert (due(calm, 3), due(calm, 4), due(calm, None)) == ([], ["Monitor"], ["grad", "Monitor"])
@@ -68,11 +68,11 @@ def test_repeated_and_new_names_get_places_of_their_own():
 
 
 def test_a_row_is_filled_in_and_stored_by_its_declaration():
-    row = OpenRow(StepRow("d", 7))
-    row.set_later(lambda: 2.0, lambda norm: {"grad_norm": norm})
-    row.log({"loss": 1.0, "a": 1.0}), row.log({"a": 3.0})
+    row = OpenRow()
+    row.log({"loss": 1.0, "a": 1.0})
+    row.open(StepRow("d", 7, loss=9.0))
     before = row.row
-    row.settle()
+    row.set(grad_norm=2.0), row.log({"a": 3.0})
     table = Encoder(Vocabulary(), 4).rows("steps", [row.row])
     assert (before.grad_norm, table.schema) == (None, SCHEMAS["steps"])
     stored = table.select(["attempt", "step", "loss", "grad_norm", "logged"]).to_pylist()
@@ -114,6 +114,6 @@ def test_the_backlog_keeps_its_order_behind_a_transfer():
 
 def test_a_count_means_unseen_steps_only_if_state_and_weights_say_so():
     state = object()
-    assert between(Count(2, [state]), Count(5, [state])) == between(Count(None, [None]), Count(3, [state])) == 3
-    assert between(Count(2, [state]), Count(5, [object()])) == between(Count(2, (), 7), Count(5, (), 7)) == 0
-    assert between(Count(2), Count(lambda: 4))() == 2
+    assert between(Count([2], [state]), Count([5], [state])) == between(Count([None], [None]), Count([3], [state])) == 3
+    assert between(Count([2], [state]), Count([5], [object()])) == between(Count([2], (), 7), Count([5], (), 7)) == 0
+    assert between(Count([2]), Count([lambda: 4]))() == 2

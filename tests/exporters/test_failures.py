@@ -15,9 +15,12 @@ import torch
 from torch_runs import mlp, train
 
 import trainprobe
+from trainprobe.core.plan import decoding
+from trainprobe.core.runtime import records
+from trainprobe.core.source import Signal
 from trainprobe.exporters import files, parquet
 from trainprobe.exporters.store import store, writer
-from trainprobe.kernels.cpu.host import HostKernels
+from trainprobe.kernels.cpu.compiling import COMPILER
 
 
 class Loop:
@@ -95,6 +98,7 @@ def stalled():
 @pytest.fixture
 def small_queue(monkeypatch):
     monkeypatch.setattr(writer, "QUEUE_BYTES", 50_000)
+    monkeypatch.setattr(records, "_MOST_ROWS", 1000)
 
 
 @pytest.mark.parametrize("trouble", [no_room, read_only])
@@ -156,15 +160,26 @@ def test_a_bug_in_measuring_costs_only_its_steps(out, monkeypatch):
     loop = Loop(out)
     loop.train(2)
     for method, expected in (
-        ("keep", one_warning("step 2 could not be recorded.*ZeroDiv")),
-        ("adam", contextlib.nullcontext()),
+        ("measure", one_warning("step 2 could not be recorded.*ZeroDiv")),
+        ("compare", contextlib.nullcontext()),
     ):
         with expected, monkeypatch.context() as patch:
-            patch.setattr(HostKernels, method, lambda *_, **__: 1 / 0)
+            patch.setattr(COMPILER.kernels, method, lambda *_, **__: 1 / 0)
             loop.train(2)
     loop.train(2)
     stored, gaps = loop.finish()
     assert (stored, gaps.reason.tolist()) == ([0, 1, 6, 7], ["ZeroDivisionError: division by zero"])
+
+
+def test_a_bug_in_decoding_costs_only_its_steps(out, monkeypatch):
+    loop = Loop(out)
+    loop.train(2), loop.probe.flush()
+    with one_warning("step 2 could not be recorded.*ZeroDiv"), monkeypatch.context() as patch:
+        patch.setattr(decoding, "shorten", lambda *_: 1 / 0)
+        loop.train(2), loop.probe.flush()
+    loop.train(2)
+    stored, gaps = loop.finish()
+    assert (stored, gaps.reason.tolist()) == ([0, 1, 4, 5], ["ZeroDivisionError: division by zero"])
 
 
 def test_a_bug_in_an_exporter_leaves_the_rows_in_the_journal(out, monkeypatch):
@@ -178,7 +193,7 @@ def test_a_bug_in_an_exporter_leaves_the_rows_in_the_journal(out, monkeypatch):
 
 def test_warnings_as_errors_do_not_reach_the_loop(out, monkeypatch, caplog):
     loop = Loop(out)
-    monkeypatch.setattr(HostKernels, "keep", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(COMPILER.kernels, "measure", lambda *_, **__: 1 / 0)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         loop.train(1)
@@ -192,7 +207,7 @@ def test_strict_raises(out, monkeypatch):
     with pytest.raises(trainprobe.RecordingError, match="Read-only"):
         loop.train(1)
     loop.train(1)
-    monkeypatch.setattr(HostKernels, "adam", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(COMPILER.kernels, "compare", lambda *_, **__: 1 / 0)
     with pytest.raises(trainprobe.RecordingError, match="ZeroDivisionError"):
         loop.train(1)
 
@@ -226,13 +241,15 @@ def test_a_day_leaves_few_files_and_holds_few_open(out, monkeypatch):
 
 @pytest.mark.parametrize("step", [0, 2])
 def test_ctrl_c_while_a_finished_step_is_measured_does_not_lose_it(out, monkeypatch, step):
-    def interrupt(*_):
+    def interrupt(signal, *others, compare=COMPILER.kernels.compare):
+        if signal is not Signal.UPDATE:
+            return compare(signal, *others)
         patch.undo()
         raise KeyboardInterrupt
 
     loop, patch = Loop(out), pytest.MonkeyPatch()
     loop.train(step)
-    patch.setattr(HostKernels, "update", interrupt)
+    patch.setattr(COMPILER.kernels, "compare", interrupt)
     with pytest.raises(KeyboardInterrupt):
         loop.train(1)
     loop.train(2)

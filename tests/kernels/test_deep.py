@@ -4,23 +4,29 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from meter import Meter
 from torch_runs import loss_of, mlp
 
 import trainprobe
-from trainprobe.adapters.torch.device.reader import TorchReader
-from trainprobe.adapters.torch.device.tensors import plain
 from trainprobe.core.schema.details import HistogramRow
-from trainprobe.kernels.cpu.host import HostKernels
+from trainprobe.kernels.cpu.host import count_labels
 
+pytestmark = pytest.mark.usefixtures("host_kernels")
+METER = Meter()
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.float8_e5m2]
 
 
 def table(*tensors):
-    return TorchReader.host_table(tensors, 1.0)[0]
+    ((_, (made,)),) = METER.reader.on_host(tensors)
+    return made
+
+
+def spectra(matrices, widths):
+    return list(METER.kernels.spectra(table(*matrices), widths))
 
 
 def assert_counted(tensor):
-    (row,) = HostKernels().histograms(table(tensor))
+    (row,) = [row for _, (made,) in METER.reader.on_host([tensor]) for row in METER.kernels.histograms(made, 1.0)]
     oracle.assert_histogram(HistogramRow(0, "", "", *row)._asdict(), oracle.contents(tensor)[0])
 
 
@@ -32,7 +38,7 @@ def test_any_bits(dtype, size, seed):
     assert_counted(tensor)
     assert_counted(tensor[::3])
     if size:
-        assert HostKernels().stats_of_one(*plain(tensor)).tolist() == HostKernels().stats(table(tensor))[:, 0].tolist()
+        assert METER.reader.stats_of(tensor).tolist() == METER.read([tensor])[1][:, 0].tolist()
 
 
 def test_the_edges_of_the_narrow_types_and_a_sparse_tensor():
@@ -48,13 +54,25 @@ def test_the_top_singular_value(dtype, rows, columns, rank, magnitude):
     matrix = (torch.randn(rows, rank) @ torch.randn(rank, columns) / rank * 10.0**magnitude).to(dtype)
     values = np.linalg.svd(matrix.double().numpy(), compute_uv=False)
     expected = pytest.approx((values[0], (values**2).sum() / values[0] ** 2), rel=1e-3)
-    assert HostKernels().spectra(table(matrix, matrix.T), [columns, rows]) == [expected] * 2
+    assert spectra([matrix, matrix.T], [columns, rows]) == [expected] * 2
 
 
 def test_matrices_with_no_spectrum_or_a_flat_one():
     matrices = torch.zeros(3, 3), torch.full((3, 3), torch.nan), 1e30 * torch.eye(3)
     expected = [(0.0, None), (None, None), pytest.approx((1e30, 3))]
-    assert HostKernels().spectra(table(*matrices), [3] * 3) == expected
+    assert spectra(matrices, [3] * 3) == expected
+
+
+@given(st.lists(st.integers(-2, 9), max_size=60), st.sampled_from([None, -1, 0]))
+def test_the_counts_of_labels(labels, ignored):
+    counted = np.array([label for label in labels if label != ignored], np.int64)
+    counts = np.bincount(counted[(counted >= 0) & (counted < 8)], minlength=1)
+    shares = counts[counts > 0] / max(len(counted), 1)
+    bad = next((i for i, label in enumerate(labels) if label != ignored and not 0 <= label < 8), -1)
+    extremes = (counted.min(), counted.max()) if len(counted) else (0, 0)
+    wanted = len(counted), len(shares), counts.argmax(), counts.max(), -(shares * np.log(shares)).sum(), *extremes, bad
+    for _ in range(2):
+        assert count_labels(np.array(labels, np.int32), ignored, 8) == pytest.approx(wanted)
 
 
 @pytest.mark.parametrize("kind", ["parquet", "csv"])

@@ -6,22 +6,19 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from meter import Meter
 
-from trainprobe.adapters.torch.device.tensors import host_tensor
-from trainprobe.kernels.cpu.host import HostKernels
-from trainprobe.kernels.cpu.table import HostTable
+from trainprobe.core.source import Signal
 
-
-def table(tensor):
-    return HostTable.of([host_tensor(tensor)])
+pytestmark = pytest.mark.usefixtures("host_kernels")
+METERS = {exact: Meter(exact=exact) for exact in (False, True)}
 
 
 def measure(before, after, g, m, v, exact):
-    meter = HostKernels(exact)
-    norm, unmoved = meter.update(meter.keep(table(before)), table(after))[:, 0]
-    kept = meter.keep(table(g))
-    rms = meter.adam(kept, table(m), table(v), np.array([[1 - 0.9**3], [1 - 0.99**3], [1e-8]]))[:, 0]
-    agreement = meter.agreement(kept, table(m))[0]
+    meter, sampled = METERS[exact], before.numel() if exact else min(before.numel(), 4096)
+    norm, unmoved = meter.signal(Signal.UPDATE, [before], [after])[:, 0]
+    norm *= math.sqrt(before.numel() / sampled)
+    rms, (agreement,) = meter.signal(Signal.ADAM, [g], [m], [v])[:, 0], meter.signal(Signal.AGREEMENT, [g], [m])[0]
     keys = "update_norm", "unmoved", "sign_agreement", "adam_update_rms", "adam_grad_rms"
     return dict(zip(keys, (norm, unmoved, agreement, *rms), strict=True))
 

@@ -6,27 +6,28 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from meter import Meter
 
-from trainprobe.adapters.torch.device.tensors import host_tensor
-from trainprobe.core.schema import STAT_VALUES
-from trainprobe.kernels.cpu.host import HostKernels
-from trainprobe.kernels.cpu.table import KINDS, HostTable, from_array
+from trainprobe.adapters.torch.device.tensors import host_copy
+from trainprobe.kernels.cpu.table import KINDS
 
-pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf", "ignore:Sparse")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:ComplexHalf", "ignore:Sparse"),
+    pytest.mark.usefixtures("host_kernels"),
+]
 DTYPES = [getattr(torch, name) for name in KINDS if hasattr(torch, name)]
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 SIZES = st.sampled_from([0, 1, 15, 16, 17, 31, 33, 2047, 2048, 2049, 4096, 4097, 9000]) | st.integers(0, 20_000)
 SEEDS = st.integers(0, 2**32 - 1)
+METER = Meter()
 
 
 def measure(*tensors, threads=1, divisor=1.0):
-    meter = HostKernels(threads=lambda: threads)
-    values = meter.stats(HostTable.of(list(map(host_tensor, tensors)), divisor))
-    meter.close()
-    columns = [row.view(np.float64) if 1 <= i <= 4 else row for i, row in enumerate(values)]
-    return [
-        {key: column[i].item() for key, column in zip(STAT_VALUES, columns, strict=True)} for i in range(len(tensors))
-    ]
+    METER.kernels.threads.allowed = lambda: threads
+    try:
+        return METER.rows(*tensors, divisor=divisor)
+    finally:
+        METER.kernels.close()
 
 
 def assert_right(*tensors):
@@ -110,7 +111,7 @@ def test_lazy_views_scalars_and_channels_last():
 def test_the_common_types_are_read_in_place(dtype):
     tensor = torch.randn(4, 5, 6, 7).to(dtype)
     for view in (tensor, tensor[1:], tensor.permute(0, 2, 3, 1), tensor[..., ::2]):
-        assert host_tensor(view).address == view.data_ptr()
+        assert host_copy(view)[1] == view.data_ptr()
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
@@ -148,5 +149,4 @@ def test_the_checksum_tells_near_twins_apart():
 
 
 def test_the_checksum_is_the_one_that_stored_runs_have():
-    table = HostTable.of([from_array(np.arange(5000, dtype=np.float32))])
-    assert HostKernels().stats(table)[-1, 0] == 7492060511138093608
+    assert measure(torch.arange(5000.0))[0]["checksum"] == 7492060511138093608

@@ -53,7 +53,7 @@ def generate(out, steps, tensors, ranks=1, spike=None, nan=None, name_of=name_of
                 stats[schema.NANS, tensors + nan[1]] = 3
             loss = 2 + np.exp(-step / steps * 4) + 0.01 * random.standard_normal()
             norm = float(np.linalg.norm(norms[tensors : 2 * tensors]))
-            row = OpenRow(
+            row = OpenRow.of(
                 StepRow("0", step, time.time(), 1.0, loss, 1e-3, [1e-3], norm, monitors=TENSOR_MONITORS, compute_s=0.8)
             )
             row.close()

@@ -1,25 +1,28 @@
 """The portable back end uses only operators that torch_npu and MindSpore list for Ascend."""
 
+import contextlib
 import inspect
 import os
 import re
 from pathlib import Path
 
 import mindspore as ms
-import numpy as np
 import torch
 from ruamel.yaml import YAML
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainprobe.adapters.mindspore.device import arrays
+from trainprobe.adapters.torch import _compat
 from trainprobe.adapters.torch.device.arrays import TorchArrays
-from trainprobe.core.shards import AT_HOME
-from trainprobe.kernels.device import check, integers
-from trainprobe.kernels.device.arrays import Channel
+from trainprobe.core.source import Sampling
+from trainprobe.kernels.cpu.table import I32, Form
+from trainprobe.kernels.device import check
+from trainprobe.kernels.device.channel import Channel
+from trainprobe.kernels.device.other_types import IntegerPart
 from trainprobe.kernels.device.portable import Portable
 
 
-def test_torch_npu():
+def test_torch_npu(monkeypatch):
     used = set()
 
     class Operators(TorchDispatchMode):
@@ -31,15 +34,13 @@ def test_torch_npu():
 
     (device := TorchArrays(torch.device("cpu"))).multiplies_int8 = False
     backend, channel = Portable(device), Channel(device)
+    monkeypatch.setattr(_compat, "without_dispatch_modes", contextlib.nullcontext)
     with Operators():
         for dtype in check.TYPES:
-            batch = check.batch_of(device, check.cases(dtype, False), dtype)
-            (
-                backend.stats(batch, torch.ones(1) if dtype == "float32" else None, channel),
-                backend.samples(batch, channel),
-            )
-        whole = check.batch_of(device, [("", np.arange(20_000, dtype=np.int32), AT_HOME)], "int32")
-        integers.stats(backend, whole, channel), integers.samples(backend, whole, channel)
+            assert check.faults(backend, dtype) == []
+        integers = torch.arange(20_000, dtype=torch.int32)
+        part = IntegerPart(backend, [Form(None, I32, len(integers))], None, channel)
+        part.read([integers], [integers.data_ptr()], 1.0, True, Sampling.KEPT)
     table = Path(os.environ["TORCH_NPU"], "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml")
     listed = {
         str(one["func"] if isinstance(one, dict) else one).partition("(")[0]

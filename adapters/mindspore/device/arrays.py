@@ -1,7 +1,7 @@
 """MindSpore's devices, of which Ascend is the one that trains."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import mindspore as ms
@@ -13,8 +13,6 @@ from trainprobe.adapters.mindspore import _compat
 from trainprobe.adapters.mindspore.device.tensors import device_of, is_in_memory, type_name
 from trainprobe.kernels.cpu.table import KINDS
 from trainprobe.kernels.device.arrays import Arrays, Copy
-from trainprobe.kernels.device.check import Choice
-from trainprobe.kernels.device.portable import Portable
 
 
 @contextlib.contextmanager
@@ -32,6 +30,14 @@ class MindSporeArrays(Arrays):
     def __init__(self, device: str) -> None:
         self.name, self._on_cpu = device, device == "CPU"
         self._uploading: list[Any] = []  # held until the next copy back is done
+        self.empty, self.address = lambda size: mint.empty((size,), dtype=ms.uint8), self._address
+        self.stream_id = type(None) if self._on_cpu else lambda: ms.runtime.current_stream().id
+
+    def _address(self, tensor: Any) -> int:
+        """On the CPU a kernel runs at once, and not after the operations that are queued."""
+        if self._on_cpu:
+            _compat.executor.sync()
+        return int(_compat.data_ptr(tensor))
 
     @contextlib.contextmanager
     def quietly(self) -> Iterator[None]:
@@ -96,14 +102,16 @@ class MindSporeArrays(Arrays):
         self._uploading.append(tensor.pin_memory())
         return self._uploading[-1].to("Ascend", non_blocking=True)
 
-    def stream(self) -> Any:
+    def stream(self, stream_id: object) -> Any:
         return None if self._on_cpu else ms.runtime.current_stream()
 
-    def download(self, parts: Sequence[Any], streams: Sequence[Any]) -> Copy:
-        if self._on_cpu:
-            return Copy(mint.cat(list(parts)), ms.Tensor.asnumpy)
-        for stream in (stream for stream in streams if stream != self.stream()):
-            self.stream().wait_stream(stream)
+    def download(self, parts: Sequence[Any], streams: Mapping[object, Any]) -> Copy:
+        with self.quietly():
+            return Copy(mint.cat(list(parts)), ms.Tensor.asnumpy) if self._on_cpu else self._download(parts, streams)
+
+    def _download(self, parts: Sequence[Any], streams: Mapping[object, Any]) -> Copy:
+        for stream in (stream for key, stream in streams.items() if key != self.stream_id()):
+            ms.runtime.current_stream().wait_stream(stream)
         joined, event = mint.cat(list(parts)), ms.runtime.Event()
         target = mint.empty(joined.shape, dtype=ms.uint8, device="CPU", pin_memory=True)
         target.copy_(joined, non_blocking=True)
@@ -113,19 +121,15 @@ class MindSporeArrays(Arrays):
 
 
 class MindSporeDevices(Devices):
-    def all_on_host(self, tensors: Sequence[Any]) -> bool:
-        return self.way == "host" or (not self.way and ms.get_context("device_target") == "CPU")
-
     def locate(self, value: Any) -> tuple[Any, str] | None:
-        if not isinstance(value, ms.Tensor) or value.has_init or (device_of(value) == "CPU" and not self.way):
+        if not isinstance(value, ms.Tensor) or value.has_init or self.way == "host":
+            return None
+        if device_of(value) == "CPU" and not self.way:
             return None
         return (device_of(value), dtype) if (dtype := type_name(value.dtype)) in KINDS and is_in_memory(value) else None
 
-    def extent(self, tensor: Any) -> tuple[int, int]:
-        return 0, tensor.size
-
-    def open(self, device: Any) -> Choice:
-        return Choice(MindSporeArrays(device), [Portable])
+    def arrays_of(self, device: Any) -> tuple[Arrays, str]:
+        return MindSporeArrays(device), device.lower()
 
     def named(self, name: str | None) -> tuple[Any, str]:
         if name is not None:

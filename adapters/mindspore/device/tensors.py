@@ -1,4 +1,4 @@
-"""Where a MindSpore tensor's elements are in host memory.
+"""Where a MindSpore tensor's elements are.
 
 `asnumpy()` takes 5 microseconds, most of it to wait for pending work. Waiting once and then taking each
 tensor's address is several times faster.
@@ -6,7 +6,7 @@ tensor's address is several times faster.
 
 import math
 from collections.abc import Sequence
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import mindspore as ms
@@ -15,9 +15,10 @@ import numpy as np
 from trainprobe.adapters.common.versions import lacking
 from trainprobe.adapters.mindspore import _compat
 from trainprobe.kernels.cpu import table
-from trainprobe.kernels.cpu.table import ADDRESS, DENSE, ITEM_SIZE, KIND, LAYOUT, NUMEL, HostTensor, Int64s
+from trainprobe.kernels.cpu.table import Form
 
-_init, _device = attrgetter("init"), attrgetter("device")
+_init, _device, _storage_bytes = attrgetter("init"), attrgetter("device"), methodcaller("nbytes")
+_OF_MEMORY = _compat.data_ptr, _compat.untyped_storage, _compat.storage_offset
 
 
 def type_name(dtype: Any) -> str:
@@ -29,52 +30,50 @@ def device_of(tensor: Any) -> str:
     return str(getattr(tensor, "device", None) or ms.get_context("device_target"))
 
 
-def plain_columns(tensors: Sequence[Any]) -> Int64s:
-    _compat.executor.sync()
-    columns = np.zeros((4, len(tensors)), np.int64)
-    if lacking(_compat.data_ptr, _compat.untyped_storage, _compat.storage_offset):
-        return columns
-    plain = range(len(tensors))
-    if not (_all_tensors(tensors) and not any(map(_init, tensors)) and set(map(_device, tensors)) <= {"CPU"}):
-        plain = [i for i, t in enumerate(tensors) if isinstance(t, ms.Tensor) and not t.has_init and t.device == "CPU"]  # type: ignore[assignment]
-        tensors = [tensors[i] for i in plain]
-    count = len(tensors)
-    dtypes = list(map(_compat.dtype_of, tensors))  # to hash or compare one takes a microsecond, so they go by identity
-    kinds = {
-        key: table.KINDS.get(type_name(d), -1) for key, d in dict(zip(map(id, dtypes), dtypes, strict=True)).items()
-    }
-    some = np.zeros((4, count), np.int64)
-    some[LAYOUT] = DENSE
-    some[ADDRESS] = np.fromiter(map(_compat.data_ptr, tensors), np.int64, count)
-    some[NUMEL] = np.fromiter(map(_compat.size_of, tensors), np.int64, count)
-    some[KIND] = next(iter(kinds.values())) if len(kinds) == 1 else [kinds[id(dtype)] for dtype in dtypes]
-    some[ADDRESS] *= (some[KIND] >= 0) & np.fromiter(map(_compat.is_contiguous, tensors), bool, count)
-    held = np.fromiter((storage.nbytes() for storage in map(_compat.untyped_storage, tensors)), np.int64, count)
-    offsets = np.fromiter(map(_compat.storage_offset, tensors), np.int64, count)
-    some[ADDRESS] *= (offsets + some[NUMEL]) * ITEM_SIZE[some[KIND]] <= held
-    if count == columns.shape[1]:
-        return some
-    columns[:, plain] = some
-    return columns
+def described(cpu_is_host: bool, tensor: Any) -> tuple[Form, int] | None:
+    """Return the form and address of a tensor that is all in memory, and None for anything else."""
+    if not isinstance(tensor, ms.Tensor) or tensor.has_init or lacking(*_OF_MEMORY):
+        return None
+    if (device := device_of(tensor)) == "CPU":
+        _compat.executor.sync()
+    kind, on_host = table.KINDS.get(type_name(_compat.dtype_of(tensor))), device == "CPU" and cpu_is_host
+    if kind is None or not is_in_memory(tensor):
+        return None
+    if not _compat.is_contiguous(tensor):
+        return None if on_host else (Form(device, kind, _compat.size_of(tensor), table.UNKNOWN), 0)
+    address, numel = _compat.data_ptr(tensor), _compat.size_of(tensor)
+    return (Form(None if on_host else device, kind, numel), address) if address or not numel else None
+
+
+class LayoutCheck:
+    """Tells that tensors are like those it was made from. Each question is asked of the whole list in one `map`."""
+
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        self._on_cpu = "CPU" in map(_device, tensors)
+        self._answers = self._ask(tensors)
+
+    def _ask(self, tensors: Sequence[Any]) -> list[list[Any]]:
+        questions = _device, _compat.dtype_of, _compat.size_of, _compat.is_contiguous
+        sizes = map(_storage_bytes, map(_compat.untyped_storage, tensors))
+        return [*(list(map(question, tensors)) for question in questions), list(sizes)]
+
+    def __call__(self, tensors: Sequence[Any]) -> list[int] | None:
+        if self._on_cpu:
+            _compat.executor.sync()
+        if not all(issubclass(kind, ms.Tensor) for kind in set(map(type, tensors))) or any(map(_init, tensors)):
+            return None
+        return list(map(_compat.data_ptr, tensors)) if self._ask(tensors) == self._answers else None
 
 
 def is_in_memory(tensor: Any) -> bool:
     """Whether its storage holds all of it. MindSpore's own operations do not check."""
     if not _compat.untyped_storage:  # and then no program can free one
         return True
-    span = tensor.size
-    if not tensor.is_contiguous():
-        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return not tensor.size or bool(
-        tensor.untyped_storage().nbytes() >= (tensor.storage_offset() + span) * tensor.itemsize
-    )
+    span = tensor.size if tensor.is_contiguous() else table.span(tensor.shape, tensor.stride())
+    return not span or bool(tensor.untyped_storage().nbytes() >= (tensor.storage_offset() + span) * tensor.itemsize)
 
 
-def _all_tensors(tensors: Sequence[Any]) -> bool:
-    return all(issubclass(kind, ms.Tensor) for kind in set(map(type, tensors)))
-
-
-def host_tensor(tensor: Any) -> HostTensor:
+def host_copy(tensor: Any) -> tuple[Form, int, Any]:
     if hasattr(tensor, "dense_shape"):
         return _rows(tensor)
     if isinstance(tensor, ms.COOTensor | ms.CSRTensor):
@@ -85,18 +84,18 @@ def host_tensor(tensor: Any) -> HostTensor:
         raise ValueError("it has not been initialised")
     if not is_in_memory(tensor):
         raise ValueError("its storage has been freed or shrunk")
-    return table.from_array(tensor.asnumpy(), type_name(tensor.dtype))
+    return *table.from_array(array := tensor.asnumpy(), type_name(tensor.dtype)), array
 
 
-def _rows(tensor: Any) -> HostTensor:
+def _rows(tensor: Any) -> tuple[Form, int, Any]:
     """A gradient that names the rows that it is for, some of them twice."""
     given = tensor.values.asnumpy()
     rows, inverse = np.unique(tensor.indices.asnumpy().astype(np.int64), return_inverse=True)
     values = np.zeros((len(rows), *given.shape[1:]), given.dtype)
     np.add.at(values, inverse, given)
-    layout = table.sparse(rows.ctypes.data, len(rows), max(math.prod(given.shape[1:]), 1))
+    layout = table.SPARSE, rows.ctypes.data, len(rows), max(math.prod(given.shape[1:]), 1)
     kind = table.kind_of(type_name(tensor.values.dtype))
-    return HostTensor((values, rows), values.ctypes.data, math.prod(tensor.dense_shape), kind, layout)
+    return Form(None, kind, math.prod(tensor.dense_shape), layout), values.ctypes.data, (values, rows)
 
 
 def layout_of(tensor: Any) -> dict[str, Any]:

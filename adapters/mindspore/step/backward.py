@@ -12,8 +12,8 @@ import numpy as np
 from trainprobe.adapters.common.call_stack import call_site
 from trainprobe.core.arrays import Floats
 from trainprobe.core.lazy import Lazy, now, then
-from trainprobe.core.schema.steps import OpenRow
-from trainprobe.kernels.device.kernels import DeviceKernels
+from trainprobe.core.plan.record import StepRecord
+from trainprobe.kernels.kernels import AllKernels
 
 _ELEMENTS = 1024
 _MOST_PASSES = 1024
@@ -50,7 +50,7 @@ def _outcome(passes: list[Sample], one_site: bool, earlier: Sample, latest: Samp
 
 
 class BackwardWatch:
-    def __init__(self, kernels: DeviceKernels) -> None:
+    def __init__(self, kernels: AllKernels) -> None:
         self._kernels = kernels
         self.seen_any = False
         self._applied: Sample = None
@@ -66,7 +66,7 @@ class BackwardWatch:
         if not hasattr(gradient, "asnumpy") or hasattr(gradient, "dense_shape"):
             return None
         stride = max(gradient.size // _ELEMENTS, 1)
-        if self._kernels.devices.backend(gradient) is None:
+        if self._kernels.fetcher(gradient) is None:
             return np.array(gradient.asnumpy().reshape(-1)[::stride], np.float64)
         return then(self._kernels.fetch(gradient.reshape(-1)[::stride]), lambda values: np.array(values, np.float64))
 
@@ -83,9 +83,9 @@ class BackwardWatch:
         if self.count <= _MOST_PASSES:
             self._outcome = partial(_outcome, self._passes[:], len(self._sites) == 1, earlier, self._applied)
 
-    def describe(self, row: OpenRow) -> None:
-        row.set(backward_passes=self.count or None)
-        row.set_later(self._outcome, dict)
+    def describe(self, record: StepRecord) -> None:
+        record.columns["backward_passes"] = self.count or None
+        record.later += ((dict, self._outcome),)
 
     def mark(self) -> None:
         self._count_at_mark = self.count

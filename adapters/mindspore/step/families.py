@@ -87,19 +87,29 @@ def _rate(rate: Any, optimizer: Any) -> Any:
     return listed if not listed.ndim else float(listed.asnumpy()[step]) if step < len(listed) else None
 
 
+def _counter(optimizer: Any) -> tuple[Any, int]:
+    """Return the parameter that counts its updates, if there is one, and by how many that is short."""
+    found = (_compat.parameters_of(optimizer).get(name) for name in _COUNTERS)
+    is_late = type(optimizer).__module__.startswith("mindspore.mint") and "AdamW" in type(optimizer).__name__
+    return next((value for value in found if value is not None), None), int(is_late)
+
+
 def counter(optimizer: Any, kernels: Kernels) -> Lazy[int | None]:
-    value = next(
-        (found for name in _COUNTERS if (found := _compat.parameters_of(optimizer).get(name)) is not None), None
-    )
+    value, short = _counter(optimizer)
     if value is None or value.has_init:
         return None if value is None else 0
-    # mint's AdamW counts from -1.
-    late = type(optimizer).__module__.startswith("mindspore.mint") and "AdamW" in type(optimizer).__name__
 
     def first(counts: Any) -> int:
-        return int(counts.flat[0]) + late
+        return int(counts.flat[0]) + short
 
     return then(kernels.fetch(value), first)
+
+
+def counter_as_floats(optimizer: Any) -> Any:
+    """Return the same count in a float32 tensor on its device."""
+    value, short = _counter(optimizer)
+    with _compat.no_grad():
+        return value.reshape(-1).astype(ms.float32) + short
 
 
 def state(optimizer: Any) -> dict[str, Sequence[Any]]:
@@ -138,7 +148,7 @@ def momentum_scope(optimizer: Any) -> str:
 
 
 def constants(optimizer: Any, firsts: Sequence[int]) -> list[tuple[Any, ...]]:
-    """Each group's two betas, epsilon and weight decay."""
+    """Return each group's `GroupConstants`, as numbers or tensors."""
     if isinstance(optimizer, optim.Optimizer):
         groups = optimizer.param_groups
         given = [(*group.get("betas", (None, None)), group.get("eps"), group.get("weight_decay")) for group in groups]
@@ -146,4 +156,4 @@ def constants(optimizer: Any, firsts: Sequence[int]) -> list[tuple[Any, ...]]:
         shared = [getattr(optimizer, name, None) for name in ("beta1", "beta2", "eps")]
         decay = optimizer.weight_decay
         given = [(*shared, decay[first] if isinstance(decay, tuple) else decay) for first in firsts]
-    return given
+    return [(*row, not isinstance(optimizer, nn.AdamWeightDecay)) for row in given]

@@ -1,12 +1,14 @@
 """Seeing a MindSpore optimizer's steps. It is a cell with no step hooks, so its call is patched."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import mindspore as ms
 
-from trainprobe.adapters.common.optimizer import class_name, diagnostics, group_columns, reference_to
+from trainprobe.adapters.common.optimizer import class_name, count_column, diagnostics, group_columns, reference_to
 from trainprobe.adapters.common.patch import Subscribers
 from trainprobe.adapters.common.schedulers import SchedulerHold
 from trainprobe.adapters.mindspore import _compat, patches
@@ -14,13 +16,12 @@ from trainprobe.adapters.mindspore.step.backward import BackwardWatch
 from trainprobe.adapters.mindspore.step.graphs import GraphWatch
 from trainprobe.adapters.mindspore.step.optimizer import MindSporeOptimizer
 from trainprobe.adapters.mindspore.step.scaling import Scaling
-from trainprobe.core.lazy import Lazy, then
 from trainprobe.core.monitors.grad import Unclipped
+from trainprobe.core.plan.record import StepRecord
 from trainprobe.core.replay.state import REPLAY
 from trainprobe.core.runtime.hooks import StepHooks
 from trainprobe.core.runtime.recorder import Recorder
 from trainprobe.core.runtime.replays import OptimizerReplays
-from trainprobe.core.schema.steps import OpenRow
 
 _TRACED = "after its first call, a step under jit(capture_mode='trace') is seen only inside `with probe.step():`"
 
@@ -43,7 +44,7 @@ class MindSporeHooks(StepHooks):
         self._view, self._wrapper = view, reference_to(wrapper)
         self.calls = 0  # of the optimizer, from Python
         self._passes = BackwardWatch(view.reader.kernels)
-        self._unclipped: Lazy[Unclipped | None] = None
+        self._unclipped: Unclipped | None = None
         self._counter_at_start: int | None = None
         self._hold = SchedulerHold(lambda optimizer: optimizer is view.instance)
 
@@ -89,7 +90,7 @@ class MindSporeHooks(StepHooks):
         if self.replays is None or _compat.is_tracing():
             return False
         view, own, scale = self._view, self._view.loss_scale(), self._scaling.scale
-        unclipped = then(self._unclipped, lambda before: None if before is None else before.unscaled_norm(own))
+        unclipped = None if self._unclipped is None else partial(self._unclipped.norm, own)
         view.given = gradients
         try:
             return self.leaves_out(own if scale is None and own != 1 else scale, unclipped)
@@ -122,7 +123,7 @@ class MindSporeHooks(StepHooks):
         try:
             self.recorder.gradients(late=late)
             with self.recorder:
-                if self.recorder.recording and self._passes.count:
+                if self.recorder.record is not None and self._passes.count:
                     self._passes.before_update(gradients[self._view.watched])
         finally:
             self._view.given = ()
@@ -141,7 +142,7 @@ class MindSporeHooks(StepHooks):
                 plain = isinstance(result, tuple) and len(result) == len(weights) and not self._graphs.capturing
                 self.recorder.pass_begins()
                 self._passes.add(result[index] if plain and self.recorder.due else None)
-                self.recorder.gradient_made()
+                self.recorder.last_gradient = time.perf_counter()
                 self._unclipped, self._view.strays = None, {}
                 if plain and self.recorder.due and len(weights) != len(self._view.inner.parameters):
                     held = set(map(id, self._view.inner.parameters))
@@ -154,7 +155,9 @@ class MindSporeHooks(StepHooks):
         with self.recorder:
             is_due = (self.recorder.due or self.recorder.is_guarded) and not REPLAY.is_running
             if is_due and self._unclipped is None and self._passes.count and self._view.fits(gradients):
-                self._unclipped = self.recorder.before_clip(self._view.inner.parameters, gradients)
+                self._unclipped = self.recorder.before_clip(
+                    self._view.inner.parameters, gradients, self._view.model.named
+                )
         return call(cell, gradients)
 
     def _skip(self, gradients: Sequence[Any] = ()) -> None:
@@ -204,17 +207,22 @@ class MindSporeHooks(StepHooks):
             return None
         return "its own counter has moved. If it steps in a mode that cannot be followed, use `with probe.step():`"
 
-    def describe(self, row: OpenRow) -> Mapping[str, Any]:
-        view, own = self._view, self._view.loss_scale()
-        row.set_later(self._scaling.scale, lambda scale: {"loss_scale": scale or (None if own == 1 else own)})
-        row.set_later(self._unclipped, lambda before: before.columns(own) if before else {})
-        row.set(
-            clipped_while_scaled=True if own != 1 and self._unclipped is not None else None,
-            eval_mode=view.model.in_eval_mode(),
-        )
-        self._passes.describe(row)
-        if view.inner is not None:
-            row.set(optimizer_class=class_name(view.inner))
-            row.set_later(view.group_constants(), group_columns)
-        row.set_later(view.count(), lambda count: {"optimizer_steps": count})
+    def describe(self, record: StepRecord) -> Mapping[str, Any]:
+        view, columns = self._view, record.columns
+        record.later += ((_scale_columns, self._scaling.scale, view.loss_scale(), self._unclipped),)
+        columns["eval_mode"] = view.model.in_eval_mode()
+        self._passes.describe(record)
+        if (inner := view.inner) is not None:
+            columns["optimizer_class"] = class_name(inner)
+            record.later += ((group_columns, view.group_constants()),)
+        record.later += ((count_column, view.count()),)
         return diagnostics([self._wrapper()], self.recorder.warn)
+
+
+def _scale_columns(scale: float | None, own_scale: float, unclipped: Unclipped | None) -> dict[str, Any]:
+    """`own_scale` is what the optimizer itself divides by."""
+    return {
+        "loss_scale": scale or (None if own_scale == 1 else own_scale),
+        "clipped_while_scaled": True if own_scale != 1 and unclipped is not None else None,
+        **({} if unclipped is None else unclipped.columns(own_scale)),
+    }

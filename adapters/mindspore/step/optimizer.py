@@ -1,23 +1,23 @@
 """One MindSpore optimizer: where its tensors are, and what it has counted."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import mindspore as ms
 import numpy as np
 
 from trainprobe.adapters.common.catalog import Catalog
-from trainprobe.adapters.common.optimizer import WeakOptimizerView
+from trainprobe.adapters.common.optimizer import GroupConstants, WeakOptimizerView, adam_table
 from trainprobe.adapters.common.reader import Reader
 from trainprobe.adapters.mindspore.step import families
 from trainprobe.core import schema
 from trainprobe.core.arrays import Int64s
 from trainprobe.core.lazy import Lazy, now, then
-from trainprobe.core.parameters import ParameterList, TensorGroup
-from trainprobe.core.scalars import weights_checksum
-from trainprobe.core.source import Groups
+from trainprobe.core.parameters import ParameterList, TensorGroup, same_objects
+from trainprobe.core.source import AdamConstants, Groups
 from trainprobe.core.unseen import Count
 
 
@@ -31,6 +31,7 @@ class MindSporeOptimizer(WeakOptimizerView):
         self.watched = 0  # the index of the parameter whose gradients tell the passes apart
         self._groups: tuple[Any, list[list[Any]], list[int]] = (None, [], [])
         self._places: tuple[ParameterList | None, Int64s] = (None, np.empty(0, np.int64))
+        self._constants: tuple[list[Any], tuple[GroupConstants, ...]] = [], ()
 
     @property
     def inner(self) -> Any:
@@ -53,12 +54,12 @@ class MindSporeOptimizer(WeakOptimizerView):
         if not values:
             return TensorGroup.present(scope, ())
         if self._places[0] is not params:
-            places = {id(parameter): place for place, parameter in enumerate(params.parameters)}
-            self._places = params, np.array([places[id(parameter)] for parameter in self.inner.parameters], np.int64)
+            by_id = {id(parameter): place for place, parameter in enumerate(params.parameters)}
+            self._places = params, np.array([by_id[id(parameter)] for parameter in self.inner.parameters], np.int64)
         if len(values) != len(self._places[1]):
             raise ValueError(f"the optimizer has {len(self._places[1])} parameters and got {len(values)} gradients")
-        found = TensorGroup.present(scope, values)
-        return TensorGroup(scope, self._places[1][found.places], found.tensors, divisor)
+        found, places = TensorGroup.present(scope, values), self._places[1]
+        return TensorGroup(scope, places if found.tensors is values else places[found.places], found.tensors, divisor)
 
     def gradients(self, params: ParameterList) -> TensorGroup:
         found = self.by_place(schema.GRAD, self.given, params, self.loss_scale() * self.divisor)
@@ -71,8 +72,30 @@ class MindSporeOptimizer(WeakOptimizerView):
         state = {} if self.inner is None else families.state(self.inner)
         return [self.by_place(scope, values, params) for scope, values in state.items()]
 
-    def group_constants(self) -> Lazy[list[list[float | None]]]:
-        return self.reader.number_rows(families.constants(self.inner, self._groups[2]))
+    def momentum(self, params: ParameterList) -> TensorGroup:
+        inner = self.inner
+        values = () if inner is None else families.state(inner).get(families.momentum_scope(inner), ())
+        return self.by_place(schema.EXP_AVG, values if values and not values[0].has_init else (), params)
+
+    def maximising_groups(self) -> tuple[int, ...]:
+        groups = getattr(self.inner, "param_groups", None) or ()
+        return tuple(number for number, group in enumerate(groups) if group.get("maximize"))
+
+    def group_constants(self) -> Lazy[tuple[GroupConstants, ...]]:
+        """The tensors that MindSpore keeps constants in are read only when they are new."""
+        rows = families.constants(self.inner, self._groups[2])
+        given = [*chain.from_iterable(rows)]
+        if any(isinstance(value, ms.Parameter) for value in given):
+            return self.read_constants(rows)
+        if not same_objects(given, self._constants[0]):
+            self._constants = given, now(self.read_constants(rows))
+        return self._constants[1]
+
+    def adam_constants(self, params: ParameterList) -> AdamConstants:
+        table = partial(adam_table, params.groups.tobytes(), bytes(params.groups.nbytes))
+        counts = then(count := self.count(), lambda known: np.array([known or 0.0], np.float64))
+        on_device = families.counter_as_floats(self.inner) if callable(count) else None
+        return AdamConstants(then(self.group_constants(), table), counts, on_device)
 
     def fits(self, tensors: Any) -> bool:
         """Whether these have the shapes of its gradients."""
@@ -87,26 +110,14 @@ class MindSporeOptimizer(WeakOptimizerView):
 
     def quick_count(self) -> Count:
         """Some optimizers count in `get_lr`, which a loop may call for each pass."""
-        table, unreadable = self.reader.table([self.inner.parameters[self.watched]] if self.groups() else [], 1.0)
-        return Count(self.count(), (), None if unreadable else then(self.reader.kernels.stats(table), weights_checksum))
+        weight: Lazy[int | None] = None
+        if self.groups() and self.reader.has_values(watched := self.inner.parameters[self.watched]):
+            weight = then(self.reader.stats_of(watched), lambda stats: int(stats[schema.CHECKSUM]))
+        return Count([self.count()], (), weight)
 
     def loss_scale(self) -> float:
         """What the optimizer itself divides gradients by."""
         return float(getattr(self.instance, "loss_scale", 1.0))
-
-    def bias_corrections(self) -> Lazy[list[list[float | None]]]:
-        """For each group, Adam's two corrections (1 where the optimizer makes none) and epsilon."""
-        corrects, count = not isinstance(self.inner, ms.nn.AdamWeightDecay), self.count()
-        groups = self.group_constants()
-
-        def corrections() -> list[list[float | None]]:
-            steps = now(count) or 0 if corrects else math.inf
-            return [
-                [None] * 3 if beta1 is None or beta2 is None else [1 - beta1**steps, 1 - beta2**steps, eps]
-                for beta1, beta2, eps, _ in now(groups)
-            ]
-
-        return corrections if callable(count) or callable(groups) else corrections()
 
     def learning_rates(self) -> Lazy[list[float | None]]:
         if not self.groups():

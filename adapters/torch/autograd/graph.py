@@ -11,7 +11,7 @@ from trainprobe.adapters.torch import _compat, patches
 from trainprobe.adapters.torch.autograd.calls import Watcher, watch
 from trainprobe.adapters.torch.device.arrays import capturing
 from trainprobe.adapters.torch.device.reader import TorchReader
-from trainprobe.adapters.torch.device.tensors import local_part, plain
+from trainprobe.adapters.torch.device.tensors import local_part
 from trainprobe.core.lazy import Lazy
 from trainprobe.core.passes.autograd import Autograd, Base, CallObserver, Edge
 
@@ -131,10 +131,7 @@ class TorchAutograd(Autograd):
         return (node, base.output_nr) if tensor.grad_fn.name() in _RESHAPES and before[0][0] is node else None
 
     def measure(self, tensor: Any) -> Any:
-        with _compat.without_function_modes():
-            if self._on_host and (found := plain(tensor)) is not None:
-                return self._reader.kernels.host.stats_of_one(*found)
-        with _compat.without_dispatch_modes():
+        with _compat.without_function_modes(), _compat.without_dispatch_modes():
             return self._reader.stats_of(tensor)
 
     def on_host(self, tensor: Any) -> bool:

@@ -11,7 +11,7 @@ from trainprobe.adapters.torch import _compat
 from trainprobe.adapters.torch.autograd.calls import Watcher, watch
 from trainprobe.adapters.torch.device.arrays import capturing
 from trainprobe.adapters.torch.device.reader import TorchReader
-from trainprobe.adapters.torch.device.tensors import TYPE_NAMES, flat_view, local_part, plain, values_of
+from trainprobe.adapters.torch.device.tensors import TYPE_NAMES, flat_view, local_part, values_of
 from trainprobe.adapters.torch.framework import FRAMEWORK
 from trainprobe.core.arrays import Int64s
 from trainprobe.core.data.access import DataAccess, Field
@@ -35,8 +35,6 @@ class TorchData(DataAccess):
         return Field(name, tensor, tuple(tensor.shape), TYPE_NAMES.get(tensor.dtype) or str(tensor.dtype)[6:])
 
     def measure(self, tensor: Any) -> Lazy[Int64s]:
-        if self._way in ("", "host") and (found := plain(tensor)) is not None:
-            return self._reader.kernels.host.stats_of_one(*found)
         return self._reader.stats_of(tensor)
 
     def values(self, tensor: Any, stride: int = 1) -> Lazy[Any]:
@@ -60,9 +58,7 @@ class TorchData(DataAccess):
         return self._fetch(values.sum(list(range(1, values.ndim)), dtype=torch.float32) if values.ndim > 1 else values)
 
     def number(self, value: Any) -> Lazy[float | None]:
-        if type(value) is torch.Tensor and value.is_cpu and not self._way:
-            return float(value.item())
-        return float(value) if isinstance(value, int | float) else self._reader.number(value)
+        return self._reader.number(value)
 
     def is_on_host(self, tensor: Any) -> bool:
         return self._way == "host" or (not self._way and bool(tensor.is_cpu) and tensor.layout == torch.strided)

@@ -3,66 +3,70 @@
 import contextlib
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from operator import attrgetter
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, cast
 
 import torch
 
 from trainprobe.adapters.common.devices import Devices
 from trainprobe.adapters.torch import _compat
 from trainprobe.adapters.torch.device.tensors import (
+    PLAIN_FORMATS,
+    PLAIN_TYPES,
     TYPE_NAMES,
     Unreadable,
     is_in_memory,
     is_wrapper,
     local_part,
-    uniform_columns,
     values_of,
 )
-from trainprobe.core.arrays import Int64s
 from trainprobe.core.errors import describe
 from trainprobe.core.parameters import Encoded
 from trainprobe.kernels.device.arrays import Arrays, Copy
-from trainprobe.kernels.device.backend import Backend
-from trainprobe.kernels.device.check import Choice
-from trainprobe.kernels.device.portable import Portable
 
-_is_cpu = attrgetter("is_cpu")
-# Ascend's NCHW, ND and NCDHW. The others are tiled, so a view of their bits is not in order.
-_PLAIN_FORMATS = 0, 2, 30
-_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
-_ACCELERATORS = "cuda", "npu", "xpu"
-
-
-def _accelerators() -> list[tuple[str, Any]]:
-    modules = vars(torch)
-    return [(name, modules[name]) for name in _ACCELERATORS if name in modules and modules[name].is_initialized()]
+_MODULES: dict[str, Any] = vars(torch)  # torch_npu adds its own when it is imported
+_ACCELERATORS = ["cuda"] * torch.backends.cuda.is_built() + ["npu"] + ["xpu"] * bool(_compat.HAS_XPU)
 
 
 def capturing() -> bool:
-    modules = vars(torch)
     for name in _ACCELERATORS:
-        module: Any = modules.get(name)
-        if module and module.is_initialized() and getattr(module, "is_current_stream_capturing", bool)():
-            return True
+        if name in _MODULES and _MODULES[name].is_initialized():
+            return bool(getattr(_MODULES[name], "is_current_stream_capturing", bool)())
     return False
 
 
-def allocated_bytes(tensors: Callable[[], Sequence[Any]]) -> int | None:
-    """On the devices of those tensors, or else on the current one."""
-    for name, module in _accelerators():
-        devices = {tensor.device for tensor in tensors() if tensor.device.type == name} or {None}
-        return sum(map(module.memory_allocated, devices))
+def allocated_bytes(devices: Callable[[], set[torch.device]]) -> int | None:
+    """Return what PyTorch has allocated on those devices, or else on the current one."""
+    for name in _ACCELERATORS:
+        if name in _MODULES and (module := _MODULES[name]).is_initialized():
+            own: list[Any] = [device for device in devices() if device.type == name] or [None]
+            if not hasattr(module, "memory_stats_as_nested_dict"):
+                return sum(map(module.memory_allocated, own))
+            # `memory_allocated` would first flatten and sort some hundred figures, in Python.
+            return sum(
+                [
+                    stats["allocated_bytes"]["all"]["current"]
+                    for stats in map(module.memory_stats_as_nested_dict, own)
+                    if stats
+                ]
+            )
     return None
 
 
 class TorchArrays(Arrays):
     def __init__(self, device: torch.device) -> None:
         self.device, self.name = device, str(device)
-        self._module: Any = None if device.type == "cpu" else _compat.device_module(device)
+        self._module = cast(Any, None if device.type == "cpu" else _compat.device_module(device))
         self._has_streams = hasattr(self._module, "current_stream")  # MPS has one queue, and no pinned memory
-        self._side: Any = None
+        self.empty, self.address = partial(torch.empty, dtype=torch.uint8, device=device), torch.Tensor.data_ptr
+        self.stream_id = self._current_index = type(None)
+        if self._has_streams:
+            is_cuda = device.type == "cuda" and _compat.cuda_stream and _compat.cuda_device
+            self.stream_id = partial(_compat.cuda_stream if is_cuda else self._module.current_stream, device.index)
+            self._current_index = _compat.cuda_device if is_cuda else self._module.current_device
+        self._streams: dict[object, Any] = {}
         self._npu: Any = sys.modules["torch_npu"] if device.type == "npu" else None
         # CUDA's refuses small matrices, and is not needed beside Triton.
         self.multiplies_int8 = device.type != "cuda" and _compat.has_int8_product(device)
@@ -73,18 +77,35 @@ class TorchArrays(Arrays):
     def quietly(self) -> Iterator[None]:
         if capturing():
             raise RuntimeError("a graph is being captured")
-        with contextlib.ExitStack() as stack:
-            for context in (torch.no_grad, _compat.without_autocast, _compat.without_function_modes):
-                stack.enter_context(context())
-            stack.enter_context(_compat.without_dispatch_modes())
-            if self._has_streams:
-                stack.enter_context(self._module.device(self.device))
+        is_elsewhere = self._has_streams and self._current_index() != self.device.index
+        with (
+            torch.no_grad(),
+            _compat.without_autocast(),
+            _compat.without_function_modes(),
+            _compat.without_dispatch_modes(),
+            self._module.device(self.device) if is_elsewhere else contextlib.nullcontext(),
+        ):
             yield
+
+    def launching(self) -> AbstractContextManager[Any]:
+        if (
+            capturing()
+            or _compat.has_dispatch_modes()
+            or (self._has_streams and self._current_index() != self.device.index)
+        ):
+            return self.quietly()
+        return _compat.without_function_modes()
+
+    def snapshot(self, *tensors: Any) -> Any:
+        if tensors[1:] or self._npu is not None or tensors[0].dtype == torch.bool:
+            return super().snapshot(*tensors)
+        with self.launching():
+            return torch.view_copy(tensors[0].data, (-1,)).view(torch.uint8)
 
     def flat(self, tensor: Any) -> Any:
         if tensor.device != self.device:
             tensor = tensor.to(self.device, non_blocking=True)
-        if self._npu is not None and self._npu.get_npu_format(tensor) not in _PLAIN_FORMATS:
+        if self._npu is not None and _compat.npu_format(tensor) not in PLAIN_FORMATS:
             tensor = self._npu.npu_format_cast(tensor.detach(), 2)
         return tensor.contiguous().view(-1)
 
@@ -142,73 +163,68 @@ class TorchArrays(Arrays):
         tensor = torch.from_numpy(array.copy())
         return tensor.pin_memory().to(self.device, non_blocking=True) if self._has_streams else tensor.to(self.device)
 
-    def stream(self) -> Any:
-        return self._module.current_stream(self.device) if self._has_streams else None
+    def stream(self, stream_id: object) -> Any:
+        if stream_id not in self._streams:
+            self._streams[stream_id] = self._module.current_stream(self.device) if self._has_streams else None
+        return self._streams[stream_id]
 
-    def download(self, parts: Sequence[Any], streams: Sequence[Any]) -> Copy:
-        if self._module is None:
-            return Copy(torch.cat(list(parts)), torch.Tensor.numpy)
-        with contextlib.ExitStack() as stack:
-            if self._has_streams:  # on a stream of its own, the copy runs beside the next step
-                self._side = self._side or self._module.Stream(self.device)
-                for stream in streams:
-                    self._side.wait_stream(stream)
-                stack.enter_context(self._module.stream(self._side))
+    def download(self, parts: Sequence[Any], streams: Mapping[object, Any]) -> Copy:
+        with self.launching():
+            if self._module is None:
+                return Copy(torch.cat(list(parts)), torch.Tensor.numpy)
+            here = self.stream_id()
+            others = [stream for key, stream in streams.items() if key != here]
+            for stream in others:
+                self.stream(here).wait_stream(stream)
             joined = torch.cat(list(parts))
             target = torch.empty(joined.shape, dtype=torch.uint8, device="cpu", pin_memory=self._has_streams)
             target.copy_(joined, non_blocking=True)
             event = self._module.Event()
-            event.record()
-        return Copy(target, torch.Tensor.numpy, event, (joined, parts))
-
-
-def _triton(arrays: Arrays) -> Backend:
-    from trainprobe.adapters.torch.device.triton_backend import Triton
-
-    return Triton(arrays)
+            event.record(self.stream(here)) if self._has_streams else event.record()
+        return Copy(target, torch.Tensor.numpy, event, parts if others or not self._has_streams else None)
 
 
 class TorchDevices(Devices):
-    def all_on_host(self, tensors: Sequence[Any]) -> bool:
-        with _compat.without_function_modes():
-            return self.way == "host" or (not self.way and all(map(_is_cpu, tensors)))
+    def __init__(self, way: str | None = None) -> None:
+        super().__init__(way)
+        self.unseen = _compat.without_function_modes
 
-    def uniform_columns(self, tensors: Sequence[Any]) -> Int64s | None:
-        return uniform_columns(tensors)
+    def all_local(self, tensors: Sequence[Any]) -> Sequence[Any]:
+        if (classes := set(map(type, tensors))) <= PLAIN_TYPES:
+            return tensors
+        if len(classes) == 1 and hasattr(tensors[0], "placements"):
+            return self.all_local(list(map(_compat.local_tensor, tensors)))
+        return list(map(self._local, tensors))
 
-    def local(self, tensor: Any) -> Any:
+    def _local(self, tensor: Any) -> Any:
         if isinstance(tensor, Encoded):
             try:
                 with torch.no_grad():
                     return values_of(tensor.decode())
             except Exception as error:  # noqa: BLE001 - it costs only this tensor's row
                 return Unreadable(describe(error).partition(": ")[2])
-        if type(tensor) in _PLAIN_TYPES or not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
+        if type(tensor) in PLAIN_TYPES or not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
             return tensor
         tensor = local_part(tensor)
         with _compat.without_function_modes():  # a subclass that only adds methods then gives a plain tensor
             return tensor if is_wrapper(tensor) else tensor.detach()
 
     def whole(self, value: Any) -> Any:
-        is_sharded = isinstance(value, torch.Tensor) and not all(
-            p.is_replicate() for p in getattr(value, "placements", ())
-        )
-        value = None if is_sharded else self.local(value)
-        return None if type(value) in _PLAIN_TYPES and not is_in_memory(value) else value
+        if type(value) not in PLAIN_TYPES:
+            placements = getattr(value, "placements", ()) if isinstance(value, torch.Tensor) else ()
+            value = self._local(value) if all(placement.is_replicate() for placement in placements) else None
+        return None if type(value) in PLAIN_TYPES and not is_in_memory(value) else value
 
     def locate(self, value: Any) -> tuple[Any, str] | None:
-        if type(value) not in _PLAIN_TYPES or (value.is_cpu and not self.way):
+        if type(value) not in PLAIN_TYPES or self.way == "host" or (value.is_cpu and not self.way):
             return None
         if value.dtype not in TYPE_NAMES or not is_in_memory(value) or value.is_conj() or value.is_neg():
             return None
         return value.device, TYPE_NAMES[value.dtype]  # not `is_cuda`, which torch_npu may make true of its tensors
 
-    def extent(self, tensor: Any) -> tuple[int, int]:
-        return tensor.data_ptr() if tensor.is_contiguous() else 0, tensor.numel()
-
-    def open(self, device: Any) -> Choice:
-        has_triton = device.type == "cuda" and not self.way and importlib.util.find_spec("triton") is not None
-        return Choice(TorchArrays(device), [_triton, Portable] if has_triton or self.way == "triton" else [Portable])
+    def arrays_of(self, device: Any) -> tuple[Arrays, str]:
+        is_rocm = device.type == "cuda" and torch.version.hip
+        return TorchArrays(device), "rocm" if is_rocm else "ascend" if device.type == "npu" else device.type
 
     def named(self, name: str | None) -> tuple[Any, str]:
         if (name or "npu").startswith("npu") and importlib.util.find_spec("torch_npu"):

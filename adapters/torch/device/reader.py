@@ -2,45 +2,92 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from operator import attrgetter
 from typing import Any, SupportsFloat
 
+import numpy as np
 import torch
 
+from trainprobe.adapters.common.devices import EventTimer
 from trainprobe.adapters.common.reader import Reader
 from trainprobe.adapters.torch import _compat
 from trainprobe.adapters.torch.device.arrays import TorchDevices, capturing
 from trainprobe.adapters.torch.device.tensors import (
-    host_tensor,
+    PLAIN_TYPES,
+    LayoutCheck,
+    described,
+    host_copy,
     is_in_memory,
     is_wrapper,
     layout_of,
     local_part,
-    plain_columns,
     values_of,
 )
+from trainprobe.core.arrays import Floats
+from trainprobe.core.lazy import Lazy, then
 from trainprobe.core.parameters import Encoded
-from trainprobe.kernels.cpu.table import HostTable
-from trainprobe.kernels.device.kernels import Scale
+from trainprobe.kernels.device.backend import Scale
 
-_requires_grad = attrgetter("requires_grad")
+_COUNTING = torch.float32, torch.float64, torch.int32, torch.int64
+_traits = attrgetter("device", "dtype", "shape")
+
+
+def _is_single_on_host(tensor: torch.Tensor) -> bool:
+    is_real = tensor.is_cpu and tensor.layout == torch.strided and not tensor.dtype.is_complex
+    return is_real and not tensor.is_nested and tensor.shape in ((), (1,)) and tensor.untyped_storage().nbytes() > 0
 
 
 class TorchReader(Reader):
     tensor_type = torch.Tensor
-    plain_columns, host_tensor = staticmethod(plain_columns), staticmethod(host_tensor)
+    host_copy, capturing = staticmethod(host_copy), staticmethod(capturing)
 
     def __init__(self, exact: bool) -> None:
         super().__init__(TorchDevices(), exact, torch.get_num_threads)
+        self.described = partial(described, self.devices.cpu_is_host)
+
+    def number(self, value: Any) -> Lazy[float | None]:
+        if type(value) is torch.Tensor and self.devices.cpu_is_host and _is_single_on_host(value):
+            return float(value.item())
+        return self.kernels.number(value)
+
+    def counts(self, values: Sequence[Any]) -> tuple[Lazy[Floats], Any]:
+        """Return the numbers, with NaN for what is none. If they are on one device, also return a tensor of them."""
+        if {*map(type, values)} == {torch.Tensor}:
+            with _compat.without_function_modes():
+                (device, dtype, shape), *others = {*map(_traits, values)}
+                if not others and shape == () and dtype in _COUNTING and 0 not in map(torch.Tensor.data_ptr, values):
+                    if device.type == "cpu" and self.devices.cpu_is_host:
+                        return np.array([*map(torch.Tensor.item, values)], np.float64), None
+                    if (fetch := self.kernels.fetcher(values[0])) is not None:
+                        with self.kernels.channels[device].arrays.launching():
+                            stacked = torch.stack(list(values))
+                            return fetch(stacked), stacked if dtype == torch.float32 else stacked.float()
+        return then(self.kernels.numbers(values), partial(np.array, dtype=np.float64)), None
+
+    def layout_check(self, tensors: Sequence[Any]) -> LayoutCheck:
+        return LayoutCheck(tensors)
+
+    def is_narrow(self, tensor: Any) -> bool:
+        is_plain = type(tensor) in PLAIN_TYPES
+        return is_plain and tensor.dtype not in (torch.float32, torch.float64) and self.has_values(tensor)
+
+    def changes(self, tensors: Sequence[Any]) -> list[Any]:
+        """A change through `.data` is not counted, nor one of a tensor that was made in inference mode."""
+        with _compat.without_function_modes():
+            try:
+                return [*zip(map(_compat.version, tensors), map(torch.Tensor.data_ptr, tensors), strict=True)]
+            except (RuntimeError, TypeError, AttributeError):  # one of them has no counter or no storage
+                return [self.changes([tensor])[0] for tensor in tensors] if len(tensors) > 1 else [None]
+
+    def timer(self) -> EventTimer | None:
+        for device in (device for device in self.kernels.channels if device.type not in ("cpu", "mps")):
+            module = _compat.device_module(device)
+            return EventTimer(module.Event, partial(module.current_stream, device))
+        return None
 
     def layout(self, parameter: Any) -> dict[str, Any]:
         return layout_of(parameter)
-
-    def fingerprint(self, table: HostTable, parameters: Sequence[Any]) -> object:
-        return super().fingerprint(table, parameters), list(map(_requires_grad, parameters))
-
-    def capturing(self) -> bool:
-        return capturing()
 
     def without_gradients(self) -> AbstractContextManager[Any]:
         return torch.no_grad()

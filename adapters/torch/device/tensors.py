@@ -1,11 +1,9 @@
-"""Where a PyTorch tensor's elements are in host memory."""
+"""Where a PyTorch tensor's elements are."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import repeat
-from operator import attrgetter
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,93 +12,91 @@ import torch
 
 from trainprobe.adapters.torch import _compat
 from trainprobe.kernels.cpu import table
-from trainprobe.kernels.cpu.table import ADDRESS, DENSE, ITEM_SIZE, KIND, LAYOUT, NUMEL, HostTensor, Int64s
+from trainprobe.kernels.cpu.table import Form
 
-_KINDS = {getattr(torch, name): kind for name, kind in table.KINDS.items() if hasattr(torch, name)}
 TYPE_NAMES = {getattr(torch, name): name for name in table.KINDS if hasattr(torch, name)}
-# A complex tensor may be a lazy conjugate of its memory, which only the slow path looks for.
-_PLAIN_KINDS = {dtype: kind for dtype, kind in _KINDS.items() if not dtype.is_complex}
+PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _OF_NUMPY = {
-    getattr(torch, name): np.dtype(name).str
+    table.KINDS[name]: np.dtype(name).str
     for name in ("int64", "int32", "int16", "int8", "uint8", "bool", "float16", "float32", "float64")
 }
-_PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter}
-_FEW = 8
-_dtype, _device, _is_cpu = attrgetter("dtype"), attrgetter("device"), attrgetter("is_cpu")
+# Ascend's NCHW, ND and NCDHW. The others are tiled, so a view of their bits is not in order.
+PLAIN_FORMATS = 0, 2, 30
 
 
-def plain_columns(tensors: Sequence[Any]) -> Int64s:
-    """Each question is asked of the whole list in one `map`, which costs a third of a Python loop."""
-    with _compat.without_function_modes():  # a mode such as set_default_device would add microseconds to each call
-        try:
-            if _PLAIN_TYPES.issuperset(map(type, tensors)):
-                return _columns(tensors)
-        except RuntimeError:  # one has no storage
-            pass
-        plain = [i for i, tensor in enumerate(tensors) if type(tensor) in _PLAIN_TYPES and is_in_memory(tensor)]
-        columns = np.zeros((4, len(tensors)), np.int64)
-        columns[:, plain] = _columns([tensors[i] for i in plain])
-    return columns
-
-
-def uniform_columns(tensors: Sequence[Any]) -> Int64s | None:
-    """For plain, contiguous tensors of one type on one device, whichever that is. None for any other list."""
-    with _compat.without_function_modes(), contextlib.suppress(RuntimeError):  # one has no storage
-        if _PLAIN_TYPES.issuperset(map(type, tensors)) and len(set(map(_device, tensors))) == 1:
-            columns = _columns(tensors, on_host=False)
-            return columns if columns[ADDRESS].all() and (columns[KIND] == columns[KIND, 0]).all() else None
-    return None
-
-
-def plain(tensor: Any) -> tuple[int, int, int] | None:
-    """One tensor's address, size and kind, if it is contiguous in host memory."""
-    if type(tensor) not in _PLAIN_TYPES or not tensor.is_cpu or not _compat.has_storage(tensor) or tensor.is_nested:
+@lru_cache(4096)
+def _form(dtype: Any, device: Any, shape: Any, strides: Any, cpu_is_host: bool) -> tuple[Form, int, int] | None:
+    """Return it with the size of an element, and the bytes of its storage that the tensor reaches over."""
+    if dtype not in TYPE_NAMES:
         return None
-    if (kind := _PLAIN_KINDS.get(tensor.dtype)) is None or not tensor.is_contiguous() or tensor.is_neg():
-        return None
-    address, numel, size, offset = tensor.data_ptr(), tensor.numel(), tensor.itemsize, tensor.storage_offset()
-    if numel and (address in (0, offset * size) or tensor.untyped_storage().nbytes() < (offset + numel) * size):
-        return None
-    return address, numel, kind
+    where, kind = None if cpu_is_host and device.type == "cpu" else device, table.KINDS[TYPE_NAMES[dtype]]
+    form = Form(where, kind, math.prod(shape), table.strided(shape, strides))
+    return form, dtype.itemsize, table.span(shape, strides) * dtype.itemsize
 
 
-def single_values(tensors: Sequence[Any]) -> list[float | None] | None:
-    """Of plain tensors with one real element each in host memory. None if one is not."""
-    if len(tensors) < _FEW:
-        are_single = all((found := plain(one)) is not None and found[1] == 1 for one in tensors)
-    else:
-        columns = plain_columns(tensors)
-        are_single = bool(columns[ADDRESS].all() and (columns[NUMEL] == 1).all())
-    return list(map(float, map(torch.Tensor.item, tensors))) if are_single else None
+def described(cpu_is_host: bool, tensor: Any) -> tuple[Form, int] | None:
+    """Return the form and address of a plain tensor that is all in memory, and None for anything else."""
+    if type(tensor) not in PLAIN_TYPES or tensor.is_nested or tensor.is_neg():
+        return None
+    try:
+        address, held = tensor.data_ptr(), tensor.untyped_storage().nbytes()
+    except RuntimeError:  # it has no storage, as a sparse tensor has none
+        return None
+    if (found := _form(tensor.dtype, tensor.device, tensor.shape, tensor.stride(), cpu_is_host)) is None:
+        return None
+    (form, size, reach), offset = found, tensor.storage_offset()
+    # A meta or zero tensor has a storage of the right size at address 0.
+    if (reach and (address in (0, offset * size) or held < offset * size + reach)) or (
+        tensor.dtype.is_complex and tensor.is_conj()
+    ):
+        return None
+    if form.device is not None and form.device.type == "npu" and _compat.npu_format(tensor) not in PLAIN_FORMATS:
+        return form._replace(layout=table.UNKNOWN), address
+    return form, address
+
+
+class LayoutCheck:
+    """Tells in three passes of native code that tensors are like those it was made from. It holds none of them."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._are_alike = _compat.tensor_guards(tensors)
+        self._storage_sizes = list(map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, tensors)))
+        on_npu = any(tensor.device.type == "npu" for tensor in tensors[:1])
+        self._formats = list(map(_compat.npu_format, tensors)) if on_npu else None
+
+    def __call__(self, tensors: Sequence[Any]) -> list[int] | None:
+        with _compat.without_function_modes():  # a mode such as set_default_device would add microseconds to each call
+            if (
+                self._are_alike(*tensors)
+                # A storage that has been shrunk can come back at the same address.
+                and self._storage_sizes
+                == [*map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, tensors))]
+                and (self._formats is None or self._formats == [*map(_compat.npu_format, tensors)])
+            ):
+                return [*map(torch.Tensor.data_ptr, tensors)]
+        return None
 
 
 def flat_view(tensor: Any) -> Any:
-    """A plain tensor's memory as an array, which must not outlive it. None for any other, or a type that NumPy lacks.
+    """Return a contiguous CPU tensor's memory as an array, which must not outlive it. Return None for any other.
 
     `Tensor.numpy` would mark the program's storage as one that can never be resized.
     """
-    if (found := plain(tensor)) is None or (dtype := _OF_NUMPY.get(tensor.dtype)) is None:
+    if (found := described(True, tensor)) is None:
         return None
-    address, numel, _ = found
-    return (
-        np.asarray(
-            SimpleNamespace(
-                __array_interface__={"data": (address, False), "shape": (numel,), "typestr": dtype, "version": 3}
-            )
-        )
-        if numel
-        else np.empty(0, dtype)
-    )
+    (device, kind, numel, layout), address = found
+    if device is not None or layout or kind not in _OF_NUMPY:
+        return None
+    interface = {"data": (address, False), "shape": (numel,), "typestr": _OF_NUMPY[kind], "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface)) if numel else np.empty(0, _OF_NUMPY[kind])
 
 
 def is_in_memory(tensor: torch.Tensor) -> bool:
     """Whether it is dense and its storage holds all of it. PyTorch's own operations do not check, and would crash."""
     if not _compat.has_storage(tensor) or tensor.is_nested or tensor.is_meta or _compat.is_zero_tensor(tensor):
         return False
-    span = count = tensor.numel()
-    if not tensor.is_contiguous():
-        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return not count or tensor.untyped_storage().nbytes() >= (int(tensor.storage_offset()) + span) * tensor.itemsize
+    span = tensor.numel() if tensor.is_contiguous() else table.span(tensor.shape, tensor.stride())
+    return not span or tensor.untyped_storage().nbytes() >= (int(tensor.storage_offset()) + span) * tensor.itemsize
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
@@ -108,35 +104,11 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def _columns(tensors: Sequence[torch.Tensor], on_host: bool = True) -> Int64s:
-    count, columns = len(tensors), np.empty((4, len(tensors)), np.int64)
-    columns[ADDRESS], columns[LAYOUT] = list(map(torch.Tensor.data_ptr, tensors)), DENSE
-    columns[NUMEL] = numels = list(map(torch.Tensor.numel, tensors))
-    addresses, dtypes = columns[ADDRESS], list(map(_dtype, tensors))
-    kind = _PLAIN_KINDS.get(dtypes[0]) if count and dtypes.count(dtypes[0]) == count else None
-    columns[KIND] = list(map(_PLAIN_KINDS.get, dtypes, repeat(-1))) if kind is None else kind
-    for test in (_is_cpu, torch.Tensor.is_contiguous)[not on_host :]:
-        if not all(map(test, tensors)):
-            addresses[~np.fromiter(map(test, tensors), bool, count)] = 0
-    if any(map(torch.Tensor.is_neg, tensors)):
-        addresses[np.fromiter(map(torch.Tensor.is_neg, tensors), bool, count)] = 0
-    offsets = list(map(torch.Tensor.storage_offset, tensors))
-    held = list(map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, tensors)))
-    if kind is None or any(offsets) or held != list(map(dtypes[0].itemsize.__mul__, numels)):
-        sizes = ITEM_SIZE[columns[KIND]]
-        # A zero tensor has a storage of the right size at address 0.
-        addresses *= (
-            (columns[KIND] >= 0) & ((offsets + columns[NUMEL]) * sizes <= held) & (addresses != offsets * sizes)
-        )
-    return columns
-
-
 @dataclass(frozen=True)
 class Unreadable:
     """Stands in for a tensor whose values this rank does not have."""
 
     reason: str
-    is_cpu = True
 
 
 def values_of(tensor: Any) -> torch.Tensor:
@@ -174,17 +146,18 @@ def require_memory(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def host_tensor(tensor: Any) -> HostTensor:
+def host_copy(tensor: Any) -> tuple[Form, int, Any]:
+    """Return the form, address and owner of its values in host memory. They are copied only if they must be."""
     tensor = values_of(tensor).cpu()
     kind = table.kind_of(_type_name(tensor))
     if tensor.layout != torch.strided:
         return _sparse(tensor, kind)
     if tensor.numel() and not tensor.data_ptr():
         raise ValueError("it has no memory")
-    return HostTensor(tensor, tensor.data_ptr(), tensor.numel(), kind, table.strided(tensor.shape, tensor.stride()))
+    return Form(None, kind, tensor.numel(), table.strided(tensor.shape, tensor.stride())), tensor.data_ptr(), tensor
 
 
-def _sparse(tensor: torch.Tensor, kind: int) -> HostTensor:
+def _sparse(tensor: torch.Tensor, kind: int) -> tuple[Form, int, Any]:
     if tensor.layout != torch.sparse_coo:
         tensor = tensor.to_sparse_coo()
     tensor = tensor.coalesce()  # a copy: the optimizer still gets the tensor as it was
@@ -192,8 +165,8 @@ def _sparse(tensor: torch.Tensor, kind: int) -> HostTensor:
     rows = torch.zeros(indices.shape[1], dtype=torch.int64, device="cpu")
     for size, index in zip(tensor.shape, indices, strict=False):
         rows = rows * size + index
-    layout = table.sparse(rows.data_ptr(), len(rows), max(math.prod(values.shape[1:]), 1))
-    return HostTensor((values, rows), values.data_ptr(), tensor.numel(), kind, layout)
+    layout = table.SPARSE, rows.data_ptr(), len(rows), max(math.prod(values.shape[1:]), 1)
+    return Form(None, kind, tensor.numel(), layout), values.data_ptr(), (values, rows)
 
 
 def local_part(tensor: Any) -> Any:

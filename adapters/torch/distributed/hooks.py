@@ -12,7 +12,7 @@ from trainprobe.adapters.torch.distributed.sharded import ShardedOptimizer
 from trainprobe.adapters.torch.step.hooks import TorchHooks
 from trainprobe.adapters.torch.step.wrappers import own_groups
 from trainprobe.core.lazy import Lazy
-from trainprobe.core.schema.steps import OpenRow
+from trainprobe.core.plan.record import StepRecord
 
 
 class EngineHooks(TorchHooks):
@@ -34,10 +34,9 @@ class EngineHooks(TorchHooks):
         for inner in self._engine.inner():  # only there are gradients reduced, unscaled and clipped
             undo.callback(patches.STEP_HOOKS.apply(inner, torch.compiler.disable(self._before_inner)))
 
-    def describe(self, row: OpenRow) -> Mapping[str, Any]:
-        values = super().describe(row)
-        row.set_later(self._scale, lambda scale: {"loss_scale": scale})
-        row.set_later(self._view.reader.number(self._norm), lambda norm: {"grad_norm_before_clip": norm})
+    def describe(self, record: StepRecord) -> Mapping[str, Any]:
+        values = super().describe(record)
+        record.later += ((_engine_columns, self._scale, self._view.reader.number(self._norm)),)
         return values
 
     def _around(self, call: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -47,7 +46,7 @@ class EngineHooks(TorchHooks):
         self._reading, calls = True, self.calls
         try:
             with self.recorder:
-                self._scale = self._view.reader.number(self._engine.loss_scale() if self.recorder.recording else None)
+                self._scale = self._view.reader.number(self._engine.loss_scale() if self.recorder.record else None)
             result = call(optimizer, *args, **kwargs)
             self.updated = True
             with self.recorder:
@@ -62,7 +61,7 @@ class EngineHooks(TorchHooks):
     def _before_inner(self, inner: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self.calls += 1
         with self.recorder:
-            if self._reading and self.recorder.recording:
+            if self._reading and self.recorder.record:
                 within = self._view.owned_by({id(p): 1 for group in own_groups(inner) for p in group["params"]}, 1)
                 self._view.divisor = 1 / kwargs.get("grad_scale", 1)  # DeepSpeed's CPU Adam multiplies by it
                 if within.any():
@@ -70,3 +69,7 @@ class EngineHooks(TorchHooks):
 
     def gradients_changed(self) -> None:
         """Only the inner optimizer's are the ones that count."""
+
+
+def _engine_columns(scale: float | None, norm: float | None) -> dict[str, Any]:
+    return {"loss_scale": scale, "grad_norm_before_clip": norm}

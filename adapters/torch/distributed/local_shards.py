@@ -3,13 +3,15 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
+from types import NoneType
 from typing import Any
 
 import numpy as np
 import torch
 
 from trainprobe.adapters.torch import _compat
-from trainprobe.adapters.torch.device.tensors import Unreadable, is_in_memory
+from trainprobe.adapters.torch.device.tensors import PLAIN_TYPES, Unreadable, is_in_memory
 from trainprobe.adapters.torch.distributed.engine import TrainingEngine
 from trainprobe.adapters.torch.distributed.fsdp import flat_parameters
 from trainprobe.adapters.torch.distributed.placement import Placer, part_of_group
@@ -31,16 +33,30 @@ class LocalShard:
 
     def within(self, tensor: Any) -> Any:
         """This shard's part of a tensor that is laid out as the holder is."""
-        if (placements := getattr(tensor, "placements", None)) is not None:
-            for placement in placements:
-                if placement.is_partial():
-                    return Unreadable("it is a partial sum, which only a collective could add up")
-            return _compat.local_tensor(tensor)
-        if self.offset is None or tensor is None:
-            return tensor
+        if self.offset is None or tensor is None or hasattr(tensor, "placements"):
+            return _local_value(tensor)
         if tensor.numel() < self.offset + self.numel or not is_in_memory(tensor):
             return Unreadable("it is swapped out")
         return (tensor if tensor.ndim == 1 else tensor.reshape(-1)).detach()[self.offset : self.offset + self.numel]
+
+
+def _local_value(tensor: Any) -> Any:
+    if (placements := getattr(tensor, "placements", None)) is None:
+        return tensor
+    if any(placement.is_partial() for placement in placements):
+        return Unreadable("it is a partial sum, which only a collective could add up")
+    return _compat.local_tensor(tensor)
+
+
+def local_values(tensors: Sequence[Any]) -> Sequence[Any]:
+    """Return this rank's part of each DTensor, and any other value as it is."""
+    if (classes := {*map(type, tensors)}) <= {*PLAIN_TYPES, NoneType}:
+        return tensors
+    if len(classes) == 1 and hasattr(tensors[0], "placements"):
+        kinds = {*map(type, chain.from_iterable(map(_compat.placements, tensors)))}
+        if not any("Partial" in base.__name__ for kind in kinds for base in kind.__mro__):
+            return [*map(_compat.local_tensor, tensors)]
+    return [*map(_local_value, tensors)]
 
 
 def _local_shards(
@@ -87,12 +103,14 @@ class LocalShards:
         holders = {id(local.holder): (local.holder, fqn) for local, fqn in found}
         self.holders = ParameterList([holder for holder, _ in holders.values()], [fqn for _, fqn in holders.values()])
         places = {key: place for place, key in enumerate(holders)}
-        self.owners = [places[id(local.holder)] for local in self.all]
-        self.flat = {owner for local, owner in zip(self.all, self.owners, strict=True) if local.offset is not None}
-        self.plain = all(p.offset is None and not hasattr(p.holder, "placements") for p in self.all)
+        self.owners = np.array([places[id(local.holder)] for local in self.all], np.int64)
+        self.flat = {
+            owner for local, owner in zip(self.all, self.owners.tolist(), strict=True) if local.offset is not None
+        }
+        self.is_one_to_one = not self.flat and len(holders) == len(self.all)
 
     def cut(self, values: Sequence[Any]) -> list[Any]:
         """From a tensor or None for each holder, one for each shard."""
-        if self.plain:
-            return list(values)
-        return [local.within(values[owner]) for local, owner in zip(self.all, self.owners, strict=True)]
+        if self.is_one_to_one:
+            return list(local_values(values))
+        return [local.within(values[owner]) for local, owner in zip(self.all, self.owners.tolist(), strict=True)]

@@ -1,6 +1,6 @@
 """A PyTorch optimizer in a job of several ranks. Its rows are of this rank's shards, under the model's names."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,11 +12,11 @@ from trainprobe.adapters.torch.device.reader import TorchReader
 from trainprobe.adapters.torch.device.tensors import layout_of, local_part
 from trainprobe.adapters.torch.distributed.engine import TrainingEngine
 from trainprobe.adapters.torch.distributed.engines import engine_of
-from trainprobe.adapters.torch.distributed.local_shards import LocalShard, LocalShards
+from trainprobe.adapters.torch.distributed.local_shards import LocalShard, LocalShards, local_values
 from trainprobe.adapters.torch.step.optimizer import TorchOptimizer, gradients_of
 from trainprobe.adapters.torch.step.wrappers import own_groups
 from trainprobe.core import schema
-from trainprobe.core.arrays import Flags
+from trainprobe.core.arrays import Flags, Int64s
 from trainprobe.core.lazy import Lazy, then
 from trainprobe.core.parameters import Encoded, ParameterList, TensorGroup
 from trainprobe.core.source import Groups
@@ -53,6 +53,7 @@ class ShardedOptimizer(TorchOptimizer):
             super().look_inside()
             return
         self._wrappers, self._inner = [], list(map(reference_to, self.engine.inner()))
+        self.note_inner(self.inner())
         self._groups = [[] for _ in self.param_groups()]
         for part in self.engine.slices():
             self._groups[part.group].append(part.parameter)
@@ -90,15 +91,14 @@ class ShardedOptimizer(TorchOptimizer):
     def state(self, params: ParameterList) -> list[TensorGroup]:
         return [_by_shard(self._shards, group) for group in super().state(self._shards.holders)]
 
-    def state_under(self, keys: Sequence[str], params: ParameterList) -> TensorGroup:
-        return _by_shard(self._shards, super().state_under(keys, self._shards.holders))
+    def momentum(self, params: ParameterList) -> TensorGroup:
+        return _by_shard(self._shards, super().momentum(self._shards.holders))
+
+    def state_holders(self, params: ParameterList) -> tuple[ParameterList, Int64s | slice]:
+        return self._shards.holders, self._shards.owners
 
     def owned_by(self, owners: Mapping[int, int], part: int) -> Flags:
         return np.array([owners.get(id(local.holder), 0) == part for local in self._shards.all], bool)
-
-    def _counters(self, parameters: list[Any]) -> Lazy[list[float | None]]:
-        owners = self._shards.owners
-        return then(super()._counters(self._shards.holders.parameters), lambda counts: [counts[at] for at in owners])
 
     def count(self) -> Lazy[int | None]:
         idle = 0 if self.engine is None else self.engine.idle_updates
@@ -112,6 +112,8 @@ def _own_gradient(holder: Any) -> Any:
 def _by_shard(shards: LocalShards, found: TensorGroup) -> TensorGroup:
     """State that is not laid out as its flat holder belongs to no one parameter, and gets a name of its own."""
     holders, params = shards.holders, shards.params
+    if shards.is_one_to_one and found.places.max(initial=0) < len(shards.all):
+        return TensorGroup(found.scope, found.places, local_values(found.tensors))
     values: list[Any] = [None] * len(holders.parameters)
     others = {}
     for place, tensor in zip(found.places.tolist(), found.tensors, strict=True):

@@ -4,35 +4,42 @@ A Python hook on every parameter would cost as much as the rest of the probe, so
 around the accumulation of a gradient, outside any compiled graph, and are neither pickled nor copied.
 """
 
-import contextlib
 import ctypes
 import threading
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from trainprobe.adapters.common.call_stack import call_site
 from trainprobe.adapters.torch import _compat, patches
-from trainprobe.adapters.torch.device.tensors import is_in_memory, is_wrapper, local_part, plain
+from trainprobe.adapters.torch.device.tensors import is_in_memory, is_wrapper, local_part
 from trainprobe.adapters.torch.step.optimizer import TorchOptimizer, gradients_of
-from trainprobe.core.lazy import Lazy, now, then
+from trainprobe.core.lazy import Lazy, now
+from trainprobe.core.plan.record import StepRecord
 from trainprobe.core.replay.state import REPLAY
 from trainprobe.core.runtime.recorder import Recorder
-from trainprobe.core.schema.steps import OpenRow
 from trainprobe.kernels.cpu.table import F32
 
 _WATCHED = 8
-_WATCHED_ON_A_DEVICE = 3  # there each look is a launch
+_INSPECTED = 3  # of those, since on a device each look at a gradient is a launch
 _ELEMENTS = 32
 _MOST_PASSES = 10_000
-Outcome = tuple[int, int, bool]
+_COLUMNS = "passes_kept", "passes_discarded", "grads_carried"
+_parameter, _contents = attrgetter("parameter"), attrgetter("contents")
+
+# Whether the gradient held something before a pass and after it, and where the pass came from.
+_Pass = tuple[Lazy[bool], Lazy[bool], object]
+# One parameter's passes, whether its gradient holds something at the update, and whether that is in the same memory.
+_Evidence = tuple[Sequence[_Pass], Lazy[bool], bool]
 
 
-def _any(values: Any) -> bool:
-    return bool(values.any())
+def _any(values: Callable[[], Any]) -> bool:
+    return bool(values().any())
 
 
 def _elements(gradient: Any) -> torch.Tensor | None:
@@ -50,37 +57,33 @@ def _nodes_made() -> int:
     return int(_compat.next_sequence_number()) if _compat.next_sequence_number else 0
 
 
-class _Pass(NamedTuple):
-    adds: Lazy[bool]  # whether the gradient held something before it
-    fills: Lazy[bool]
-    site: object
-
-
-def _outcome(passes: list[_Pass], has_stepped: bool, holds: Lazy[bool], is_same: bool) -> Outcome | None:
-    """The passes kept and discarded, and whether older ones came along. None if the program set the gradient."""
+def _outcome(passes: Sequence[_Pass], holds: Lazy[bool], is_same: bool, has_stepped: bool) -> tuple[Any, ...] | None:
+    """Return the values of `_COLUMNS`, or none if the program set the gradient. None says that it cannot be told."""
     kept = discarded = 0
     carried = filled = False
-    site: object = None
-    for index, one in enumerate(passes):
-        if now(one.adds):
+    last_site: object = None
+    for index, (adds, fills, site) in enumerate(passes):
+        if now(adds):
             carried |= not index and has_stepped
         elif filled or carried:
             # A pass from elsewhere in the program has a purpose of its own: SAM, a GAN, an attack on the input.
-            discarded += kept if one.site is not None and one.site == site else 0
+            discarded += kept if site is not None and site == last_site else 0
             kept, carried = 0, False
-        kept, filled, site = kept + 1, now(one.adds) or now(one.fills), one.site
+        kept, filled, last_site = kept + 1, now(adds) or now(fills), site
     if not filled:
-        raise LookupError
-    return (0, kept + discarded, False) if not now(holds) else (kept, discarded, carried) if is_same else None
+        return None
+    return (0, kept + discarded, False) if not now(holds) else (kept, discarded, carried) if is_same else ()
 
 
-def _commonest(outcomes: list[Callable[[], Outcome | None]]) -> dict[str, Any]:
-    votes = []
-    for outcome in outcomes:
-        with contextlib.suppress(LookupError):
-            votes.append(outcome())
-    winner = max(votes, key=votes.count, default=None) or ()
-    return dict(zip(("passes_kept", "passes_discarded", "grads_carried"), winner, strict=False))
+def _commonest(evidence: list[_Evidence], has_stepped: bool) -> dict[str, Any]:
+    votes = [outcome for own in evidence if (outcome := _outcome(*own, has_stepped)) is not None]
+    return dict(zip(_COLUMNS, max(votes, key=votes.count, default=()), strict=False))
+
+
+def _spread(length: int, most: int) -> list[int]:
+    """Return evenly spaced indices, with the first and the last."""
+    count = min(length, most)
+    return [number * (length - 1) // max(count - 1, 1) for number in range(count)]
 
 
 class _Nodes(threading.local):
@@ -89,71 +92,77 @@ class _Nodes(threading.local):
 
 
 class _Sentinel:
-    """One watched parameter's passes since the last step."""
+    """Counts one parameter's passes since the last step. One that `inspects` also looks at its gradient."""
 
-    def __init__(self, watch: "BackwardWatch", parameter: torch.Tensor) -> None:
-        self._watch, self.parameter, self._contents = watch, parameter, _compat.contents_id(parameter)
-        self.reset()
+    passes = 0
+    seen: tuple[_Pass, ...] = ()
+    _adds: Lazy[bool] = False
+    # Not the gradient itself: a weak reference to a tensor makes `swap_tensors`, and so `Module.to`, raise.
+    # Python's own weak reference to a storage crashes PyTorch 2.1.
+    _storage: StorageWeakRef | None = None
+
+    def __init__(self, watch: "BackwardWatch", parameter: torch.Tensor, inspects: bool) -> None:
+        self._watch, self.parameter, self.inspects = watch, parameter, inspects
+        self.contents = _compat.contents_id(parameter)  # `swap_tensors` leaves the hooks with the old ones
         self.passes = watch.passes
-        self.close = patches.BACKWARD_HOOKS.apply(parameter, lambda _: self._before(), self._after)
+        self.close = patches.BACKWARD_HOOKS.apply(
+            parameter, (lambda _: self._before()) if inspects else None, self._after
+        )
 
-    def reset(self) -> None:
-        self.passes = 0
-        self._seen: list[_Pass] = []
-        self._adds: Lazy[bool] = False
-        # Not the gradient itself: a weak reference to a tensor makes `swap_tensors`, and so `Module.to`, raise.
-        # Python's own weak reference to a storage crashes PyTorch 2.1.
-        self._storage: StorageWeakRef | None = None
+    def _look(self) -> tuple[Lazy[bool], torch.UntypedStorage | None]:
+        """Return whether the gradient holds something, and its storage.
 
-    def _look(self) -> tuple[Lazy[bool], torch.Tensor | None]:
-        """Whether the gradient holds something, and its elements.
-
-        That is judged by a few of them. A parameter whose gradient is zero in those has no say.
+        That is judged by a few elements. A parameter whose gradient is zero in those has no say.
         """
-        if (gradient := self.parameter.grad) is None:
-            return False, None
+        gradient: Any = self.parameter.grad
         reader = self._watch.reader
         with _compat.without_function_modes():
-            found = None if reader.devices.way else plain(gradient)
-        if found is not None and found[2] == F32:
-            return any((ctypes.c_float * found[1]).from_address(found[0])[:: found[1] // _ELEMENTS | 1]), gradient
-        if (values := _elements(gradient)) is None:
-            return False, None
-        few = values.reshape(-1)[:: values.numel() // _ELEMENTS | 1]
-        is_on_host = reader.devices.backend(few) is None
-        return any(few.tolist()) if is_on_host else then(reader.kernels.fetch(few), _any), values
-
-    @property
-    def swapped(self) -> bool:
-        """`swap_tensors` leaves the hooks with the parameter's old contents."""
-        return bool(_compat.contents_id(self.parameter) != self._contents)
+            if (found := reader.described(gradient)) is None or found[0].layout:
+                if (gradient := _elements(gradient)) is None:
+                    return False, None
+                found = reader.described(values := gradient.reshape(-1).contiguous())
+            else:
+                values = gradient
+            if found is None or not found[0].numel:
+                return False, None
+            (device, kind, numel, _), address = found
+            stride, storage = numel // _ELEMENTS | 1, gradient.untyped_storage()
+            if device is None and kind == F32:
+                return True in map(bool, (ctypes.c_float * numel).from_address(address)[::stride]), storage
+            few = values.data.as_strided((-(-numel // stride),), (stride,))
+            if (fetch := reader.kernels.fetcher_for(device, kind)) is None:
+                return any(few.tolist()), storage
+            return partial(_any, fetch(few)), storage
 
     def _before(self) -> None:
-        if _compat.is_compiling() or REPLAY.is_running:  # compiled autograd traces hooks, and its passes go unseen
-            return
-        with self._watch.recorder:
-            self._adds = self.parameter.grad is not None and self._watch.inspects and self._look()[0]
+        self._adds = False
+        # Compiled autograd traces hooks, and its passes go unseen.
+        if self.parameter.grad is not None and not _compat.is_compiling() and not REPLAY.is_running:
+            with self._watch.recorder:
+                self._adds = self._watch.can_inspect() and self._look()[0]
 
     def _after(self, parameter: torch.Tensor) -> None:
         if _compat.is_compiling() or REPLAY.is_running:
             return
         watch = self._watch
-        with watch.recorder:
+        try:
             self.passes += 1
             if self.passes > watch.passes:
                 watch.begin_pass(self.passes)
-            watch.recorder.gradient_made()
-            if watch.inspects and len(self._seen) < _MOST_PASSES:
-                fills, values = (True, _elements(self.parameter.grad)) if self._adds is True else self._look()
-                self._seen.append(_Pass(self._adds, fills, watch.site))
-                self._storage = None if values is None else StorageWeakRef(values.untyped_storage())
+            watch.recorder.last_gradient = time.perf_counter()
+            if self.inspects and watch.inspects_pass and self.passes <= _MOST_PASSES:
+                fills, storage = self._look()
+                self.seen += ((self._adds, fills, watch.site),)
+                self._storage = None if storage is None else StorageWeakRef(storage)
+        except Exception as error:  # noqa: BLE001 - the failure policy decides
+            watch.recorder.failed(error)
 
-    def outcome(self) -> Callable[[], Outcome | None]:
-        """What it returns raises LookupError if this parameter has no say."""
-        holds, values = self._look()
-        is_same = self._storage is not None and values is not None and self._storage.cdata == _compat.storage_id(values)
-        seen = self._seen[:] if len(self._seen) == self.passes else []
-        return partial(_outcome, seen, self._watch.has_stepped, holds, is_same)
+    def evidence(self) -> _Evidence:
+        holds, storage = self._look()
+        is_same = (
+            self._storage is not None and storage is not None and self._storage.cdata == _compat.contents_id(storage)
+        )
+        return self.seen if len(self.seen) == self.passes else (), holds, is_same
 
 
 class BackwardWatch:
@@ -164,26 +173,29 @@ class BackwardWatch:
         self.passes = 0  # since the last step
         self.site: object = None  # where the latest pass came from
         self.has_stepped = False
-        self._outcomes: list[Callable[[], Outcome | None]] = []
+        self.inspects_pass = False  # the latest
+        self._evidence: list[_Evidence] = []
         self._marks = self._passes_at_mark = 0
         self._nodes = _Nodes()
         self._nodes.at_mark = _nodes_made()
         self._watched = view.model.parameters()
         self._watch(view.held())
 
-    @property
-    def inspects(self) -> bool:
+    def can_inspect(self) -> bool:
         return self._view.follows_passes and self.recorder.due and not self.reader.capturing()
 
-    @property
-    def blinded(self) -> bool:
-        return any(one.swapped for one in self._sentinels)
+    def _is_blinded(self) -> bool:
+        return [*map(_compat.contents_id, map(_parameter, self._sentinels))] != [*map(_contents, self._sentinels)]
 
     def _watch(self, parameters: Sequence[Any]) -> None:
         self.close()
         able = [p for p in parameters if p.requires_grad and p.is_leaf and not torch.nn.parameter.is_lazy(p)]
-        count = min(len(able), _WATCHED if self.reader.devices.all_on_host(able[:1]) else _WATCHED_ON_A_DEVICE)
-        self._sentinels = [_Sentinel(self, able[i * (len(able) - 1) // max(count - 1, 1)]) for i in range(count)]
+        watched = [able[index] for index in _spread(len(able), _WATCHED)]
+        # The first is often an embedding, whose gradient is mostly zeros.
+        inspected = [
+            len(watched) - 1 - index for index in _spread(len(watched) - (len(watched) > _INSPECTED), _INSPECTED)
+        ]
+        self._sentinels = [_Sentinel(self, parameter, index in inspected) for index, parameter in enumerate(watched)]
 
     def close(self) -> None:
         for sentinel in self._sentinels:
@@ -193,24 +205,31 @@ class BackwardWatch:
     def begin_pass(self, passes: int) -> None:
         recorder = self.recorder
         recorder.pass_begins()
-        self.passes = passes
+        self.passes, self.inspects_pass = passes, self.can_inspect()
         # A closure's passes are the optimizer's own affair. One before another optimizer's step was for that step.
         self.site = None if self._on_pass() else (self._marks, call_site(recorder.thread))
 
     def before_update(self) -> None:
         """Ask the parameters that saw every pass. Most must agree, since one gradient can be zero by chance."""
-        inspects = self._view.follows_passes and not self.blinded and not self._view.decouples_gradients
-        self._outcomes = [one.outcome() for one in self._sentinels if one.passes == self.passes > 0 and inspects]
+        self._evidence = []
+        if self.passes and self._view.follows_passes and not self._view.decouples_gradients and not self._is_blinded():
+            for sentinel in self._sentinels:
+                if sentinel.inspects and sentinel.passes == self.passes:
+                    self._evidence += (sentinel.evidence(),)
 
-    def describe(self, row: OpenRow) -> None:
-        row.set(backward_passes=(self._view.follows_passes and not self.blinded and self.passes) or None)
-        row.set_later(self._outcomes, _commonest)
+    def describe(self, record: StepRecord) -> None:
+        record.columns["backward_passes"] = (
+            self._view.follows_passes and not self._is_blinded() and self.passes
+        ) or None
+        record.later += ((_commonest, self._evidence, self.has_stepped),)
 
     def reset(self) -> None:
-        missed, latest = not self.passes or self.blinded, self._view.model.latest
-        self.passes, self._passes_at_mark, self._outcomes, self.has_stepped = 0, 0, [], True
+        missed, latest = True, self._view.model.latest
         for sentinel in self._sentinels:
-            sentinel.reset()
+            missed &= not (sentinel.inspects and sentinel.passes)
+            sentinel.passes, sentinel.seen = 0, ()
+        missed = missed or self._is_blinded()
+        self.passes, self._passes_at_mark, self._evidence, self.has_stepped = 0, 0, [], True
         if latest is not None and (missed or latest is not self._watched):  # watch parameters that are in use
             self._watched, held = latest, self._view.held()
             self._watch([p for p, grad in zip(held, gradients_of(held), strict=True) if grad is not None] or held)

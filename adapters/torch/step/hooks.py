@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress, count, repeat
+from operator import is_
 from typing import Any
 
 import torch
 
-from trainprobe.adapters.common.optimizer import class_name, diagnostics, group_columns, reference_to
+from trainprobe.adapters.common.optimizer import count_column, diagnostics, group_columns, reference_to
 from trainprobe.adapters.torch import _compat, patches
 from trainprobe.adapters.torch.device.arrays import allocated_bytes
 from trainprobe.adapters.torch.step.backward import BackwardWatch
@@ -19,13 +21,12 @@ from trainprobe.adapters.torch.step.scaling import Scaling
 from trainprobe.adapters.torch.step.skipping import Skipping
 from trainprobe.adapters.torch.step.wrappers import attributes, has_hooks, own_groups
 from trainprobe.core.arrays import Flags
-from trainprobe.core.lazy import Lazy, now
-from trainprobe.core.monitors.capture import WHOLE
+from trainprobe.core.plan.reading import Reading
+from trainprobe.core.plan.record import WHOLE, StepRecord
 from trainprobe.core.replay.state import REPLAY
 from trainprobe.core.runtime.hooks import StepHooks
 from trainprobe.core.runtime.recorder import Recorder
 from trainprobe.core.runtime.replays import OptimizerReplays
-from trainprobe.core.schema.steps import OpenRow
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -67,7 +68,7 @@ class TorchHooks(StepHooks):
         self._open: list[_Level] = []
         self._inner_steps = False  # whether the latest update was made by an inner optimizer's `step`
         self._wrapper_updates = False  # whether the wrapper made it by itself
-        self._checksum: Lazy[int] | None = None
+        self._weights: Reading | None = None  # as a wrapper's step found them
         self._by_hand = 0
         self._skipping: Skipping | None = None
 
@@ -92,15 +93,18 @@ class TorchHooks(StepHooks):
         super().follow_replays(replays)
         self._skipping = Skipping(self._view, self.recorder.undo) if self.recorder.is_guarded else None
 
-    def describe(self, row: OpenRow) -> Mapping[str, Any]:
-        view = self._view
-        self._scaling.describe(row)
-        self._backward.describe(row)
-        row.set(eval_mode=view.model.in_eval_mode(), device_memory_bytes=allocated_bytes(view.held))
-        if inner := view.inner():
-            row.set(optimizer_class=" ".join(dict.fromkeys(map(class_name, inner))))
-            row.set_later(view.group_constants(), group_columns)
-        row.set_later(view.count(), lambda count: {"optimizer_steps": count})
+    def describe(self, record: StepRecord) -> Mapping[str, Any]:
+        view, columns = self._view, record.columns
+        self._scaling.describe(record)
+        self._backward.describe(record)
+        columns["eval_mode"], columns["device_memory_bytes"] = (
+            view.model.in_eval_mode(),
+            allocated_bytes(view.held_devices),
+        )
+        if view.class_names:
+            columns["optimizer_class"] = view.class_names
+            record.later += ((group_columns, view.group_constants()),)
+        record.later += ((count_column, view.count()),)
         return diagnostics(view.optimizers(), self.recorder.warn)
 
     def reset(self) -> None:
@@ -170,18 +174,18 @@ class TorchHooks(StepHooks):
             if level is None or not recorder.active:
                 return args, kwargs
             self.calls += 1
-            part = next((index for index, inner in enumerate(self._view.inner()) if inner is optimizer), WHOLE)
+            part = (*compress(count(), map(is_, self._view.inner(), repeat(optimizer))), WHOLE)[0]
             if part != WHOLE:
                 self.updated, self._inner_steps, self._wrapper_updates = True, True, False
             else:
                 self._view.look_inside()
                 self._follow(recorder.undo)
-                self._checksum = recorder.checksum_before
+                self._weights = None if recorder.record is None else recorder.record.weights_before
                 if self._inner_steps:
                     return args, kwargs
-                if self._checksum is None and not self._wrapper_updates:
-                    self._checksum = recorder.checksum()
-            if not recorder.recording and self.replays is None:
+                if self._weights is None and not self._wrapper_updates:
+                    self._weights = recorder.read_weights()
+            if recorder.record is None and self.replays is None:
                 return args, kwargs
             self._scaling.before_update(optimizer, kwargs.get("grad_scaler"))
             by_position = len(args) > 1 and callable(args[1]) and not isinstance(args[1], torch.nn.Module)
@@ -220,7 +224,7 @@ class TorchHooks(StepHooks):
 
     def _see_if_wrapper_updated(self) -> None:
         """A call that reaches no inner optimizer is a step only if it changes the weights."""
-        if self._wrapper_updates or (self._checksum is not None and now(self._checksum) != self.recorder.checksum()):
+        if self._wrapper_updates or (self._weights is not None and self.recorder.have_changed(self._weights)):
             if self._inner_steps:
                 self._read(WHOLE, late=True)
             self.updated, self._inner_steps, self._wrapper_updates = True, False, True
@@ -262,7 +266,7 @@ class TorchHooks(StepHooks):
 
     def _read(self, part: int, late: bool = False) -> None:
         with self.recorder:
-            if not late and self.recorder.recording:
+            if not late and self.recorder.record is not None:
                 self.recorder.read_learning_rates()
                 if part <= 0:
                     self._backward.before_update()
@@ -308,7 +312,7 @@ class TorchHooks(StepHooks):
     def _read_after_backward(self) -> None:
         self._depth()
         self._stay_last()
-        if not self._open or not self.recorder.recording or not _compat.after_backward:
+        if not self._open or self.recorder.record is None or not _compat.after_backward:
             return
         level, queue = self._open[-1], _compat.after_backward
         if level.part is not None and not level.awaits_closure:  # a `step(loss)` that runs the pass itself

@@ -1,44 +1,66 @@
 """One PyTorch optimizer, or a wrapper around some: where its tensors are, and what it has counted."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
-from operator import attrgetter
-from types import NoneType
-from typing import Any, SupportsFloat
+from functools import partial
+from itertools import chain, compress, islice, repeat
+from operator import attrgetter, is_not, itemgetter, methodcaller
+from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 import torch
 
 from trainprobe.adapters.common.catalog import Catalog
-from trainprobe.adapters.common.optimizer import WeakOptimizerView, not_an_optimizer, reference_to
-from trainprobe.adapters.common.reader import Reader
-from trainprobe.adapters.torch.device.tensors import single_values
+from trainprobe.adapters.common.optimizer import (
+    GroupConstants,
+    WeakOptimizerView,
+    adam_table,
+    class_name,
+    not_an_optimizer,
+    reference_to,
+)
+from trainprobe.adapters.torch.device.reader import TorchReader
 from trainprobe.adapters.torch.step.encodings import decoded
-from trainprobe.adapters.torch.step.state import find_state, first_of
+from trainprobe.adapters.torch.step.state import StateFinder
 from trainprobe.adapters.torch.step.wrappers import family, own_groups, unwrapped
 from trainprobe.core import schema
-from trainprobe.core.arrays import Flags, Floats
+from trainprobe.core.arrays import Flags, Floats, Int64s
 from trainprobe.core.lazy import Lazy, now, then
-from trainprobe.core.parameters import ParameterList, TensorGroup
-from trainprobe.core.source import Groups
-from trainprobe.core.unseen import Count
+from trainprobe.core.parameters import ParameterList, TensorGroup, same_objects
+from trainprobe.core.source import AdamConstants, Groups
+from trainprobe.core.unseen import Count, highest
 
-_grad, _is_leaf = attrgetter("grad"), attrgetter("is_leaf")
+_CONSTANTS = "betas", "eps", "weight_decay", "correct_bias", "bias_correction"
+_MAPPINGS, _NONE = (dict, Mapping), repeat(None)
+_grad, _is_leaf, _device = attrgetter("grad"), attrgetter("is_leaf"), attrgetter("device")
+_lr, _step, _maximize = (methodcaller("get", key) for key in ("lr", "step", "maximize"))
+_params, _call = itemgetter("params"), methodcaller("__call__")
 
 
 def gradients_of(parameters: list[Any], all_leaves: bool = False) -> list[Any]:
-    if all_leaves or all(map(_is_leaf, parameters)):
+    if all_leaves or False not in map(_is_leaf, parameters):
         return list(map(_grad, parameters))
     return [tensor.grad if tensor.is_leaf or tensor.retains_grad else None for tensor in parameters]  # else it warns
 
 
-def _highest(counts: Sequence[float | None]) -> int | None:
-    known = max((one for one in set(counts) if one is not None and math.isfinite(one)), default=None)
-    return None if known is None else int(known)
+class _Counts(NamedTuple):
+    """The counts of updates that parameters have, followed by those that groups have."""
+
+    values: Lazy[Floats]
+    on_device: Any
+    places: Int64s  # of the tensors that the state is kept for
+    groups: bytes  # whether each has one
 
 
 class TorchOptimizer(WeakOptimizerView):
-    def __init__(self, optimizer: Any, label: str, catalog: Catalog, reader: Reader) -> None:
+    reader: TorchReader
+    # These are as they were read for the step's row, which is before the monitors ask.
+    _counts: _Counts
+    _constants: Lazy[tuple[GroupConstants, ...]] = ()
+    _counters: tuple[tuple[Any, ...], Any] = (None,), None  # what Adam's table rests on, and what makes it
+
+    def __init__(self, optimizer: Any, label: str, catalog: Catalog, reader: TorchReader) -> None:
         optimizer = unwrapped(optimizer)
         is_scheduler = isinstance(optimizer, torch.optim.lr_scheduler.LRScheduler)
         if optimizer is not None and (
@@ -49,7 +71,8 @@ class TorchOptimizer(WeakOptimizerView):
         self.divisor: SupportsFloat = 1.0  # the loss scale that is still in the gradients
         self.follows_passes = True  # whether a parameter's `grad` is where its backward passes add up
         self._leaves: tuple[ParameterList | None, bool] = (None, False)
-        self._counts: Lazy[list[float | None]] = []  # each parameter's, as `count` read them before the monitors ask
+        self._held: tuple[list[Any], list[Any]] = [], []  # as listed, and each only once
+        self._finder = StateFinder(catalog)
         self.look_inside()
 
     def prepare(self) -> None:
@@ -59,21 +82,24 @@ class TorchOptimizer(WeakOptimizerView):
         """A wrapper may replace the optimizers that it holds."""
         wrappers, inner = ([], []) if self.instance is None else family(self.instance)
         self._wrappers, self._inner = list(map(reference_to, wrappers)), list(map(reference_to, inner))
+        self.note_inner(inner)
+
+    def note_inner(self, inner: Sequence[Any]) -> None:
+        self.class_names = " ".join(dict.fromkeys(map(class_name, inner)))
+        # TransformerEngine may take gradients from an attribute of its own, where they can have another type.
+        self.decouples_gradients = any(getattr(own, "__dict__", {}).get("use_decoupled_grad") for own in inner)
 
     def inner(self) -> list[Any]:
-        return [one for reference in self._inner if (one := reference()) is not None]
+        optimizers = [*map(_call, self._inner)]
+        return [*compress(optimizers, map(is_not, optimizers, _NONE))]
 
     def optimizers(self) -> list[Any]:
         """The inner optimizers, then the wrappers around them."""
-        return self.inner() + [one for reference in self._wrappers if (one := reference()) is not None]
-
-    @property
-    def decouples_gradients(self) -> bool:
-        """TransformerEngine may take them from an attribute of its own, where they can have another type."""
-        return any(getattr(one, "__dict__", {}).get("use_decoupled_grad") for one in self.inner())
+        optimizers = [*map(_call, self._inner + self._wrappers)]
+        return [*compress(optimizers, map(is_not, optimizers, _NONE))]
 
     def param_groups(self) -> list[Mapping[str, Any]]:
-        groups = own_groups(self.instance)
+        groups = own_groups(self._reference())
         if self._wrappers:
             known = {id(tensor) for group in groups for tensor in group["params"]}
             inner = (group for one in self.inner() for group in own_groups(one))
@@ -81,7 +107,7 @@ class TorchOptimizer(WeakOptimizerView):
         return groups
 
     def groups(self) -> Groups:
-        return [group["params"] for group in self.param_groups()]
+        return [*map(_params, self.param_groups())]
 
     def owned_by(self, owners: Mapping[int, int], part: int) -> Flags:
         """The parameters whose tensors `owners` gives to `part`, by id. Part 0 also has those that it leaves out."""
@@ -89,8 +115,13 @@ class TorchOptimizer(WeakOptimizerView):
 
     def held(self) -> list[Any]:
         """The parameters that the global gradient norm is over."""
-        held = {id(tensor): tensor for group in self.groups() for tensor in group}
-        return list(held.values()) or self.model.parameters().parameters
+        listed = [*chain.from_iterable(self.groups())]
+        if not same_objects(listed, self._held[0]):
+            self._held = listed, list({id(tensor): tensor for tensor in listed}.values())
+        return self._held[1] or self.model.parameters().parameters
+
+    def held_devices(self) -> set[torch.device]:
+        return {*map(_device, self.held())}
 
     def gradients(self, params: ParameterList) -> TensorGroup:
         if self._leaves[0] is not params:
@@ -104,74 +135,68 @@ class TorchOptimizer(WeakOptimizerView):
         return [getattr(p, "decoupled_grad", grad) for p, grad in zip(parameters, gradients, strict=True)]
 
     def state(self, params: ParameterList) -> list[TensorGroup]:
-        return find_state(self.optimizers(), params, self.model.catalog)
+        return self._finder.all(self.optimizers(), params)
 
-    def state_under(self, keys: Sequence[str], params: ParameterList) -> TensorGroup:
-        """For each parameter, the tensor under the first of `keys` that its state has. Quicker than `state`."""
-        values = first_of(self.optimizers(), params.parameters, keys)
-        if not set(map(type, values)) <= {torch.Tensor, NoneType}:
-            values = [value if isinstance(value, torch.Tensor) else None for value in values]
-        return decoded(TensorGroup.present(keys[0], values), self.optimizers(), params.parameters)[0]
+    def momentum(self, params: ParameterList) -> TensorGroup:
+        optimizers = self.optimizers()
+        group = self._finder.first_of(optimizers, params, (schema.EXP_AVG, "momentum_buffer"))
+        if {*map(type, group.tensors)} != {torch.Tensor}:
+            group = group.where(np.array([isinstance(value, torch.Tensor) for value in group.tensors], bool))
+        return decoded(group, optimizers, params.parameters)[0]
 
-    def _numbers(self, counts: list[Any]) -> Lazy[list[float | None]]:
-        """As `Kernels.numbers`, and quicker for the small tensors that PyTorch counts in."""
-        tensors = [one for one in counts if one is not None]
-        are_here = tensors and type(tensors[0]) is torch.Tensor and self.reader.devices.way in ("", "host")
-        if not are_here or (values := single_values(tensors)) is None:
-            return self.reader.kernels.numbers(counts)
-        found = iter(values)
-        return values if len(values) == len(counts) else [None if one is None else next(found) for one in counts]
+    def maximising_groups(self) -> tuple[int, ...]:
+        return (*compress(itertools.count(), map(_maximize, self.param_groups())),)
 
-    def _counters(self, parameters: list[Any]) -> Lazy[list[float | None]]:
-        """Each parameter's own count of updates."""
-        return self._numbers(first_of(self.optimizers(), parameters, ("step",)))
+    def state_holders(self, params: ParameterList) -> tuple[ParameterList, Int64s | slice]:
+        """Return the tensors that the state is kept for, and each recorded parameter's place among those."""
+        return params, slice(None)
 
     def count(self) -> Lazy[int | None]:
-        shared = self.reader.kernels.numbers([group.get("step") for group in self.param_groups()])
-        self._counts = own = self._counters((self.model.latest or self.recorded_parameters()).parameters)
-        return lambda: _highest([*now(own), *now(shared)])
+        holders, _ = self.state_holders(self.model.latest or self.recorded_parameters())
+        own, shared = self._finder.first_of(self.optimizers(), holders, ("step",)), [*map(_step, self.param_groups())]
+        has_count = bytes(map(is_not, shared, _NONE))
+        values, on_device = self.reader.counts([*own.tensors, *compress(shared, has_count)] or [math.nan])
+        self._counts = _Counts(values, on_device, own.places, has_count)
+        return lambda: highest(set(now(values).tolist()))
 
     def counter(self) -> int | None:
         return now(self.count())
 
     def quick_count(self) -> Count:
-        """Of each inner optimizer's first group, and of the first parameter that it made state for."""
-        inner, counts, owners = self.inner(), list[Any](), list[object]()
-        for one in inner:
-            state, group = getattr(one, "state", None), next(iter(own_groups(one)), None)
-            key, entry = next(iter(state.items()), (None, None)) if isinstance(state, (dict, Mapping)) else (None, None)
-            counts += [some.get("step") for some in (group, entry) if isinstance(some, (dict, Mapping))]
-            owners += key, group if isinstance(one, torch.optim.Optimizer) else None  # a load replaces the groups
-        plain = getattr(type(self.instance), "load_state_dict", None) is torch.optim.Optimizer.load_state_dict
-        return Count(then(self._numbers(counts), _highest), owners, shows_loads=plain and not self._wrappers)
+        """Read the counts of each inner optimizer's first group, and of the first parameter that it made state for."""
+        counts, owners, instance = list[Any](), list[object](), self._reference()
+        for optimizer in self.inner():
+            state, group = getattr(optimizer, "state", None), (*own_groups(optimizer), None)[0]
+            key, entry = (*islice(state.items(), 1), (None, None))[0] if isinstance(state, _MAPPINGS) else (None, None)
+            counts += map(_step, compress((group, entry), map(isinstance, (group, entry), repeat(_MAPPINGS))))
+            owners += key, group if isinstance(optimizer, torch.optim.Optimizer) else None  # a load replaces the groups
+        plain = getattr(type(instance), "load_state_dict", None) is torch.optim.Optimizer.load_state_dict
+        updates = [*map(self.reader.number, compress(counts, map(is_not, counts, _NONE)))]
+        return Count(updates, owners, None, plain and not self._wrappers)
 
-    def group_constants(self) -> Lazy[list[list[float | None]]]:
-        """Each group's betas, epsilon, weight decay and own step count: infinite if it makes no bias correction."""
-        # A wrapper's own groups may lack the constants of the optimizer inside it.
-        wrapped = self.inner() if self._wrappers else ()
-        inner = {id(p): group for one in wrapped for group in own_groups(one) for p in group["params"][:1]}
-        constants = []
-        for own in self.param_groups() or [{"params": []}]:
-            group = {**own, **inner.get(id(next(iter(own["params"]), None)), {})}
-            betas = group.get("betas")
-            betas = betas[:2] if isinstance(betas, tuple | list) and len(betas) > 1 else [None, None]
-            count = group.get("step") if group.get("correct_bias", group.get("bias_correction", True)) else math.inf
-            constants.append((*betas, group.get("eps"), group.get("weight_decay"), count))
-        return self.reader.number_rows(constants)
+    def group_constants(self) -> Lazy[tuple[GroupConstants, ...]]:
+        groups, rows = self.param_groups() or [{"params": []}], list[tuple[Any, ...]]()
+        if self._wrappers:  # a wrapper's own groups may lack the constants of the optimizer inside it
+            inner = {id(p): group for own in self.inner() for group in own_groups(own) for p in group["params"][:1]}
+            groups = [{**own, **inner.get(id(next(iter(own["params"]), None)), {})} for own in groups]
+        for group in groups:
+            betas, epsilon, decay, *corrections = map(group.get, _CONSTANTS, (None, None, None, True, True))
+            betas = betas if type(betas) in (tuple, list) and betas[1:] else (None, None)
+            rows += ((*betas[:2], epsilon, decay, False not in map(bool, corrections)),)
+        self._constants = self.read_constants(rows)
+        return self._constants
 
     def learning_rates(self) -> Lazy[list[float | None]]:
-        return self.reader.kernels.numbers([group.get("lr") for group in self.param_groups()])
+        return self.reader.kernels.numbers([*map(_lr, self.param_groups())])
 
-    def adam_constants(self, params: ParameterList) -> Lazy[Floats]:
-        groups, counters = self.group_constants(), self._counts
-
-        def constants() -> Floats:
-            table, own = (
-                np.array([*now(groups), [None] * 5], np.float64)[params.groups].T,
-                np.array(now(counters), np.float64),
-            )
-            with np.errstate(all="ignore"):
-                table[:2] = 1 - table[:2] ** np.where(np.isnan(own) | np.isinf(table[4]), table[4], own)
-            return table[:3]
-
-        return constants if callable(groups) or callable(counters) else constants()
+    def adam_constants(self, params: ParameterList) -> AdamConstants:
+        (holders, owners), counts = self.state_holders(params), self._counts
+        key = params, counts.places.tobytes(), counts.groups
+        if key[0] is not self._counters[0][0] or key[1:] != self._counters[0][1:]:
+            own = np.full(len(holders.parameters), -1)
+            own[counts.places] = np.arange(len(counts.places))
+            has_count = np.frombuffer(counts.groups + b"\0", bool)
+            of_groups = np.where(has_count, len(counts.places) + has_count.cumsum() - 1, -1)
+            counters = np.where(own[owners] < 0, of_groups[params.groups], own[owners])
+            self._counters = key, partial(adam_table, params.groups.tobytes(), counters.astype(np.int64).tobytes())
+        return AdamConstants(then(self._constants, self._counters[1]), counts.values, counts.on_device)

@@ -12,9 +12,10 @@ from trainprobe.adapters.torch.step.optimizer import TorchOptimizer, gradients_o
 from trainprobe.adapters.torch.step.wrappers import unwrapped
 from trainprobe.core.lazy import Lazy, now
 from trainprobe.core.monitors.grad import Unclipped
+from trainprobe.core.parameters import same_objects
+from trainprobe.core.plan.record import StepRecord
 from trainprobe.core.runtime.recorder import Recorder
-from trainprobe.core.schema.steps import OpenRow
-from trainprobe.kernels.device.kernels import Scale
+from trainprobe.kernels.device.backend import Scale
 
 
 class StepCalls(Protocol):
@@ -39,7 +40,7 @@ class Scaling:
         self.forget_clipping()
 
     def forget_clipping(self) -> None:
-        self._unclipped: Lazy[Unclipped | None] = None
+        self._unclipped: Unclipped | None = None
         self._clipped = self._clipped_while_scaled = False
 
     def before_update(self, optimizer: Any, scaler: Any) -> None:
@@ -47,7 +48,9 @@ class Scaling:
 
         It gets the scale and the overflow as attributes, or else the `scaler` as an argument, and then checks itself.
         """
-        scale, overflow = (getattr(optimizer, "__dict__", {}).get(name) for name in ("grad_scale", "found_inf"))
+        scale, overflow = map(getattr(optimizer, "__dict__", {}).get, ("grad_scale", "found_inf"))
+        if overflow is None and scaler is None:
+            return
         if isinstance(overflow, torch.Tensor):
             self._overflows.append(self._reader.number(overflow))
             self._view.unscales_in_place = True
@@ -65,21 +68,13 @@ class Scaling:
         states = _compat.scaler_states(scaler)
         return [states[id(one)] for one in self._view.optimizers() if id(one) in states]
 
-    def describe(self, row: OpenRow) -> None:
+    def describe(self, record: StepRecord) -> None:
         for state in () if self._given is None else self._states_in(self._given):
             self._overflows += map(self._reader.number, state["found_inf_per_device"].values())
-        overflows, unclipped = self._overflows, self._unclipped
-        clipped, too_soon = self._clipped, self._clipped_while_scaled
-
-        def columns(scale: float | None) -> dict[str, Any]:
-            return {
-                "skipped": row.row.skipped or any(map(now, overflows)),
-                "loss_scale": scale,
-                "clipped_while_scaled": too_soon if clipped and scale else None,
-                **(before.columns(scale if too_soon else 1.0) if (before := now(unclipped)) else {}),
-            }
-
-        row.set_later(self._scale, columns)
+        if self._overflows and not record.columns["skipped"]:
+            record.later += ((_overflow_column, *self._overflows),)
+        if self._scale is not None or self._clipped:
+            record.later += ((_scale_columns, self._scale, self._unclipped, self._clipped, self._clipped_while_scaled),)
 
     def _is_due(self) -> bool:
         return (self._recorder.due or self._recorder.is_guarded) and not self._reader.capturing()
@@ -89,8 +84,7 @@ class Scaling:
         scale, unclipped, too_soon = self._scale, self._unclipped, self._clipped_while_scaled
 
         def norm() -> float | None:
-            before = now(unclipped)
-            return None if before is None else before.unscaled_norm(now(scale) if too_soon else 1.0)
+            return None if unclipped is None else unclipped.norm(now(scale) if too_soon else 1.0)
 
         return scale, norm
 
@@ -109,15 +103,28 @@ class Scaling:
             self._scale = self._reader.number(scaler.get_scale() if scale is None else scale) if due else None
         return lambda: hooks.skip() if hooks.calls == calls else None
 
-    def before_clip(self, clipped: set[int]) -> None:
-        with self._recorder:
-            due = self._is_due()
-            if due and not self._clipped and not clipped.isdisjoint(map(id, held := self._view.held())):
+    def before_clip(self, clipped: list[Any]) -> None:
+        try:
+            if self._clipped or not self._is_due():
+                return
+            held = self._view.held()
+            if same_objects(held, clipped) or not {*map(id, clipped)}.isdisjoint(map(id, held)):
                 self._clipped = True
-                self._unclipped = self._recorder.before_clip(held, gradients_of(held))
+                self._unclipped = self._recorder.before_clip(held, gradients_of(held), self._view.model.named)
+        except Exception as error:  # noqa: BLE001 - the failure policy decides
+            self._recorder.failed(error)
 
     def after_clip(self) -> None:
         self._hooks.gradients_changed()
+
+
+def _overflow_column(*overflows: float | None) -> dict[str, Any]:
+    return {"skipped": any(overflows)}
+
+
+def _scale_columns(scale: float | None, unclipped: Unclipped | None, clipped: bool, too_soon: bool) -> dict[str, Any]:
+    columns = {} if unclipped is None else unclipped.columns(scale if too_soon else 1.0)
+    return columns | {"loss_scale": scale, "clipped_while_scaled": too_soon if clipped and scale else None}
 
 
 def _around_unscale(call: Callable[..., Any], scaler: Any, optimizer: Any) -> Any:
@@ -146,9 +153,8 @@ def _around_clip(call: Callable[..., Any], parameters: Any, *args: Any, **kwargs
     if _compat.is_compiling():
         return call(parameters, *args, **kwargs)
     parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-    watching, clipped = _watching.all, set(map(id, parameters))
-    for scaling in watching:
-        scaling.before_clip(clipped)
+    for scaling in (watching := _watching.all):
+        scaling.before_clip(parameters)
     result = call(parameters, *args, **kwargs)
     for scaling in watching:
         scaling.after_clip()

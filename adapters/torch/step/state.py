@@ -1,7 +1,9 @@
 """Finding the tensors in an optimizer's state, however it is laid out."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, repeat
+from itertools import chain, compress, repeat
+from operator import attrgetter, is_, itemgetter
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -11,73 +13,107 @@ from trainprobe.adapters.common.catalog import Catalog
 from trainprobe.adapters.torch.step.encodings import decoded
 from trainprobe.adapters.torch.step.footprint import Footprint
 from trainprobe.adapters.torch.step.wrappers import attributes, own_groups
-from trainprobe.core.parameters import ParameterList, QualifiedName, TensorGroup, all_places, same_objects
+from trainprobe.core.arrays import Int64s
+from trainprobe.core.parameters import ParameterList, QualifiedName, TensorGroup, places_of
 from trainprobe.core.schema import GRAD, PARAM_POST, PARAM_PRE
 
-_NO_STATE: dict[str, Any] = {}
 _DEEPEST = 6
 _WHOLE = QualifiedName("(optimizer)")
 _OPAQUE = (torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer, type, type(torch), str, bytes, int, float)
 _STANDARD = {"state", "param_groups", "defaults", "grad_scale", "found_inf"}
+_TENSOR, _OF_PYTORCH = repeat(torch.Tensor), repeat("torch.")
+_has_other_owners, _module = attrgetter("has_other_owners"), attrgetter("__module__")
 
 
-def entries(optimizers: Sequence[Any], parameters: Sequence[Any]) -> list[list[dict[str, Any]]]:
-    """For each distinct `state` mapping, its entry for each parameter."""
-    result = []
-    for state in _states(optimizers):
-        if same_objects(list(state), parameters):  # as is usual, and spares hashing each tensor in Python
-            found = list(state.values())
-        else:
-            found = list(map(state.get, parameters, repeat(_NO_STATE)))  # indexing would add an entry
-        if set(map(type, found)) != {dict}:
-            found = [dict(entry) if isinstance(entry, Mapping) else {"state": entry} for entry in found]
-        result.append(found)
-    return result
+class _StateIndex:
+    """Where one `state` mapping keeps each parameter's values. It holds none of them."""
+
+    def __init__(self, state: Mapping[Any, Any], entries: list[dict[Any, Any]], params: ParameterList) -> None:
+        self.params, self.owners, self.keys = params, [*map(id, state)], [*map(tuple, entries)]
+        self.has_other_owners = not all(isinstance(owner, torch.Tensor) for owner in state)
+        positions = dict(zip(self.owners, range(len(entries)), strict=True))
+        own = [positions.get(id(parameter)) for parameter in params.parameters]
+        # For each key: the places that have it, and the positions of their entries.
+        self.columns: dict[Any, tuple[Int64s, list[int]]] = {}
+        for key in dict.fromkeys(chain.from_iterable(self.keys[at] for at in own if at is not None)):
+            flags = bytes(at is not None and key in entries[at] for at in own)
+            self.columns[key] = places_of(flags), [at or 0 for at in compress(own, flags)]
 
 
-def first_of(optimizers: Sequence[Any], parameters: Sequence[Any], keys: Sequence[str]) -> list[Any]:
-    """For each parameter, the value under the first of `keys` that its state has, or None."""
-    values: list[Any] = [None] * len(parameters)
-    for index, (found, key) in enumerate((found, key) for found in entries(optimizers, parameters) for key in keys):
-        more = list(map(dict.get, found, repeat(key)))
-        values = [b if a is None else a for a, b in zip(values, more, strict=True)] if index else more
-        if type(None) not in set(map(type, values)):
-            break
-    return values
+class StateFinder:
+    """Looks through the state of an optimizer and its wrappers, by indexes that last until their keys change."""
 
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._indexes: dict[int, _StateIndex] = {}  # by the mapping's position
 
-def find_state(optimizers: Sequence[Any], params: ParameterList, catalog: Catalog) -> list[TensorGroup]:
-    whole: dict[str, TensorGroup] = {}
-    scattered: dict[str, dict[int, Any]] = {}
+    def _columns(
+        self, optimizers: Sequence[Any], params: ParameterList, keys: Sequence[str] | None = None
+    ) -> list[tuple[Any, Int64s, list[Any]]]:
+        """Return each key of each mapping, or those keys, with the places that have it and their values."""
+        columns: list[tuple[Any, Int64s, list[Any]]] = []
+        for number, state in enumerate(_states(optimizers)):
+            entries = [*state.values()]
+            if {*map(type, entries)} != {dict}:
+                entries = [dict(entry) if isinstance(entry, Mapping) else {"state": entry} for entry in entries]
+            index = self._indexes[number] if number in self._indexes else None  # noqa: SIM401 - it takes half the time
+            if (
+                index is None
+                or index.params is not params
+                or index.owners != [*map(id, state)]
+                or index.keys != [*map(tuple, entries)]
+            ):
+                index = self._indexes[number] = _StateIndex(state, entries, params)
+            for key in index.columns if keys is None else filter(index.columns.__contains__, keys):
+                if keys is not None or key != "step":  # that is a counter, which is in the `steps` table
+                    places, positions = index.columns[key]
+                    columns += ((key, places, [*map(itemgetter(key), map(entries.__getitem__, positions))]),)
+        return columns
 
-    def add(scope: str, place: int, tensor: Any) -> None:
-        if scope in whole:
-            found = whole.pop(scope)
-            scattered[scope] = dict(enumerate(found.tensors))
-        if scattered.setdefault(scope, {}).setdefault(place, tensor) is not tensor:
-            add(f"wrapper.{scope}", place, tensor)
+    def first_of(self, optimizers: Sequence[Any], params: ParameterList, keys: Sequence[str]) -> TensorGroup:
+        """Return for each parameter the value under the first of `keys` that its state has. It may be no tensor."""
+        columns = self._columns(optimizers, params, keys)
+        if columns and not columns[1:] and NoneType not in map(type, columns[0][2]):
+            return TensorGroup(keys[0], *columns[0][1:])
+        values: list[Any] = [None] * len(params.parameters)
+        for _, places, column in columns:
+            for place, value in zip(places.tolist(), column, strict=True):
+                values[place] = value if values[place] is None else values[place]
+        return TensorGroup.present(keys[0], values)
 
-    for found in entries(optimizers, params.parameters):
-        for key in dict.fromkeys(chain.from_iterable(found)):
-            if key == "step":  # a counter, which is in the `steps` table
+    def all(self, optimizers: Sequence[Any], params: ParameterList) -> list[TensorGroup]:
+        whole: dict[str, TensorGroup] = {}
+        scattered: dict[str, dict[int, Any]] = {}
+
+        def add(scope: str, place: int, tensor: Any) -> None:
+            if scope in whole:
+                found = whole.pop(scope)
+                scattered[scope] = dict(zip(found.places.tolist(), found.tensors, strict=True))
+            if scattered.setdefault(scope, {}).setdefault(place, tensor) is not tensor:
+                add(f"wrapper.{scope}", place, tensor)
+
+        for key, places, values in self._columns(optimizers, params):
+            scope, classes = _scope(key), {*map(type, values)}
+            if scope not in whole and scope not in scattered and False not in map(issubclass, classes, _TENSOR):
+                whole[scope] = TensorGroup(scope, places, values)
                 continue
-            scope, values = _scope(key), list(map(dict.get, found, repeat(key)))
-            all_tensors = all(issubclass(kind, torch.Tensor) for kind in set(map(type, values)))
-            if all_tensors and scope not in whole and scope not in scattered:
-                whole[scope] = TensorGroup(scope, all_places(len(values)), values)
-                continue
-            for place, value in enumerate(values):
-                for path, tensor in () if value is None else _tensors_in(value, scope, 0):
+            for place, value in zip(places.tolist(), values, strict=True):
+                for path, tensor in _tensors_in(value, scope, 0):
                     add(path, place, tensor)
-    memory = Footprint(
-        params.parameters, [*(one.tensors for one in whole.values()), *map(dict.values, scattered.values())]
-    )
-    for scope, owner, value in _kept_elsewhere(optimizers, params, catalog):
-        for path, tensor in _tensors_in(value, scope, 0):
-            if owner is not _WHOLE or memory.claim(tensor):
-                add(_scope(path or "state"), owner if isinstance(owner, int) else params.other(owner), tensor)
-    partial = (TensorGroup(scope, np.array(list(held)), list(held.values())) for scope, held in scattered.items())
-    return [one for found in (*whole.values(), *partial) for one in decoded(found, optimizers, params.parameters)]
+        has_other_owners = True in map(_has_other_owners, self._indexes.values())
+        if has_other_owners or False in map(str.startswith, map(_module, map(type, optimizers)), _OF_PYTORCH):
+            known = [*(group.tensors for group in whole.values()), *map(dict.values, scattered.values())]
+            memory = Footprint(params.parameters, known)
+            for scope, owner, value in _kept_elsewhere(optimizers, params, self._catalog, has_other_owners):
+                for path, tensor in _tensors_in(value, scope, 0):
+                    if owner is not _WHOLE or memory.claim(tensor):
+                        add(_scope(path or "state"), owner if isinstance(owner, int) else params.other(owner), tensor)
+        for scope in scattered:
+            whole[scope] = TensorGroup(scope, np.array(list(scattered[scope])), list(scattered[scope].values()))
+        groups: list[TensorGroup] = []
+        for group in whole.values():
+            groups += decoded(group, optimizers, params.parameters)
+        return groups
 
 
 def _scope(key: Any) -> str:
@@ -85,12 +121,15 @@ def _scope(key: Any) -> str:
 
 
 def _states(optimizers: Sequence[Any]) -> list[Mapping[Any, Any]]:
-    states = (getattr(optimizer, "state", None) for optimizer in optimizers)
-    return list({id(state): state for state in states if isinstance(state, (dict, Mapping))}.values())
+    states: list[Mapping[Any, Any]] = []
+    for state in map(getattr, optimizers, repeat("state"), repeat(None)):
+        if isinstance(state, (dict, Mapping)) and True not in map(is_, states, repeat(state)):
+            states += (state,)
+    return states
 
 
 def _kept_elsewhere(
-    optimizers: Sequence[Any], params: ParameterList, catalog: Catalog
+    optimizers: Sequence[Any], params: ParameterList, catalog: Catalog, has_other_owners: bool
 ) -> Iterator[tuple[str, int | QualifiedName, Any]]:
     """State that is not under a parameter in `state`: kept for each module, for all at once, or in an attribute."""
     places: dict[int, int] = {}
@@ -103,12 +142,11 @@ def _kept_elsewhere(
             places.update({id(tensor): place for place, tensor in enumerate(params.parameters)})
         return places.get(key if isinstance(key, int) else id(key))
 
-    for state in _states(optimizers):
-        if not set(map(type, state)) <= {torch.nn.Parameter, torch.Tensor}:
-            for key, value in list(state.items()):
-                if not isinstance(key, torch.Tensor):
-                    place = owner(key)
-                    yield ("", place, value) if place is not None else (str(key), _WHOLE, value)
+    for state in _states(optimizers) if has_other_owners else ():
+        for key, value in list(state.items()):
+            if not isinstance(key, torch.Tensor):
+                place = owner(key)
+                yield ("", place, value) if place is not None else (str(key), _WHOLE, value)
     for optimizer in (one for one in optimizers if not type(one).__module__.startswith("torch.")):
         groups = own_groups(optimizer) or [group for one in optimizers for group in own_groups(one)]
         listed = [tensor for group in groups for tensor in group["params"]]

@@ -48,7 +48,9 @@ def batches(scan: Scan, vocabulary: Vocabulary, has_ended: bool = False) -> Iter
             )
         signal_keys, signal_values, sampled = signals.take(step) or NO_SIGNALS
         rows = {table: found[0].tolist() for table, cursor in details.items() if (found := cursor.take(step))}
-        yield StepBatch(OpenRow(step), tensors, keys[:3], values, signal_keys, signal_values, sampled, pass_stats, rows)
+        yield StepBatch(
+            OpenRow.of(step), tensors, keys[:3], values, signal_keys, signal_values, sampled, pass_stats, rows
+        )
     left: dict[tuple[str, int], dict[str, list[Any]]] = {}
     for table in ("batches", "losses"):  # of passes that no step has followed
         for key, rows_left in details[table].rest():

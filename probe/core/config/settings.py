@@ -150,7 +150,7 @@ class Settings:
     exclude: Annotated[tuple[str, ...], SELECTION_CHECKS["exclude"]] = ()
     start: Annotated[int, SELECTION_CHECKS["start"]] = 0
     stop: Annotated[int | None, SELECTION_CHECKS["stop"]] = None
-    every: Annotated[int, SELECTION_CHECKS["every"]] = 1
+    every: Annotated[int | str, SELECTION_CHECKS["every"]] = 1
     ranks: Annotated[tuple[int, ...] | None, some(of_type(Natural))] = None
     first_step: Annotated[int | None, of_type(Natural)] = None
     accumulation_steps: Annotated[int | None, of_type(Positive)] = None

@@ -17,7 +17,7 @@ class ActivationMonitor(PassMonitor):
     It also fills the table `units`.
     """
 
-    kind, extra_kernels = "activation", ("single",)
+    kind = "activation"
     scopes, tables = (schema.INPUT, schema.OUTPUT, schema.GRAD_INPUT, schema.GRAD_OUTPUT), ("units",)
 
     def install(self, context: MonitorContext, undo: ExitStack) -> None:

@@ -12,7 +12,6 @@ from trainprobe.core.monitors.step import Step
 from trainprobe.core.passes.autograd import Autograd
 from trainprobe.core.passes.frames import PassListener, TrackedModule
 from trainprobe.core.passes.tracker import PassTracker
-from trainprobe.core.schema.batch import Details
 from trainprobe.core.selection import SELECTION_CHECKS, Selection
 from trainprobe.core.sink import Sink
 from trainprobe.core.source import Source
@@ -32,7 +31,8 @@ class Monitor:
     needs_framework: ClassVar[bool] = False  # whether it is incomplete without a framework's subclass
     reads_gradients: ClassVar[bool] = True
     filters_parameters: ClassVar[bool] = True  # if not, the shared `include` and `exclude` are not for it
-    extra_kernels: ClassVar[tuple[str, ...]] = ()  # compiled at `attach`, so that no step waits for them
+    is_paced: ClassVar[bool] = True  # if not, it is cheap, and `every="auto"` leaves it every step
+    own_scopes: ClassVar[tuple[str, ...]] = ()  # the built-in scopes that it may measure
     settings_when_alone: tuple[str, ...] = ()  # those that it was given, and that count only without a probe
     _own_selection: Mapping[str, Any] = {}
 
@@ -43,7 +43,7 @@ class Monitor:
         exclude: str | Iterable[str] | None = None,
         start: int | None = None,
         stop: int | None = None,
-        every: int | None = None,
+        every: int | str | None = None,
     ) -> None:
         given = {"include": include, "exclude": exclude, "start": start, "stop": stop, "every": every}
         self._own_selection = _checked(self, given)
@@ -116,6 +116,7 @@ class ContinuousMonitor(Monitor):
 
     needs_framework = True
     reads_gradients = False
+    is_armed_each_step: ClassVar[bool] = True  # if not, only when its schedule or the optimizers have changed
 
     def install(self, context: MonitorContext, undo: ExitStack) -> None:
         """It has been switched on. Put what reverses this on `undo`."""
@@ -128,8 +129,8 @@ class ContinuousMonitor(Monitor):
     def step_ended(self, optimizer: str) -> None:
         """Its step has ended, recorded or not."""
 
-    def without_step(self, optimizer: str, step: Callable[[], int], is_last: bool) -> Callable[[], Details] | None:
-        """The rows that wait for that step, which is long in coming or will never come."""
+    def without_step(self, optimizer: str, step: Callable[[], int], is_last: bool) -> tuple[str, Any] | None:
+        """Return a table and its lazy rows that wait for that step, which is long in coming or will never come."""
         return None
 
 

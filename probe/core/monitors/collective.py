@@ -96,4 +96,6 @@ class CollectiveMonitor(ContinuousMonitor):
             rows, omitted = sorted(self._rows, key=lambda row: row[0][4]), list(self._omitted)
         for name, reason in omitted:
             step.reporting.omit(name, reason)
-        step.capture.collective_stats = lambda: CallStats.of([row[0] for row in rows], [now(row[1]) for row in rows])
+        step.moment.record.collective_stats = lambda: CallStats.of(
+            [row[0] for row in rows], [now(row[1]) for row in rows]
+        )

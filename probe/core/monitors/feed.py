@@ -1,13 +1,12 @@
 """What the `data` and `loss` monitors share. Both see every pass, and keep rows until a step takes them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, ClassVar
 
 from trainprobe.core.data.access import DataAccess
 from trainprobe.core.monitors.base import ContinuousMonitor, MonitorContext
 from trainprobe.core.monitors.step import Step
-from trainprobe.core.schema.batch import Details
 from trainprobe.core.selection import Selection
 
 MOST_WAITING = 256  # passes, after which their rows are stored without a step
@@ -18,7 +17,7 @@ class FeedMonitor(ContinuousMonitor):
     """A fault in it costs only its own rows."""
 
     table: ClassVar[str]
-    filters_parameters, extra_kernels = False, ("single", "labels")
+    filters_parameters = is_paced = is_armed_each_step = False
 
     def data_access(self, reader: Any, undo: ExitStack) -> DataAccess:
         raise NotImplementedError
@@ -36,17 +35,8 @@ class FeedMonitor(ContinuousMonitor):
 
     def after_step(self, step: Step) -> None:
         if (rows := self.take(step.optimizer, step, False)) is not None:
-            step.add_rows(self.table, lambda: self._guarded(rows))
+            step.add_rows(self.table, rows)
 
-    def without_step(self, optimizer: str, step: Callable[[], int], is_last: bool) -> Callable[[], Details] | None:
+    def without_step(self, optimizer: str, step: Callable[[], int], is_last: bool) -> tuple[str, Rows] | None:
         rows = self.take(optimizer, None, is_last)
-        if rows is None or not self.selection.records(step()):
-            return None
-        return lambda: {self.table: self._guarded(rows)}
-
-    def _guarded(self, rows: Rows) -> Sequence[Any]:
-        try:
-            return rows()
-        except Exception as error:  # noqa: BLE001 - it becomes a gap
-            self.context.loop.failed(self.kind, error)
-            return ()
+        return None if rows is None or not self.selection.records(step()) else (self.table, rows)

@@ -17,7 +17,7 @@ from trainprobe.core.source import Source
 class LocalGradMonitor(PassMonitor):
     """Each backward pass's own gradients, before accumulation and reduction: the scope `local_grad`."""
 
-    kind, extra_kernels = "local_grad", ("single",)
+    kind = "local_grad"
     scopes, sees_module_calls = (schema.LOCAL_GRAD,), False
 
     def watch(self, parameters: list[Any]) -> None:

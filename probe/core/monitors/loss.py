@@ -19,7 +19,6 @@ from trainprobe.core.monitors.base import MonitorContext
 from trainprobe.core.monitors.feed import MOST_WAITING, FeedMonitor, Rows
 from trainprobe.core.monitors.step import Step
 from trainprobe.core.schema.data import LossRow
-from trainprobe.core.schema.steps import OpenRow
 
 _COMPARED_FIRST, _COMPARED_EVERY = 4, 256  # passes whose labels are compared with the input
 
@@ -60,7 +59,7 @@ class LossMonitor(FeedMonitor):
         self._unplaced = _Queue()  # the latest passes that were seen to reach nothing, as under FSDP
         self._stepped: set[str] = set()
         self._count = self._steps = 0
-        self._last_rows: dict[str, OpenRow] = {}
+        self._last_columns: dict[str, Columns] = {}  # of each optimizer's last step
         context.latest.wants_fields = True
 
     def scale_without_step(self) -> Lazy[float | None]:
@@ -195,13 +194,16 @@ class LossMonitor(FeedMonitor):
             if step is None:
                 queue.passes.clear()
                 queue.stored += len(passes)
-                last, scale = self._last_rows.get(optimizer), self.scale_without_step()
-                unknown = math.nan if last is not None and last.row.loss_scale else 1.0
+                last, scale = self._last_columns.get(optimizer, {}), self.scale_without_step()
+
+                def unknown() -> float:
+                    return math.nan if last.get("loss_scale") else 1.0
+
                 return partial(rows, unknown if scale is None else scale)
-            self._last_rows[optimizer] = step.capture.row
+            columns = self._last_columns[optimizer] = step.moment.record.columns
             for one in passes:
                 one.is_claimed = True
-            return partial(rows, step.capture.row)
+            return partial(rows, columns)
 
 
 def _product(values: Sequence[Lazy[float | None]]) -> float:
@@ -212,14 +214,14 @@ def _product(values: Sequence[Lazy[float | None]]) -> float:
 
 
 def _rows(
-    passes: list[_Pass], claimed: list[bool], stored: int, stored_sum: list[float], step: OpenRow | Lazy[float | None]
+    passes: list[_Pass], claimed: list[bool], stored: int, stored_sum: list[float], step: Columns | Lazy[float | None]
 ) -> list[LossRow]:
     """`claimed` says which of them another optimizer's step has listed. Without a step, `step` is the loss scale."""
-    if not isinstance(step, OpenRow):
+    if not isinstance(step, dict):
         scale = now(step) or 1.0
         stored_sum[0] += sum(now(one.value) or 0.0 for one in passes)
         return [_row(one, number, None, scale) for number, one in enumerate(passes, stored)]
-    count, scale, rows = step.row.passes_kept, step.row.loss_scale or 1.0, list[LossRow]()
+    count, scale, rows = step.get("passes_kept"), step.get("loss_scale") or 1.0, list[LossRow]()
     for index, (one, is_claimed) in enumerate(zip(passes, claimed, strict=True)):
         is_latest = one.steps_before == passes[-1].steps_before
         kept = (is_latest or not is_claimed) if count is None else len(passes) - index <= count
@@ -229,9 +231,9 @@ def _rows(
     values = [row.value for row in rows if (row.kept or not count) and row.value is not None]
     if count and passes[-1].is_in_closure and len(values) < len(rows):  # as `step` returns: before the weights moved
         values = [row.value for row in rows[:count] if row.value is not None]
-    if values and step.row.loss is None:
+    if values:  # one that is logged takes its place
         earlier = stored_sum[0] / scale if count is None or count > len(passes) else 0.0
-        step.set(loss=earlier + sum(values), loss_logged=False)
+        step.update(loss=earlier + sum(values), loss_logged=False)
     return rows
 
 

@@ -41,7 +41,7 @@ class OpMonitor(PassMonitor):
     operations, and gives them to `add`.
     """
 
-    kind, table, extra_kernels = "op", "ops", ("single",)
+    kind, table = "op", "ops"
     tables, sees_module_calls = (table,), False
 
     def leave(self) -> None:

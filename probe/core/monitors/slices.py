@@ -1,6 +1,6 @@
 """The monitor `slices`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,10 @@ import numpy as np
 from trainprobe.core import schema
 from trainprobe.core.architecture import Architecture, Slicing
 from trainprobe.core.arrays import Int64s
-from trainprobe.core.lazy import then
+from trainprobe.core.lazy import now
 from trainprobe.core.monitors.base import Monitor
 from trainprobe.core.monitors.step import Step
-from trainprobe.core.parameters import ParameterList, QualifiedName, TensorGroup
+from trainprobe.core.parameters import QualifiedName, TensorGroup
 from trainprobe.core.schema.details import SliceRow
 from trainprobe.core.shards import Shard
 from trainprobe.core.source import Source
@@ -31,7 +31,6 @@ class SlicesMonitor(Monitor):
     """The table `slices`: each expert's and each attention head's part of a fused weight, and of its gradient."""
 
     kind, order, table = "slices", 55, "slices"
-    _known: Mapping[str, tuple[ParameterList, dict[int, Slicing]]] = {}  # by optimizer, and then by place
 
     def on_gradients(self, step: Step) -> None:
         self._measure(step, schema.GRAD, step.gradients.group)
@@ -40,15 +39,13 @@ class SlicesMonitor(Monitor):
         self._measure(step, schema.PARAM_POST, step.parameters.group)
 
     def _slicings(self, step: Step) -> dict[int, Slicing]:
-        params, slicings = self._known.get(step.optimizer, (None, {}))
-        if params is not step.params:
-            found = {stage: one.slicings() for stage, one in architectures(step.capture.source)}
+        if "slicings" not in step.memory:
+            found = {stage: architecture.slicings() for stage, architecture in architectures(step.source)}
             each = (
                 found.get(fqn.vpp_stage, {}).get(fqn.name) for fqn in step.params.fqns[: len(step.params.parameters)]
             )
-            slicings = {place: slicing for place, slicing in enumerate(each) if slicing is not None}
-            self._known = {**self._known, step.optimizer: (step.params, slicings)}
-        return slicings
+            step.memory["slicings"] = {place: slicing for place, slicing in enumerate(each) if slicing is not None}
+        return dict(step.memory["slicings"])
 
     def _measure(self, step: Step, scope: str, group: TensorGroup) -> None:
         slicings, keys, parts = self._slicings(step), list[tuple[QualifiedName, str, int]](), list[Any]()
@@ -63,11 +60,12 @@ class SlicesMonitor(Monitor):
                 continue
             keys += [(step.params.fqns[place], slicing.unit, index) for index in found]
             parts += found.values()
-        table, unreadable = step.reader.table(parts, group.divisor)
+        reading = step.read(scope, TensorGroup.numbered(f"slices of {scope}", parts, group.divisor))
+        unreadable = reading.recipe.unreadable
         for position, reason in unreadable.items():
             step.reporting.omit(keys[position][0].name, f"its slices cannot be read: {reason}")
         kept = [key for position, key in enumerate(keys) if position not in unreadable]
-        step.add_rows(self.table, then(step.kernels.stats(table), lambda stats: _rows(kept, scope, stats)))
+        step.add_rows(self.table, lambda: _rows(kept, scope, now(reading.stats)))
 
 
 def _cut(values: Any, slicing: Slicing, parameter: Any) -> dict[int, Any]:

@@ -14,7 +14,7 @@ class SpectralMonitor(Monitor):
     """The table `spectra`: each matrix's top singular value and stable rank, after the update."""
 
     kind, order, table = "spectral", 50, "spectra"
-    reads_gradients, extra_kernels = False, ("spectral",)
+    reads_gradients = False
 
     def after_step(self, step: Step) -> None:
         weights, widths = step.parameters.group, {}
@@ -26,9 +26,11 @@ class SpectralMonitor(Monitor):
                 widths[place] = math.prod(layout["shape"][1:])
             else:
                 step.omit(place, "it has no spectrum: this rank holds only a shard")
-        reading = step.read(weights.where(np.isin(weights.places, list(widths))), schema.PARAM_POST)
-        places = reading.places.tolist()
-        values = step.kernels.spectra(reading.table, [widths[place] for place in places])
-        fqns = map(step.params.fqns.__getitem__, places)
-        rows = [SpectrumRow(fqn.vpp_stage, fqn.name, *row) for fqn, row in zip(fqns, values, strict=True)]
-        step.add_rows(self.table, rows)
+        matrices = step.readable(schema.PARAM_POST, weights.where(np.isin(weights.places, list(widths))))
+        for span, (table,) in step.reader.on_host(step.reader.plain(matrices.tensors, 1.0)):
+            places = matrices.places[span].tolist()
+            values = step.reader.kernels.spectra(table, [widths[place] for place in places])
+            fqns = map(step.params.fqns.__getitem__, places)
+            step.add_rows(
+                self.table, [SpectrumRow(fqn.vpp_stage, fqn.name, *row) for fqn, row in zip(fqns, values, strict=True)]
+            )

@@ -1,126 +1,151 @@
-"""One step as one monitor sees it."""
+"""One step as one monitor sees it. Built-in monitors and users' own are given the same."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from trainprobe.core import schema
-from trainprobe.core.arrays import Flags
+from trainprobe.core.arrays import Flags, Floats
 from trainprobe.core.lazy import Lazy
-from trainprobe.core.monitors.capture import Capture, GradientRead
-from trainprobe.core.monitors.tensors import NamedState, NamedTensors, Reading
 from trainprobe.core.parameters import TensorGroup, all_places
-from trainprobe.core.schema.steps import StepRow
+from trainprobe.core.plan.names import NamedState, NamedTensors, RowKeys
+from trainprobe.core.plan.reading import Reading, Recipes
+from trainprobe.core.plan.record import GradientRead, StepRecord
 from trainprobe.core.selection import Selection, matches
+from trainprobe.core.source import AdamConstants, Sampling, Signal, Source
 from trainprobe.core.text import storable
 
-
-class StepTensors:
-    """A step's tensors at one moment. All monitors share them, and each kind is looked for only if one asks."""
-
-    def __init__(
-        self, capture: Capture, gradients: TensorGroup | None = None, read: GradientRead | None = None
-    ) -> None:
-        self._optimizer, self._params = capture.source.optimizer, capture.keys.params
-        self._gradients, self.read = gradients, read
-
-    @cached_property
-    def weights(self) -> TensorGroup:
-        weights = self._optimizer.weights(self._params)
-        return TensorGroup("param", all_places(len(weights)), weights)
-
-    @property
-    def gradients(self) -> TensorGroup:
-        if self._gradients is None:
-            self._gradients = self._optimizer.gradients(self._params)
-        return self._gradients
-
-    @cached_property
-    def state(self) -> list[TensorGroup]:
-        return self._optimizer.state(self._params)
+_recipe, _samples = attrgetter("recipe"), attrgetter("samples")
 
 
 @dataclass(frozen=True)
 class Reporting:
     """Where a step's logged values and omissions go."""
 
-    log: Callable[[Mapping[str, Any]], None]
+    log: Callable[[StepRecord, Mapping[str, Any]], None]
     omit: Callable[[str, str], None]  # a name, and why its row is missing
 
 
-class Step:
-    """What a monitor's methods are given. docs/extending.md describes the part above `record`.
+class Moment:
+    """What all monitors share while they are asked in turn. Each kind of tensor is looked for only if one asks."""
 
-    `scratch` lasts for this step and monitor: one monitor may serve several optimizers at once.
+    record: StepRecord
+    read: GradientRead | None = None  # that the results rest on
+    weights: TensorGroup | None = None
+    gradients: TensorGroup | None = None
+    state: list[TensorGroup] | None = None
+    gradients_come_late = False  # whether they can be seen only once the update is over
+
+
+class Step:
+    """What a monitor's methods are given. docs/extending.md describes the part above `read`.
+
+    It lasts for as long as the parameters and settings do. So does `memory`, where `scratch` lasts for one step.
     """
 
-    tensors: StepTensors  # only while a method of the monitor runs
+    step: int
+    scratch: dict[str, Any]
 
-    def __init__(self, capture: Capture, selection: Selection, reporting: Reporting) -> None:
-        self.step, self.optimizer = capture.row.row.step, capture.source.label
-        self.scratch: dict[str, Any] = {}
-        self.capture, self.selection, self.reporting = capture, selection, reporting
-        self.params, self.reader, self.kernels = (
-            capture.keys.params,
-            capture.source.reader,
-            capture.source.reader.kernels,
-        )
+    def __init__(
+        self,
+        monitor: Any,
+        selection: Selection,
+        source: Source,
+        keys: RowKeys,
+        recipes: Recipes,
+        moment: Moment,
+        reporting: Reporting,
+    ) -> None:
+        self.optimizer, self.source, self.keys, self.params = source.label, source, keys, keys.params
+        self.selection, self.moment, self.reporting, self.reader = selection, moment, reporting, source.reader
+        self.memory: dict[str, Any] = {}
+        self.filters_names = selection.filters_names
+        self._recipes, self._kind = recipes, monitor.kind
+        self._scopes = {scope: scope for scope in type(monitor).own_scopes}  # that it may measure, as they are stored
+        self._all_places = all_places(len(self.params.parameters))
+        self._placed: dict[tuple[Any, ...], tuple[Any, Any]] = {}  # by names: their places, and which are taken
 
     @property
     def parameters(self) -> NamedTensors:
-        return self.named(self.tensors.weights)
+        if (group := self.moment.weights) is None:
+            weights = self.source.optimizer.weights(self.params)
+            group = self.moment.weights = TensorGroup(TensorGroup.WEIGHTS, self._all_places, weights)
+        return NamedTensors(self.chosen(group) if self.filters_names else group, self.keys, self.reader)
 
     @property
     def gradients(self) -> NamedTensors:
-        return self.named(self.tensors.gradients)
+        if (group := self.moment.gradients) is None:
+            group = self.moment.gradients = self.source.optimizer.gradients(self.params)
+        return NamedTensors(self.chosen(group) if self.filters_names else group, self.keys, self.reader)
 
     @property
     def state(self) -> NamedState:
-        return NamedState(list(map(self.named, self.tensors.state)))
+        return NamedState([NamedTensors(group, self.keys, self.reader) for group in self.state_groups()])
 
     @property
     def skipped(self) -> bool:
         """Whether a loss scaler has left the update out. On a device, to ask may wait for it."""
-        self.capture.row.settle()
-        return self.row.skipped
+        return bool(self.moment.record.settle().get("skipped"))
 
-    def measure(self, scope: str, tensors: Mapping[str, Any]) -> Reading:
+    def measure(
+        self, scope: str, tensors: Mapping[str, Any] | TensorGroup, sample: Sampling = Sampling.NONE
+    ) -> Reading:
         """Give each tensor a row in `stats`, under its name and this scope."""
-        self._claim(scope)
-        return self.record(scope, tensors)
+        if type(tensors) is not TensorGroup:  # else the optimizer has named the scope
+            scope = self._scopes[scope] if type(scope) is str and scope in self._scopes else self._claim(scope)
+            tensors = tensors.group if type(tensors) is NamedTensors else self._place(scope, tensors)  # type: ignore[arg-type]
+        reading = self._recipes.read(tensors, True, sample)
+        if reading.recipe.unreadable:
+            self._omit_unreadable(reading, scope)
+        self.moment.record.stats += ((self.moment.read, scope, reading.recipe, reading.stats),)
+        return reading
 
     def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Store numbers in this step's row of `steps`, as `probe.log` does."""
-        self.reporting.log({**(values or {}), **named})
+        self.reporting.log(self.moment.record, {**(values or {}), **named})
 
-    def record(self, scope: str, tensors: Mapping[str, Any]) -> Reading:
-        """`measure`, for the scopes that the rules know."""
-        reading = self.read(tensors.group if type(tensors) is NamedTensors else self._placed(scope, tensors), scope)
-        self.capture.add_stats(self.tensors.read, scope, reading.places, reading.stats)
+    def read(self, scope: str, group: TensorGroup, stats: bool = True, sample: Sampling = Sampling.NONE) -> Reading:
+        """Read tensors without giving them rows. Those that cannot be read are put on record under this scope."""
+        reading = self._recipes.read(group, stats, sample)
+        if reading.recipe.unreadable and group.is_by_place:
+            self._omit_unreadable(reading, scope)
         return reading
 
-    def read(self, group: TensorGroup, scope: str) -> Reading:
-        """The readable tensors, with no row yet. Each of the others is put on record, if this monitor selects it."""
-        reading = self.capture.read(group)
-        for place, reason in reading.unreadable.items():
-            if self.selected[place] or place >= len(self.params.parameters):
-                self.omit(place, f"{scope} cannot be read: {reason}")
-        return reading
+    def readable(self, scope: str, group: TensorGroup) -> TensorGroup:
+        """Return the tensors that can be read, and put the others on record."""
+        unreadable = self.read(scope, group, stats=False).recipe.unreadable
+        return group.where(~np.isin(group.places, list(unreadable)))
+
+    def compare(
+        self,
+        signal: Signal,
+        readings: Sequence[Reading],
+        rests_on: GradientRead | None = None,
+        adam: AdamConstants | None = None,
+        mend: Callable[[Any, Lazy[Floats]], Lazy[Floats]] | None = None,
+    ) -> None:
+        """Work out a signal from the samples of the tensors that all readings have. `mend` gets places and values."""
+        samples = [*map(_samples, readings)]
+        for comparison in self._recipes.comparisons((signal, *map(_recipe, readings))):
+            values = comparison(samples, adam)
+            values = values if mend is None else mend(comparison.places, values)
+            self.moment.record.signals += ((rests_on, comparison, values),)
 
     def add_rows(self, table: str, rows: Lazy[Sequence[Any]]) -> None:
-        """Of one of the smaller tables."""
-        self.capture.add_rows(self.tensors.read, table, rows)
+        """Add to one of the smaller tables. A function is called once the step's results are on the host."""
+        self.moment.record.rows += ((self.moment.read, table, rows, self._kind),)
+
+    def state_groups(self) -> list[TensorGroup]:
+        """Return the optimizer state that this monitor's filters take, a group for each scope."""
+        if (groups := self.moment.state) is None:
+            groups = self.moment.state = self.source.optimizer.state(self.params)
+        return [*map(self.chosen, groups)] if self.filters_names else groups
 
     def layout(self, place: int) -> dict[str, Any]:
         return self.reader.layout(self.params.parameters[place])
-
-    @property
-    def row(self) -> StepRow:
-        """As far as it is known without a wait for the device."""
-        return self.capture.row.row
 
     def omit(self, place: int, reason: str) -> None:
         self.reporting.omit(self.params.fqns[place].name, reason)
@@ -128,33 +153,47 @@ class Step:
     @property
     def selected(self) -> Flags:
         """By place, what this monitor's filters take."""
-        return self.capture.keys.selected(self.selection)
+        return self.keys.selected(self.selection)
 
-    def named(self, group: TensorGroup) -> NamedTensors:
-        """The part of a group that this monitor's filters take."""
-        chosen = group.where(self.selected[group.places]) if self.selection.filters_names else group
-        return NamedTensors(chosen, self.capture.keys, self.reader)
+    def chosen(self, group: TensorGroup) -> TensorGroup:
+        """Return the part of a group that this monitor's filters take. Monitors with the same filters share it."""
+        if group.chosen is None or group.chosen[0] != self.selection:
+            group.chosen = self.selection, group.where(self.selected[group.places])
+        return group.chosen[1]  # type: ignore[no-any-return]
 
-    def _claim(self, scope: object) -> None:
+    def _omit_unreadable(self, reading: Reading, scope: str) -> None:
+        for place, reason in reading.recipe.unreadable.items():
+            if self.selected[place] or place >= len(self.params.parameters):
+                self.omit(place, f"{scope} cannot be read: {reason}")
+
+    def _claim(self, scope: object) -> str:
         """The rules would take an unknown scope for optimizer state, so the step's row lists those of users."""
         if not isinstance(scope, str) or not scope or scope in schema.BUILT_IN_SCOPES:
             raise ValueError(f"measure() needs the name of a scope of its own, and got {scope!r}")
-        if (scope := storable(scope)) not in (known := self.row.custom_scopes or ()):
-            self.capture.row.set(custom_scopes=(*known, scope))
+        columns, scope = self.moment.record.columns, storable(scope)
+        if scope not in (known := columns.get("custom_scopes", ())):
+            columns["custom_scopes"] = *known, scope
+        return scope
 
-    def _placed(self, scope: str, tensors: Mapping[str, Any]) -> TensorGroup:
+    def _place(self, scope: str, tensors: Mapping[str, Any]) -> TensorGroup:
         """A name that is no parameter's is the monitor's own choice, so only `exclude` holds for it."""
         if not isinstance(tensors, Mapping):
             raise TypeError(f"measure() takes a dict from names to tensors, not a {type(tensors).__name__}")
-        places, kept = [], []
-        for name, tensor in tensors.items():
-            if not isinstance(tensor, self.reader.tensor_type):
-                raise TypeError(
-                    f"measure() takes tensors, and {name!r} is a {type(tensor).__name__}; log() takes numbers"
-                )
-            place = self.capture.keys.place_of(str(name))
-            is_parameter = place < len(self.params.parameters)
-            if self.selected[place] if is_parameter else not matches([str(name)], self.selection.exclude):
-                places.append(place)
-                kept.append(tensor)
-        return TensorGroup(scope, np.array(places, np.int64), kept)
+        names, values = tuple(tensors), list(tensors.values())
+        for kind in set(map(type, values)):
+            if not issubclass(kind, self.reader.tensor_type):
+                name = names[list(map(type, values)).index(kind)]
+                raise TypeError(f"measure() takes tensors, and {name!r} is a {kind.__name__}; log() takes numbers")
+        if names not in self._placed:
+            if len(self._placed) > len(self.params.fqns):
+                self._placed.clear()
+            places = [self.keys.place_of(str(name)) for name in names]
+            taken = [
+                self.selected[place]
+                if place < len(self._all_places)
+                else not matches([str(name)], self.selection.exclude)
+                for place, name in zip(places, names, strict=True)
+            ]
+            self._placed[names] = np.array(places, np.int64), np.array(taken, bool)
+        places, taken = self._placed[names]
+        return TensorGroup(scope, places, values).where(taken)

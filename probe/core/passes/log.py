@@ -4,6 +4,7 @@ A forward pass gets its `micro_step` from the first backward pass that reaches i
 for a pipeline's schedule and for a model that is called twice. Validation is what no backward pass reaches.
 """
 
+import time
 from collections import Counter
 from types import TracebackType
 from typing import Any
@@ -26,6 +27,8 @@ class PassLog:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
+        self.seconds: float | None = None  # spent under `with log:`, while a step is timed
+        self._entered = 0.0
         self.clear()
 
     def clear(self) -> None:
@@ -35,10 +38,13 @@ class PassLog:
         self._stages_in_pass: set[int] = set()
 
     def __enter__(self) -> None:
-        pass
+        if self.seconds is not None:
+            self._entered = time.perf_counter()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
-        if not isinstance(error, Exception) or isinstance(error, RecordingError):
+        if self.seconds is not None and self._entered:
+            self.seconds, self._entered = self.seconds + time.perf_counter() - self._entered, 0.0
+        if error is None or not isinstance(error, Exception) or isinstance(error, RecordingError):
             return False
         self.omit("*", f"a pass cannot be read: {describe(error)}")
         return True

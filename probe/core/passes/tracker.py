@@ -36,7 +36,7 @@ class PassTracker:
         self.due: list[PassListener] = []  # replaced, never changed: other threads may be reading it
         self.steps = 0
         self.follows_side_pass = False  # in place of the program's own passes, which are compiled
-        self._listeners: list[PassListener] = []
+        self.listeners: list[PassListener] = []
         self._params: list[ParameterList] = []
         self._version = 0
         self._stack = _Stack()
@@ -47,22 +47,22 @@ class PassTracker:
 
     def subscribe(self, listener: PassListener, make_autograd: Callable[[], Autograd]) -> Callable[[], None]:
         """Returns what undoes that."""
-        if not self._listeners:
+        if not self.listeners:
             self.autograd = make_autograd()
             self.autograd.install(self, self._undo)
-        self._listeners.append(listener)
+        self.listeners.append(listener)
         return partial(self._unsubscribe, listener)
 
     def _unsubscribe(self, listener: PassListener) -> None:
         self.set_due(listener, False)
-        self._listeners.remove(listener)
-        if not self._listeners:
+        self.listeners.remove(listener)
+        if not self.listeners:
             self.modules, self._params, self._awaiting = {}, [], {}
             self._undo.close()
             self.log.clear()
 
     def set_due(self, listener: PassListener, due: bool) -> None:
-        self.due = [one for one in self._listeners if (due if one is listener else one in self.due)]
+        self.due = [one for one in self.listeners if (due if one is listener else one in self.due)]
 
     def refresh(self, sources: Sequence[Source]) -> int:
         """Take in the model as it is now. Returns a number that changes when the model has."""
@@ -178,16 +178,16 @@ class PassTracker:
 
     def _tell_of_end(self) -> None:
         with self.log:
-            for listener in self._listeners:
+            for listener in self.listeners:
                 listener.end_pass()
 
     def take(
         self, source: Source | None, due: Collection[object] | None, omit: Callable[[str, str], None]
     ) -> Lazy[tuple[CallStats, Details]]:
         """The rows of a step that has ended, of the listeners that are `due` in it or else of all."""
-        if not self._listeners:
+        if not self.listeners:
             return NO_CALL_STATS, {}
-        listeners = [one for one in self._listeners if due is None or one in due]
+        listeners = [one for one in self.listeners if due is None or one in due]
         with self.log:
             self.end_pass()
             self._tell_of_end()
@@ -207,8 +207,3 @@ class PassTracker:
             [t for one in listeners for t in one.tables],
         )
         return functools.cache(partial(rows.finish, scopes, tables))
-
-    def discard(self) -> None:
-        """A step has ended. If it was not recorded, the rows so far belong to no step."""
-        if self._listeners:
-            self.log.clear()

@@ -12,6 +12,7 @@ class ContinuousMonitors:
     def __init__(self, context: MonitorContext) -> None:
         self._context = context
         self._installed: dict[ContinuousMonitor, ExitStack] = {}
+        self.is_settled = False  # whether to arm them again would change nothing, until the optimizers or settings do
         self._schedule: Schedule | None = None
         self._wanted: list[tuple[ContinuousMonitor, Selection]] = []
 
@@ -20,6 +21,7 @@ class ContinuousMonitors:
 
     def arm(self, schedule: Schedule, next_steps: Collection[int | None]) -> None:
         """`next_steps` has each optimizer's, or None where its first step has yet to settle that."""
+        self.is_settled = False
         if schedule is not self._schedule or bool(next_steps) != bool(self._wanted):
             self._follow(schedule, bool(next_steps))
         for monitor, selection in self._wanted:
@@ -27,6 +29,7 @@ class ContinuousMonitors:
                 monitor.arm(selection, any(step is None or selection.records(step) for step in next_steps))
             except Exception as error:  # noqa: BLE001 - it costs only this monitor's rows
                 self._context.loop.failed(monitor.kind, error)
+        self.is_settled = all(own.records_all and not monitor.is_armed_each_step for monitor, own in self._wanted)
 
     def _follow(self, schedule: Schedule, has_optimizers: bool) -> None:
         wanted = {
@@ -44,11 +47,12 @@ class ContinuousMonitors:
         self._schedule = schedule
 
     def step_ended(self, optimizer: str) -> None:
-        self._context.passes.discard()
+        if self._context.passes.listeners:
+            self._context.passes.log.clear()  # if the step was not recorded, the rows so far belong to none
         for monitor in list(self._installed):
             monitor.step_ended(optimizer)
 
     def close(self) -> None:
-        self._schedule, self._wanted = None, []
+        self._schedule, self._wanted, self.is_settled = None, [], False
         while self._installed:
             self._installed.popitem()[1].close()

@@ -1,9 +1,11 @@
 """The rows of `tensors` and `modules`: one for each at first, and another whenever it is found changed."""
 
-from trainprobe.core.monitors.capture import Capture
+from trainprobe.core.plan.names import RowKeys
+from trainprobe.core.plan.record import StepRecord
 from trainprobe.core.runtime.schedule import Schedule
 from trainprobe.core.schema.model import ModuleRow
 from trainprobe.core.schema.tensors import TensorRow
+from trainprobe.core.source import Source
 
 
 class TensorDescriptions:
@@ -12,24 +14,21 @@ class TensorDescriptions:
 
     def forget(self) -> None:
         """Describe every tensor again at the next step."""
-        self._seen: tuple[object, ...] = ()
+        self.seen: tuple[object, ...] = ()  # the names, schedule and layouts that were last described
         self._known: dict[tuple[int, str], TensorRow] = {}
         self._modules: dict[tuple[int, str], ModuleRow] = {}
 
-    def changes(self, capture: Capture, schedule: Schedule) -> list[TensorRow]:
-        if self._seen == (capture.keys, schedule, capture.fingerprint):
-            return []
-        source, params, rows = capture.source, capture.keys.params, []
-        for tensor, fqn, selected in zip(params.parameters, params.fqns, schedule.selected(capture.keys), strict=False):
+    def describe(self, record: StepRecord, source: Source, keys: RowKeys, schedule: Schedule) -> None:
+        """Give the record a row for each tensor and module that is not as it was."""
+        params, rows = keys.params, []
+        for tensor, fqn, selected in zip(params.parameters, params.fqns, schedule.selected(keys), strict=False):
             if selected:
-                row = TensorRow(source.label, capture.row.row.step, **vars(fqn), **source.reader.layout(tensor))
+                row = TensorRow(source.label, record.step, **vars(fqn), **source.reader.layout(tensor))
                 if self._known.get((fqn.vpp_stage, fqn.name)) != row:
                     rows.append(row)
         modules = [row for row in source.model.module_rows() if self._modules.get(row[:2]) != row]
-        capture.add_rows(None, "modules", modules)
+        record.tensors = [*(record.tensors or ()), *rows]
+        record.rows.append((None, "modules", modules, "param"))
         self._modules.update({row[:2]: row for row in modules})
-        return rows
-
-    def remember(self, capture: Capture, schedule: Schedule, rows: list[TensorRow]) -> None:
-        self._seen = capture.keys, schedule, capture.fingerprint
         self._known.update({(row.vpp_stage, row.name): row for row in rows})
+        self.seen = keys, schedule, record.fingerprint

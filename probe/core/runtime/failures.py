@@ -2,9 +2,17 @@
 
 from collections.abc import Hashable
 
-from trainprobe.core.errors import RecordingError, describe, warn
+from trainprobe.core.errors import RecordingError, describe, raised_at, warn
 
+NOT_RECORDED = "step{} could not be recorded ({}). Training goes on; run.gaps() lists such steps"
 _MOST_WARNINGS = 100
+
+
+def monitor_fault(kind: str, error: Exception) -> tuple[str, str]:
+    """Return the reason to store, and the warning. An error's text may hold the user's data, so it is not stored."""
+    where = raised_at(error)
+    message = f"monitor {kind!r} raised {describe(error)}{where}. Training goes on; run.gaps() lists such steps"
+    return f"monitor {kind!r} raised {type(error).__name__}{where}", message
 
 
 class FailurePolicy:

@@ -113,8 +113,8 @@ class Guard:
         self, passes: Sequence[Pass], scale: Lazy[float | None], unclipped: Lazy[float | None], with_loss: bool
     ) -> tuple[_Readings, float]:
         """With the loss scale."""
-        lazy, tensors = self._recorder.gradient_norm()
-        norm, before, factor = now(lazy), now(unclipped), now(scale)
+        norm, tensors = self._recorder.gradient_norm()
+        before, factor = now(unclipped), now(scale)
         if math.isfinite(norm or 0.0):
             norm, passes = norm if before is None else before, _without_dropped(passes)
         losses = [value / (factor or 1.0) for one in passes if with_loss and (value := now(one.loss)) is not None]

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from trainprobe.core.lazy import Lazy
+from trainprobe.core.plan.record import StepRecord
 from trainprobe.core.runtime.recorder import Recorder
 from trainprobe.core.runtime.replays import OptimizerReplays
-from trainprobe.core.schema.steps import OpenRow
 from trainprobe.core.source import Source
 
 
@@ -43,7 +43,7 @@ class StepHooks(ABC):
         """The block ends. It is a step of this optimizer if it `counts`."""
 
     @abstractmethod
-    def describe(self, row: OpenRow) -> Mapping[str, Any]:
+    def describe(self, record: StepRecord) -> Mapping[str, Any]:
         """Fill in what the adapter knows of a step that is over. Returns values to log."""
 
     @abstractmethod
@@ -101,6 +101,8 @@ class StepHooks(ABC):
 
 def in_this_thread(followed: Sequence[StepHooks]) -> list[StepHooks]:
     """Those whose steps this thread makes. One that has yet to step may be any thread's."""
+    if len(followed) == 1 and followed[0].recorder.thread in (None, threading.get_ident()):
+        return [*followed]
     thread, threads = threading.get_ident(), {hooks.recorder.thread for hooks in followed}
     wanted = {thread} if thread in threads and threads - {thread, None} else {thread, None}
     return [hooks for hooks in followed if hooks.recorder.thread in wanted]

@@ -8,6 +8,7 @@ from typing import Any
 from trainprobe.core.config.settings import LIVE, Settings
 from trainprobe.core.config.watch import ConfigWatch
 from trainprobe.core.errors import SettingsError, warn
+from trainprobe.core.runtime.pace import Pacer
 from trainprobe.core.runtime.schedule import MonitorClasses, MonitorFactory, Schedule
 from trainprobe.core.source import Source
 
@@ -24,33 +25,25 @@ class LiveSettings:
 
     def __init__(self, settings: Settings, classes: MonitorClasses, sources: Callable[[], list[Source]]) -> None:
         self._factory, self._sources = MonitorFactory(classes), sources
-        self.schedule = self._wanted = Schedule(settings, self._factory)
+        self.pacer = Pacer()
+        self.schedule = self._wanted = Schedule(settings, self._factory, pace=self.pacer.pace)
+        self.acts_on_findings = _acts_on_findings(settings)
         self.pending = False
         self.lock = threading.RLock()
         self._escalation: _Escalation | None = None
+        self.is_restless = settings.config_file is not None or bool(settings.escalate)  # whether steps must ask
         self._file = None if settings.config_file is None else ConfigWatch(settings.config_file)
 
     def close(self) -> None:
         if self._file is not None:
             self._file.close()
 
-    def acts_on_findings(self) -> bool:
-        """Whether escalation waits for them, or the user's own rules make them, in the training thread."""
-        settings = self._wanted.settings
-        return bool(settings.escalate) or settings.has_own_rules
-
-    def prepare(self, source: Source) -> None:
-        """Compile the kernels that the monitors may need."""
-        extras = {name for monitor in self._wanted.possible for name in monitor.extra_kernels}
-        source.reader.kernels.prepare(extras, waits=False)
-
     def request(self, keywords: Mapping[str, Any]) -> None:
         """Raises SettingsError, and then changes nothing."""
         wanted, sources = Schedule(self._wanted.settings.changed(keywords), self._factory), self._sources()
         wanted.check_filters(sources)
-        self._wanted, self.pending = wanted, True
-        for source in sources:
-            self.prepare(source)
+        self._wanted, self.pending, self.is_restless = wanted, True, True
+        self.acts_on_findings = _acts_on_findings(wanted.settings)
 
     def read_file(self) -> bool:
         """Returns whether it has been edited."""
@@ -82,9 +75,8 @@ class LiveSettings:
     def apply(self) -> dict[str, Any]:
         """Returns the settings that have changed, for the manifest."""
         old, new = self.schedule.settings, self._wanted.settings
-        self.schedule = Schedule(
-            new, self._factory, self._escalation.focus if self._escalation and new.escalate else None
-        )
+        focus = self._escalation.focus if self._escalation and new.escalate else None
+        self.schedule = Schedule(new, self._factory, focus, self.pacer.pace)
         self.pending = False
         changed = {
             key: value for key, value in new.as_json().items() if key in LIVE and getattr(old, key) != getattr(new, key)
@@ -103,3 +95,8 @@ class LiveSettings:
             return [f"{block}."]
         peers = [module for module in dict.fromkeys(modules) if "." not in module]
         return [f"{peer}." for peer in peers[max(peers.index(owner) - 2, 0) : peers.index(owner) + 3]]
+
+
+def _acts_on_findings(settings: Settings) -> bool:
+    """Return whether the training thread needs each step's findings before the next, or runs the user's own rules."""
+    return bool(settings.escalate) or settings.has_own_rules or settings.on_finding is not None

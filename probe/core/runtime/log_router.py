@@ -70,6 +70,8 @@ class LogRouter:
 
     def step_ended(self, recorder: Recorder) -> None:
         self._last = self._thread.last = recorder
+        if not self._waiting and self.supplier is None:
+            return
         waiting = self._waiting.pop(_ANY_THREAD, {}) | self._waiting.pop(threading.get_ident(), {})
         supplied = {} if self.supplier is None else self.supplier(recorder.source.label)
         if recorder.last_row is not None:

@@ -2,10 +2,9 @@
 
 import contextlib
 from collections.abc import Mapping
-from operator import itemgetter
 from typing import Any, cast
 
-from trainprobe.core.lazy import Backlog, Lazy, now, then
+from trainprobe.core.lazy import Backlog, Lazy
 from trainprobe.core.runtime.failures import FailurePolicy
 from trainprobe.core.scalars import number_or_none
 from trainprobe.core.schema.steps import OpenRow
@@ -21,7 +20,9 @@ class ValueLogger:
 
     def put(self, row: OpenRow, values: Values) -> None:
         if values:
-            self._backlog.add(lambda: row.log({key: now(value) for key, value in values.items()}))
+            self._backlog.add(
+                lambda: row.log({key: value() if callable(value) else value for key, value in values.items()})
+            )
 
     def numbers(self, values: Mapping[Any, Any], kernels: Kernels | None) -> Values:
         """The values that are single real numbers. Any other but None gets a warning."""
@@ -43,7 +44,6 @@ def _number(value: Any, kernels: Kernels | None) -> Lazy[float] | None:
     if type(value) in (int, float) or kernels is None:
         return number_or_none(value)
     try:
-        found = kernels.numbers([value])
+        return cast("Lazy[float] | None", kernels.number(value))
     except RuntimeError:  # the device has failed, which the program's next call will show
         return None
-    return cast("Lazy[float] | None", then(found, itemgetter(0)))

@@ -2,17 +2,24 @@
 
 import functools
 import os
+from collections.abc import Callable
 
 import psutil
 
 
 @functools.lru_cache(1)
-def _process(pid: int) -> psutil.Process:
-    return psutil.Process(pid)
+def _reader(pid: int) -> Callable[[], int]:
+    """On Linux the file is kept open: psutil, which opens it each time, takes a tenth of a small model's step."""
+    try:
+        file, page = open(f"/proc/{pid}/statm", "rb", buffering=0), os.sysconf("SC_PAGE_SIZE")  # noqa: SIM115
+    except OSError:
+        process = psutil.Process(pid)
+        return lambda: int(process.memory_info().rss)
+    return lambda: int(os.pread(file.fileno(), 256, 0).split()[1]) * page
 
 
 def host_memory() -> int | None:
     try:
-        return int(_process(os.getpid()).memory_info().rss)
+        return _reader(os.getpid())()
     except (OSError, psutil.Error):
         return None

@@ -23,7 +23,7 @@ class StepNumbers:
         self._given_first = live.schedule.settings.first_step
         self.next = self._given_first  # of the step under way or to come; if None, the first step settles it
         self.ended = 0
-        self.late_checks: list[Callable[[], None]] = []  # comparisons of counts that are still on a device
+        self.late_checks: list[tuple[Callable[[], int], int | None]] = []  # counts still on a device, and the steps
         self._missed: list[tuple[int, str]] = []
         self._count: unseen.Count | None = None  # as the last step left it
 
@@ -56,13 +56,20 @@ class StepNumbers:
             self.next = self._given_first
 
     def end(self) -> None:
-        self.next = self._pass_over_missed((self.next or 0) + 1)
+        self.next = (self.next or 0) + 1
+        if self._missed:
+            self.next = self._pass_over_missed(self.next)
         self.ended += 1
 
     def miss(self, count: int, reason: str) -> None:
         """Steps have been made that could not be followed. They count once the step under way has ended."""
         self._missed.append((count, reason))
         self._policy.report(reason.partition(",")[0], f"steps are not recorded: {reason}. run.gaps() lists them")
+
+    def check_late(self, checks: list[tuple[Callable[[], int], int | None]]) -> None:
+        for count, number in checks:
+            if missed := count():
+                self.miss(missed, f"{unseen.REASON}, before step {number}")
 
     def catch_up_now(self) -> bool:
         """Waits for a count that is on a device."""
@@ -74,10 +81,9 @@ class StepNumbers:
         """A count that is on a device is known late, and so is its gap."""
         earlier, self._count = self._count, self._optimizer.quick_count()
         count, number = unseen.between(earlier, self._count), self.next
-        if callable(count) and not waits:
-            late = f"{unseen.REASON}, before step {number}"
-            self.late_checks.append(lambda: self.miss(count(), late) if count() else None)
-        elif now(count):
+        if count and callable(count) and not waits:
+            self.late_checks += ((count, number),)
+        elif count and now(count):
             self.miss(now(count), unseen.REASON)
         if not self._missed:
             return False

@@ -7,6 +7,7 @@ bytecodes of the main thread, which never comes when that thread hangs in a coll
 of the signal through the wake-up pipe, and lets the default action through itself.
 """
 
+import _signal  # type: ignore[import-not-found]
 import atexit
 import contextlib
 import ctypes
@@ -22,7 +23,6 @@ from typing import Any, Protocol
 
 from trainprobe.core.errors import RecordingError, warn
 from trainprobe.core.patch import intercept
-from trainprobe.core.runtime.hooks import StepHooks
 
 _GRACE_S = 0.5
 
@@ -31,7 +31,6 @@ class Stoppable(Protocol):
     """A session, as far as the end of the process needs it."""
 
     active: bool
-    followed: list[StepHooks]
 
     @property
     def writing(self) -> bool: ...
@@ -116,10 +115,6 @@ def register(session: Stoppable) -> None:
     guard_termination()
 
 
-def sessions() -> list[Stoppable]:
-    return _sessions[:]
-
-
 def unregister(session: Stoppable) -> None:
     with contextlib.suppress(ValueError):
         _sessions.remove(session)
@@ -130,6 +125,8 @@ def unregister(session: Stoppable) -> None:
 def guard_termination() -> None:
     """Wrap the SIGTERM handler, again if the program has set a new one since."""
     global _watchdog
+    if type(_signal.getsignal(signal.SIGTERM)) is _Termination:  # it is asked on each step, and has no enum to look up
+        return
     if sys.platform == "win32" or not _in_main_thread() or not any(s.active and s.writing for s in _sessions):
         return
     current = _get_handler(signal.SIGTERM)

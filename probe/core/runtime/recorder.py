@@ -8,54 +8,65 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Protocol
 
+import numpy as np
+
 from trainprobe.core import schema
 from trainprobe.core.arrays import Flags
-from trainprobe.core.errors import RecordingError, describe, raised_at
-from trainprobe.core.lazy import Backlog, Lazy, Transfer, now, then
-from trainprobe.core.monitors.capture import WHOLE, Capture
+from trainprobe.core.errors import RecordingError, describe
+from trainprobe.core.lazy import Backlog, T, Transfer, now
 from trainprobe.core.monitors.grad import GradMonitor, Unclipped
 from trainprobe.core.monitors.param import ParamMonitor
 from trainprobe.core.monitors.step import Reporting
-from trainprobe.core.monitors.tensors import Reading, RowKeys
-from trainprobe.core.parameters import TensorGroup
+from trainprobe.core.parameters import ParameterList, TensorGroup
+from trainprobe.core.passes.tracker import PassTracker
+from trainprobe.core.plan.names import RowKeys
+from trainprobe.core.plan.reading import Reading, Recipes
+from trainprobe.core.plan.record import UNSTORED_GRAD, WHOLE, StepRecord
 from trainprobe.core.runtime.descriptions import TensorDescriptions
-from trainprobe.core.runtime.failures import FailurePolicy
+from trainprobe.core.runtime.failures import NOT_RECORDED, FailurePolicy, monitor_fault
 from trainprobe.core.runtime.findings import LiveFindings
 from trainprobe.core.runtime.live_settings import LiveSettings
 from trainprobe.core.runtime.logged import ValueLogger
 from trainprobe.core.runtime.memory import host_memory
-from trainprobe.core.runtime.monitored_step import MonitoredStep
 from trainprobe.core.runtime.numbering import StepNumbers
+from trainprobe.core.runtime.pace import NOTICED_STEP_S, Stopwatch
+from trainprobe.core.runtime.records import RecordQueue
+from trainprobe.core.runtime.step_plan import StepPlan
 from trainprobe.core.scalars import global_norm, weights_checksum
-from trainprobe.core.schema.batch import CallStats, Details, Gap
-from trainprobe.core.schema.steps import OpenRow, StepRow
-from trainprobe.core.schema.tensors import TensorRow
+from trainprobe.core.schema.batch import Gap
+from trainprobe.core.schema.steps import OpenRow
 from trainprobe.core.sink import Sink
 from trainprobe.core.source import Source
 
-_NOT_RECORDED = "step{} could not be recorded ({}). Training goes on; run.gaps() lists such steps"
-Describe = Callable[[OpenRow], Mapping[str, Any]]  # fills in what an adapter knows of a step, and returns values to log
+Describe = Callable[[StepRecord], Mapping[str, Any]]  # adds what an adapter knows of a step, and returns values to log
+_ROWS_OF_A_PARAMETER = 6  # about
+_OF_GRADIENTS = schema.GRAD, UNSTORED_GRAD
+_stepping: dict["Recorder", None] = {}  # of the whole process
 
 
 class StepEvents(Protocol):
     """What a recorder tells and asks its session."""
 
     active: bool
+    passes: PassTracker
+    records: RecordQueue
+    row_opened: Callable[["Recorder"], None]
 
-    def check(self) -> bool: ...
-    def step_begins(self, recorder: "Recorder") -> None: ...
+    def step_begins(self) -> bool: ...
+    def take_edits(self) -> None: ...
     def continues_training(self, checksum: Callable[[], int]) -> bool: ...
-    def take_passes(self, step: MonitoredStep, omit: Callable[[str, str], None]) -> Lazy[tuple[CallStats, Details]]: ...
     def seal(self) -> list[Transfer]: ...
-    def row_opened(self, recorder: "Recorder") -> None: ...
     def step_ended(self, recorder: "Recorder", step: int) -> None: ...
 
 
 class Recorder:
     """An adapter calls `begin`, `gradients` and then `end` or `abandon`. None raises, unless the probe is strict.
 
-    The adapter runs its own code under `with recorder:`, which gives that code the same protection.
+    The adapter runs its own code under `with recorder:`, which gives that code the same protection. Code that runs in
+    every step may instead catch the exception and pass it to `failed`.
     """
+
+    _plan: StepPlan
 
     def __init__(
         self,
@@ -78,29 +89,34 @@ class Recorder:
         self.is_dropped = False  # by its session
         self.is_guarded = False  # whether each step is judged before its update, recorded or not
         self.overlapped = False  # whether another thread has stepped the same parameters during this step
-        self._logger, self._descriptions = ValueLogger(backlog, policy), TensorDescriptions()
+        self.record: StepRecord | None = None  # of the step under way, if that is recorded
+        self.last_gradient = self._last_end = time.perf_counter()  # when a backward pass last made one, not yet reduced
+        self.descriptions, self._logger = TensorDescriptions(), ValueLogger(backlog, policy)
         self._pass_thread: int | None = None
         self._resumed = False  # whether the first update is yet to come, and follows those of an earlier optimizer
         self._scheduled = False  # whether the step under way is one to record
         self._basis: object = None
-        self._keys: RowKeys | None = None
-        self._step: MonitoredStep | None = None
         self._fault: str | None = None
-        self._last_end = self._last_gradient = time.perf_counter()
+        self._stopwatch: Stopwatch | None = None  # if the step under way or to come is timed
+        self._plan_for(ParameterList([], []))
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
-        if not isinstance(error, Exception) or error is self._policy.passing:
-            return False
-        self._step = None
-        self._fault = self._fault or describe(error)
+        if isinstance(error, Exception):
+            self.failed(error)
+        return isinstance(error, Exception)
+
+    def failed(self, error: Exception) -> None:
+        """Give up the step under way. This raises if the probe is strict, or if the error is meant for the loop."""
+        if error is self._policy.passing:
+            raise error
+        self.record, self._fault = None, self._fault or describe(error)
         if isinstance(error, RecordingError) and self._policy.strict:
-            return False
+            raise error
         step = "" if self.numbers.next is None else f" {self.numbers.next}"
-        self._policy.report(type(error).__name__, _NOT_RECORDED.format(step, describe(error)), error)
-        return True
+        self._policy.report(type(error).__name__, NOT_RECORDED.format(step, describe(error)), error)
 
     @property
     def active(self) -> bool:
@@ -109,11 +125,8 @@ class Recorder:
     @property
     def due(self) -> bool:
         """Whether the step under way, or else the next, may be one that is recorded."""
-        return self._events.active and (self.numbers.next is None or self._live.schedule.records(self.numbers.next))
-
-    @property
-    def recording(self) -> bool:
-        return self._step is not None
+        schedule, number = self._live.schedule, self.numbers.next
+        return self._events.active and (schedule.records_all or number is None or schedule.records(number))
 
     @property
     def may_read_gradients(self) -> bool:
@@ -122,7 +135,7 @@ class Recorder:
 
     @property
     def has_users_monitors(self) -> bool:
-        return self.due and not all(one.is_built_in for one in self._live.schedule.monitors)
+        return self._live.schedule.has_users and self.due
 
     @property
     def next_step(self) -> int | None:
@@ -133,98 +146,144 @@ class Recorder:
     def steps_ended(self) -> int:
         return self.numbers.ended
 
-    @property
-    def weights_left(self) -> int | None:
-        """The checksum that its last step left, if it has made more than one."""
-        return self.last_row.row.checksum_post if self.last_row is not None and self.steps_ended > 1 else None
-
-    @property
-    def checksum_before(self) -> Lazy[int] | None:
-        """Of the recorded parameters as the step under way began, if they were read."""
-        return None if self._step is None else self._step.capture.checksum_before
-
     def coming_step(self) -> int:
         return self.numbers.coming()
 
+    def _plan_for(self, params: ParameterList) -> StepPlan:
+        """Make the plan anew. Recipes outlast a change of settings."""
+        if not hasattr(self, "_plan") or self._plan.keys.params is not params:
+            self._keys = RowKeys(params, self._sink.vocabulary, self.source.reader.kernels.exact)
+            self._recipes = Recipes(params, self.source.reader)
+        reporting, schedule = Reporting(self._log, self.omit), self._live.schedule
+        self._plan = StepPlan(self.source, self._keys, self._recipes, schedule, reporting, self.monitor_failed)
+        return self._plan
+
+    def _current_plan(self) -> StepPlan:
+        params, plan = self.source.optimizer.recorded_parameters(), self._plan
+        return plan if plan.keys.params is params and plan.schedule is self._live.schedule else self._plan_for(params)
+
+    def read_weights(self, like: Reading | None = None) -> Reading:
+        """Read the recorded parameters as they are now: all of them, or those that an earlier reading has."""
+        keys = self._current_plan().keys
+        weights = TensorGroup.present(TensorGroup.WEIGHTS, self.source.optimizer.weights(keys.params))
+        wanted = keys.selected(self._live.schedule.selection_of(ParamMonitor.kind))
+        if like is not None:
+            wanted = np.isin(np.arange(len(wanted)), like.recipe.places)
+        return self._recipes.read(weights.where(wanted[weights.places]))
+
     def checksum(self) -> int:
-        """Of the recorded parameters as they are now. This waits for the device."""
-        params = (keys := self._current_keys()).params
-        weights = TensorGroup.present(schema.PARAM_PRE, self.source.optimizer.weights(params))
-        weights = weights.where(keys.selected(self._live.schedule.selection_of(ParamMonitor.kind))[weights.places])
-        return weights_checksum(now(Reading.of(weights, params, self.source.reader).stats))
+        """Return that of the recorded parameters as they are now. This waits for the device."""
+        return weights_checksum(now(self.read_weights().stats))
+
+    def have_changed(self, weights: Reading) -> bool:
+        """Return whether those weights are no longer as they were read. This waits for the device."""
+        return weights_checksum(now(weights.stats)) != weights_checksum(now(self.read_weights(weights).stats))
 
     def begin(self, gradients_come_late: bool = False) -> None:
-        self.thread, self.in_step, self._step = threading.get_ident(), True, None
-        if self.is_dropped or not self._events.check():
+        self.thread, self.in_step, self.record, self.overlapped = threading.get_ident(), True, None, False
+        if self.is_dropped or not self._events.step_begins():
             return
-        self._scheduled = self.due
-        with self:
-            self._events.step_begins(self)
-            if self.numbers.begin(self.checksum):
+        self._scheduled, numbers, stopwatch = self.due, self.numbers, self._stopwatch
+        try:
+            if self._backlog.entries:
+                self._backlog.run()
+            if self._live.is_restless:
+                self._events.take_edits()
+            if _stepping:
+                self._notice_overlap()
+            _stepping[self] = None
+            if numbers.begin(self.checksum):
                 self.close_row()
                 self.last_row = None
-            number = self.numbers.next or 0
-            due = self._live.schedule.due(number)
-            self._scheduled = bool(due)
-            if not self.numbers.ended:
-                self._resumed = bool(due) and (number > 1 or self._events.continues_training(self.checksum))
-            if due:
-                row = OpenRow(StepRow(self.source.label, number, monitors=tuple(one.monitor.kind for one in due)))
-                capture = Capture(self.source, self._current_keys(), row, self._live.schedule.settings.exact)
-                capture.gradients_come_late = gradients_come_late
-                self._step = MonitoredStep(
-                    capture, due, Reporting(partial(self._log, row), self.omit), self.monitor_failed
-                )
+            number, schedule = numbers.next or 0, self._live.schedule
+            self._scheduled = schedule.records_all or schedule.records(number)
+            if not numbers.ended:
+                self._resumed = self._scheduled and (number > 1 or self._events.continues_training(self.checksum))
+            if self._scheduled:
+                if stopwatch is not None:
+                    stopwatch.start()
+                plan, due = self._current_plan(), schedule.due(number)
+                self.record = StepRecord(plan.keys, self.source.label, number)
+                self.record.columns["monitors"] = due.kinds
                 self.read_learning_rates()
-                self._step.begin()
+                plan.begin(self.record, due, gradients_come_late)
+                if stopwatch is not None:
+                    stopwatch.stop()
+        except Exception as error:  # noqa: BLE001 - the failure policy decides
+            self.failed(error)
+
+    def _notice_overlap(self) -> None:
+        for other in list(_stepping):
+            if other.in_step and other.thread != self.thread and not _held(self).isdisjoint(_held(other)):
+                self.overlapped = other.overlapped = True
 
     def gradients(self, part: int = WHOLE, within: Flags | None = None, late: bool = False) -> None:
-        if self._step is not None:
-            with self:
-                self._step.gradients(part, within, late)
+        if self.record is not None and self._plan.due.read_gradients:
+            try:
+                self._timed(self._plan.gradients, part, within, late)
+            except Exception as error:  # noqa: BLE001 - the failure policy decides
+                self.failed(error)
+
+    def _timed(self, work: Callable[..., T], *arguments: Any) -> T:
+        if (stopwatch := self._stopwatch) is None:
+            return work(*arguments)
+        stopwatch.start()
+        try:
+            return work(*arguments)
+        finally:
+            stopwatch.stop()
 
     def without_gradients(self, reason: str) -> None:
-        if self._step is not None and self._step.reads_gradients:
+        if self.record is not None and self._plan.due.read_gradients:
             self.omit("*", f"grad cannot be read: {reason}")
 
-    def before_clip(self, parameters: Sequence[Any], gradients: Sequence[Any]) -> Lazy[Unclipped | None]:
-        """The gradients of those parameters as they are now, if their step is judged, or `grad` records it."""
-        due = self._live.schedule.due(self.numbers.next) if self.active else ()
-        wanted = self.is_guarded or any(isinstance(one.monitor, GradMonitor) for one in due)
-        return Unclipped.measure(self.source, parameters, gradients) if wanted else None
+    def before_clip(
+        self, parameters: Sequence[Any], gradients: Sequence[Any], named: ParameterList
+    ) -> Unclipped | None:
+        """Read the gradients of those parameters as they are now, if their step is judged, or `grad` records it."""
+        if not self.is_guarded and GradMonitor.kind not in self._live.schedule.due(self.numbers.next).kinds:
+            return None
+        group = TensorGroup.present("unclipped", gradients)
+        group.is_by_place = False
+        reading = self._timed(self._recipes.read, group)
+        return None if reading.recipe.unreadable else Unclipped(reading, parameters, named)
 
-    def gradient_norm(self) -> tuple[Lazy[float | None], int]:
-        """Of all gradients that the optimizer takes now, and their count."""
-        if self._step is not None and self._step.capture.whole_norm is not None:
-            return self._step.capture.whole_norm
-        group = self.source.optimizer.gradients((keys := self._current_keys()).params)
-        reading = Reading.of(group.where(keys.held[group.places]), keys.params, self.source.reader)
-        return then(reading.stats, lambda stats: global_norm([stats])), len(reading.places)
+    def gradient_norm(self) -> tuple[float | None, int]:
+        """Return the norm of all gradients that the optimizer takes now, and their count. This waits for the device."""
+        record, keys = self.record, self._keys if self.record is not None else self._current_plan().keys
+        whole = [] if record is None else [read for read in record.gradient_reads[-1:] if read.is_of_all]
+        found = [
+            block[2:]
+            for block in (record.stats if record and whole else ())
+            if block[0] is whole[0] and block[1] in _OF_GRADIENTS
+        ]
+        if not found:
+            group = self.source.optimizer.gradients(keys.params)
+            reading = self._recipes.read(group.where(keys.held[group.places]))
+            found = [(reading.recipe, reading.stats)]
+        blocks = [now(stats)[:, keys.held[recipe.places]] for recipe, stats in found]
+        return global_norm(blocks), sum(block.shape[1] for block in blocks)
 
     def note_left_out(self) -> None:
-        if self._step is not None:
-            self._step.capture.row.set(left_out=True)
+        if self.record is not None:
+            self.record.columns["left_out"] = True
 
     def raise_into_loop(self, error: Exception) -> None:
         """It may well end the program, so the step is written first."""
         self._backlog.run(wait=True)
+        self._events.records.catch_up()
         self._sink.flush()
         self._policy.passing = error
         raise error
 
     def read_learning_rates(self) -> None:
-        """May be called again, since a wrapper or a closure may set them after the step began."""
-        if self._step is not None:
-            rates = self.source.optimizer.learning_rates()
-            self._step.capture.row.set_later(rates, lambda rates: {"group_lrs": rates, "lr": next(iter(rates), None)})
+        """It may be called again, since a wrapper or a closure may set them after the step began."""
+        if self.record is not None:
+            self.record.later += ((_rate_columns, self.source.optimizer.learning_rates()),)
 
     def pass_begins(self) -> None:
         self._pass_thread = threading.get_ident()
         self.passes_begun += 1
-
-    def gradient_made(self) -> None:
-        """A backward pass has come this far without yet waiting for other ranks to reduce it."""
-        self._last_gradient = time.perf_counter()
 
     def begun_elsewhere(self) -> bool:
         """Whether work on the first step is under way in another of the program's threads."""
@@ -236,42 +295,79 @@ class Recorder:
 
     def abandon(self) -> None:
         """What began was no step after all, or it raised."""
-        self.in_step, self._step = False, None
+        self.in_step, self.record = False, None
+        _stepping.pop(self, None)
+        self._plan.release()
         self.numbers.abandon()
 
     def end(self, skipped: bool, describe_step: Describe) -> None:
         began, self.in_step = self.in_step, False
-        if not began or not self.active or self.is_dropped:
+        _stepping.pop(self, None)
+        if not began or not self._events.active or self.is_dropped:
             return
-        number, ended, step = self.numbers.next or 0, time.perf_counter(), self._step
-        captured: tuple[list[TensorRow], Sequence[Transfer]] | None = None
+        number, ended, record = self.numbers.next or 0, time.perf_counter(), self.record
+        transfers: Sequence[Transfer] | None = None  # once all has been read
         try:
-            with self:
-                self.numbers.note_count(is_settled=not self.overlapped)
-                if step is not None:
-                    try:
-                        captured = self._capture(step, skipped, ended, describe_step)
-                    except (KeyboardInterrupt, SystemExit):  # the update is made, and may be the one that matters
-                        captured = self._capture(step, skipped, ended, describe_step)
-                        raise
+            self.numbers.note_count(is_settled=not self.overlapped)
+            if record is not None:
+                try:
+                    transfers = self._timed(self._capture, record, skipped, ended, describe_step)
+                except (KeyboardInterrupt, SystemExit):  # the update is made, and may be the one that matters
+                    transfers = self._capture(record, skipped, ended, describe_step)
+                    raise
+        except Exception as error:  # noqa: BLE001 - the failure policy decides
+            self.failed(error)
         finally:
-            if captured is None and self._scheduled:
+            if transfers is None and self._scheduled:
                 self._sink.note(Gap(self.source.label, number, number, self._fault or "it was interrupted"))
-            self.close_row()
-            self.last_row = None if captured is None or step is None else step.capture.row
-            self.numbers.end()
-            self._step, self._fault, self._last_end = None, None, ended
+            self._hand_over(None if transfers is None else record, transfers or (), ended)
+        if self._findings.undelivered:
+            self._findings.deliver()
+
+    def _hand_over(self, record: StepRecord | None, transfers: Sequence[Transfer], ended: float) -> None:
+        """Queue the record of the step that has ended, and get ready for the next."""
+        numbers, duration_s, self._last_end = self.numbers, ended - self._last_end, ended
+        self.close_row()
+        self.last_row = None if record is None else record.row
+        numbers.end()
+        self.record = self._fault = None
+        self._plan.release()
+        try:
             try:
-                with self:
-                    self._events.row_opened(self)
+                self._events.row_opened(self)
             finally:
-                if captured is not None and step is not None:
-                    self._backlog.add(partial(self._publish, step.capture, captured[0]), captured[1])
-            with self:
-                while checks := self.numbers.late_checks:
-                    self._backlog.add(checks.pop(0), self._events.seal() if captured is None else captured[1])
-                self._events.step_ended(self, (self.numbers.next or 1) - 1)
-        self._findings.deliver()
+                if record is not None:
+                    self._backlog.add(partial(self._publish, record), transfers)
+            if numbers.late_checks:
+                checks, numbers.late_checks = numbers.late_checks, []
+                self._backlog.add(partial(numbers.check_late, checks), self._events.seal())
+            self._keep_pace(record, duration_s)
+        except Exception as error:  # noqa: BLE001 - the failure policy decides
+            self.failed(error)
+        try:
+            self._events.step_ended(self, (numbers.next or 1) - 1)
+        except Exception as error:  # noqa: BLE001 - the same
+            self.failed(error)
+
+    def _keep_pace(self, record: StepRecord | None, duration_s: float) -> None:
+        schedule, stopwatch, reader, log = (
+            self._live.schedule,
+            self._stopwatch,
+            self.source.reader,
+            self._events.passes.log,
+        )
+        if stopwatch is None and duration_s < NOTICED_STEP_S and not schedule.is_paced:
+            return
+        if stopwatch is not None and record is not None and self._plan.due.are_costly:
+            stopwatch.host_s += log.seconds or 0.0
+            stopwatch.rows = _ROWS_OF_A_PARAMETER * len(self._keys.held) if record.stats else 0
+        else:
+            stopwatch = None
+        is_compiling = reader.kernels.is_compiling
+        spacing = None if schedule.is_paced else 0 if is_compiling else schedule.spacing
+        conditions = schedule.settings, is_compiling
+        is_timed = self._live.pacer.step_ended(self.source.label, duration_s, stopwatch, spacing, conditions)
+        self._stopwatch, log.seconds = (Stopwatch(reader.timer()), 0.0) if is_timed else (None, None)
 
     def miss(self, count: int, reason: str) -> None:
         self.numbers.miss(count, reason)
@@ -285,55 +381,39 @@ class Recorder:
         if self.last_row is not None:
             self._backlog.add(self.last_row.close)
 
-    def _capture(
-        self, step: MonitoredStep, skipped: bool, ended: float, describe_step: Describe
-    ) -> tuple[list[TensorRow], Sequence[Transfer]]:
-        """Read all that the step has left. Returns the new rows of `tensors`, and what the rest has to wait for."""
-        capture, schedule = step.capture, self._live.schedule
+    def _capture(self, record: StepRecord, skipped: bool, ended: float, describe_step: Describe) -> Sequence[Transfer]:
+        """Read all that the step has left, and return what its results have to wait for."""
+        plan, schedule, passes = self._plan, self._live.schedule, self._events.passes
         if reconfigured := self._basis not in (None, schedule.basis):
-            self._descriptions.forget()
-        capture.row.set(
-            time=time.time(),
-            duration_s=ended - self._last_end,
-            compute_s=max(self._last_gradient - self._last_end, 0) or None,
-            skipped=skipped,
-            host_memory_bytes=host_memory(),
-            concurrent=self.overlapped,
-            reconfigured=reconfigured,
-        )
-        self._log(capture.row, describe_step(capture.row))
-        if capture.passes is None:
-            capture.passes = self._events.take_passes(step, self.omit)
-        step.end()
-        tensors, transfers = self._descriptions.changes(capture, schedule), self._events.seal()
-        self._descriptions.remember(capture, schedule, tensors)
+            self.descriptions.forget()
+        record.columns |= {
+            "time": time.time(),
+            "duration_s": ended - self._last_end,
+            "compute_s": self.last_gradient - self._last_end if self.last_gradient > self._last_end else None,
+            "skipped": skipped,
+            "host_memory_bytes": host_memory(),
+            "concurrent": self.overlapped,
+            "reconfigured": reconfigured,
+        }
+        if values := describe_step(record):
+            self._log(record, values)
+        if passes.listeners and record.passes is None:
+            record.passes = passes.take(self.source, [scheduled.monitor for scheduled in plan.due.monitors], self.omit)
+        plan.end()
+        seen = self.descriptions.seen
+        if seen[:2] != (plan.keys, schedule) or record.fingerprint not in (None, seen[2]):
+            self.descriptions.describe(record, self.source, plan.keys, schedule)
         self._basis = schedule.basis
-        return tensors, transfers
+        return self._events.seal()
 
-    def _publish(self, capture: Capture, tensors: list[TensorRow]) -> None:
-        number = capture.row.row.step
-        try:
-            batch = capture.finish(tensors)
-            if self._resumed:
-                capture.row.set(resumed=True)
-            self._sink.write(batch)
-        except Exception as error:  # noqa: BLE001 - it becomes a gap
-            self._descriptions.forget()
-            self._sink.note(Gap(self.source.label, number, number, describe(error)))
-            self._policy.report(type(error).__name__, _NOT_RECORDED.format(f" {number}", describe(error)), error)
-        else:
-            self._resumed &= batch.row.skipped
-            self._findings.step(batch)
+    def _publish(self, record: StepRecord) -> None:
+        if self._resumed:
+            record.columns["resumed"], self._resumed = True, bool(record.settle()["skipped"])
+        rows = _ROWS_OF_A_PARAMETER * self._keys.held.size if record.stats else 0
+        self._events.records.put(record, rows, self._live.acts_on_findings or record.passes is not None)
 
-    def _current_keys(self) -> RowKeys:
-        params = self.source.optimizer.recorded_parameters()
-        if self._keys is None or self._keys.params is not params:
-            self._keys = RowKeys(params, self._sink.vocabulary)
-        return self._keys
-
-    def _log(self, row: OpenRow, values: Mapping[str, Any]) -> None:
-        if values:
-            self._logger.put(row, self._logger.numbers(values, self.source.reader.kernels))
+    def _log(self, record: StepRecord, values: Mapping[str, Any]) -> None:
+        self._logger.put(record.row, self._logger.numbers(values, self.source.reader.kernels))
 
     def omit(self, name: str, reason: str) -> None:
         step = self.numbers.next or 0
@@ -341,8 +421,14 @@ class Recorder:
         self._policy.report(reason.partition(": ")[2], f"{name}: {reason}. run.gaps() lists such tensors")
 
     def monitor_failed(self, kind: str, error: Exception) -> None:
-        step, where = self.numbers.next or 0, raised_at(error)
-        reason = f"monitor {kind!r} raised {type(error).__name__}{where}"  # its text may hold the user's data
+        step, (reason, message) = self.numbers.next or 0, monitor_fault(kind, error)
         self._sink.note(Gap(self.source.label, step, step, reason, "*"))
-        message = f"monitor {kind!r} raised {describe(error)}{where}. Training goes on; run.gaps() lists such steps"
         self._policy.report((kind, type(error).__name__), message, error)
+
+
+def _rate_columns(rates: list[float | None]) -> dict[str, Any]:
+    return {"group_lrs": rates, "lr": rates[0] if rates else None}
+
+
+def _held(recorder: Recorder) -> set[int]:
+    return {id(parameter) for group in recorder.source.optimizer.groups() for parameter in group}

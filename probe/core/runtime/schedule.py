@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +13,9 @@ from trainprobe.core.errors import SettingsError, nearest, warn
 from trainprobe.core.launch import current_launch
 from trainprobe.core.monitors.base import ContinuousMonitor, Monitor, PassMonitor, selection_of
 from trainprobe.core.monitors.registry import MONITORS, TENSOR_MONITORS
-from trainprobe.core.monitors.tensors import RowKeys
 from trainprobe.core.parameters import QualifiedName
-from trainprobe.core.selection import Selection, matches
+from trainprobe.core.plan.names import RowKeys
+from trainprobe.core.selection import AUTO, Pace, Selection, matches
 from trainprobe.core.source import Source
 
 MonitorClasses = Mapping[str, type[Monitor]]  # a framework's, by kind
@@ -24,6 +25,16 @@ class ScheduledMonitor(NamedTuple):
     monitor: Monitor
     selection: Selection
     is_built_in: bool
+
+
+class DueMonitors:
+    """The monitors that record one step."""
+
+    def __init__(self, monitors: list[ScheduledMonitor]) -> None:
+        self.monitors, self.kinds = monitors, tuple(scheduled.monitor.kind for scheduled in monitors)
+        self.has_users = not all(scheduled.is_built_in for scheduled in monitors)
+        self.read_gradients = any(type(scheduled.monitor).reads_gradients for scheduled in monitors)
+        self.are_costly = any(type(scheduled.monitor).is_paced for scheduled in monitors)
 
 
 class MonitorFactory:
@@ -72,7 +83,13 @@ class MonitorFactory:
 class Schedule:
     """It never changes: new settings make a new one. With a `focus`, escalation is under way around those names."""
 
-    def __init__(self, settings: Settings, factory: MonitorFactory, focus: tuple[str, ...] | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        factory: MonitorFactory,
+        focus: tuple[str, ...] | None = None,
+        pace: Pace | None = None,
+    ) -> None:
         self.settings, self.shared = settings, settings.selection
         shared = self.shared if focus is None else self.shared._replace(every=1)
         chosen = [(monitor, selection_of(monitor, shared)) for monitor in factory.usable(settings.monitors)]
@@ -83,19 +100,31 @@ class Schedule:
         self.possible = [*(monitor for monitor, _ in chosen), *waiting]
         if focus is not None:
             chosen += [(monitor, shared._replace(focus=focus)) for monitor in waiting]
+        # Under `auto` each step has its row, even one that no monitor records.
+        self._of_steps = {selection for _, selection in chosen}
+        self.is_paced = any(own.every == AUTO for _, own in chosen)
+        self.spacing = min((own.spacing for monitor, own in chosen if type(monitor).is_paced), default=0)
+        self.records_all = any(selection.records_all for selection in self._of_steps)
+        chosen = [(m, own._replace(pace=pace) if own.every == AUTO and type(m).is_paced else own) for m, own in chosen]
         self.monitors = [ScheduledMonitor(*pair, factory.is_built_in(pair[0])) for pair in chosen]
-        self._selections = {selection for _, selection in chosen}
-        self._records_all = any((one.start, one.stop, one.every) == (0, None, 1) for one in self._selections)
+        self.has_users = not all(scheduled.is_built_in for scheduled in self.monitors)
+        self._due: dict[tuple[bool, ...], DueMonitors] = {}
+        self._always = DueMonitors(self.monitors) if all(own.records_all for _, own in chosen) else None
         self._filters = {selection for m, selection in chosen if type(m).filters_parameters} or {shared}
         # What the rules' memory of earlier steps rests on.
         self.basis = {m.kind: (s.include, s.exclude) for m, s in chosen if m.kind in TENSOR_MONITORS}, self.shared[:2]
 
     def records(self, step: int) -> bool:
-        return self._records_all or any(selection.records(step) for selection in self._selections)
+        return self.records_all or any(selection.records(step) for selection in self._of_steps)
 
-    def due(self, step: int | None) -> list[ScheduledMonitor]:
+    def due(self, step: int | None) -> DueMonitors:
         """Before the first step has settled its number, any monitor may be."""
-        return [one for one in self.monitors if step is None or one.selection.records(step)]
+        if self._always is not None:
+            return self._always
+        flags = tuple([step is None or scheduled.selection.records(step) for scheduled in self.monitors])
+        if flags not in self._due:
+            self._due[flags] = DueMonitors(list(compress(self.monitors, flags)))
+        return self._due[flags]
 
     def selection_of(self, kind: str) -> Selection:
         return next((one.selection for one in self.monitors if one.monitor.kind == kind), self.shared)
@@ -107,7 +136,7 @@ class Schedule:
 
     def differs_between_steps(self, other: "Schedule") -> bool:
         """Whether a change to `other` would bear on work that is done before a step begins."""
-        timings = ({(s.start, s.stop, s.every) for s in one._selections} for one in (self, other))
+        timings = ({(s.start, s.stop, s.every) for s in one._of_steps} for one in (self, other))
         mine, others = (
             {one[:2] for one in s.monitors if isinstance(one.monitor, ContinuousMonitor)} for s in (self, other)
         )

@@ -11,9 +11,10 @@ from typing import Any
 from trainprobe.core import schema
 from trainprobe.core.config.settings import Settings
 from trainprobe.core.errors import RecordingError
-from trainprobe.core.lazy import Backlog, Lazy, Transfer, now
+from trainprobe.core.lazy import Backlog, Transfer, now
 from trainprobe.core.monitors.base import MonitorContext
 from trainprobe.core.passes.tracker import PassTracker
+from trainprobe.core.plan.record import StepRecord
 from trainprobe.core.runtime import process
 from trainprobe.core.runtime.between import BetweenSteps
 from trainprobe.core.runtime.continuous import ContinuousMonitors
@@ -22,12 +23,11 @@ from trainprobe.core.runtime.findings import LiveFindings, RuleChecker
 from trainprobe.core.runtime.hooks import StepHooks, in_this_thread
 from trainprobe.core.runtime.live_settings import LiveSettings
 from trainprobe.core.runtime.log_router import LogRouter
-from trainprobe.core.runtime.monitored_step import MonitoredStep
 from trainprobe.core.runtime.recorder import Recorder
+from trainprobe.core.runtime.records import RecordQueue
 from trainprobe.core.runtime.replays import ReplayPlan, Replays
 from trainprobe.core.runtime.schedule import MonitorClasses
-from trainprobe.core.schema.batch import CallStats, Details, StepBatch
-from trainprobe.core.schema.steps import StepRow
+from trainprobe.core.schema.steps import OpenRow
 from trainprobe.core.sink import Sink
 from trainprobe.core.source import Source
 
@@ -49,19 +49,19 @@ class Session:
         self._sink, self._policy, self._stays_open = sink, policy, stays_open
         self._orphaned = False  # whether it has ended because the program dropped its optimizers
         self._pid, self._lock, self._backlog = os.getpid(), threading.RLock(), Backlog()
-        self._weights_left: deque[int | None] = deque(maxlen=64)  # by the optimizers that are gone
+        self._last_rows: deque[OpenRow] = deque(maxlen=64)  # of the optimizers that are gone
         self._live = LiveSettings(settings, classes, self.sources)
         self._router = LogRouter(lambda: self.followed, self._backlog, policy)
-        self._findings = LiveFindings(checker, sink, policy, settings.on_finding, self._live.acts_on_findings)
-        self._passes = PassTracker(sink.vocabulary)
-        self._between = BetweenSteps(
-            lambda: [one.recorder for one in self.followed], sink, self._backlog, self._findings
-        )
-        context = MonitorContext(self.sources, self._coming_step, sink, self._passes, self._between)
+        self.row_opened: Callable[[Recorder], None] = self._router.step_ended
+        self._findings = LiveFindings(checker, sink, policy, settings.on_finding)
+        self.records = RecordQueue(sink, self._findings, policy, self._describe_again)
+        self.passes = PassTracker(sink.vocabulary)
+        self._between = BetweenSteps(self._backlog, self.records)
+        context = MonitorContext(self.sources, self._coming_step, sink, self.passes, self._between)
         self._continuous = ContinuousMonitors(context)
         self._between.monitors = self._continuous.installed
         self._trial = None if replays is None else replays.trial
-        self._replays = None if replays is None else Replays(replays, context, self._findings.tell)
+        self._replays = None if replays is None else Replays(replays, context, self.records.tell)
 
     def sources(self) -> list[Source]:
         return [hooks.source for hooks in self.followed]
@@ -78,12 +78,11 @@ class Session:
             raise
 
     def add(self, hooks: StepHooks) -> None:
-        self._live.prepare(hooks.source)
         hooks.recorder = recorder = Recorder(
             hooks.source, self, self._live, self._sink, self._backlog, self._policy, self._findings
         )
         with self._lock:
-            self.followed = [*self.followed, hooks]
+            self._follow([*self.followed, hooks])
             recorder.undo.callback(hooks.source.reader.kernels.close)
             hooks.install(recorder, lambda: self.remove(hooks))
             recorder.numbers.note_count()
@@ -95,6 +94,15 @@ class Session:
                 hooks.follow_replays(self._replays.join(recorder))
             self._arm()
 
+    def _follow(self, followed: list[StepHooks]) -> None:
+        self.followed, self._between.recorders = followed, [hooks.recorder for hooks in followed]
+        self._continuous.is_settled = False
+
+    def _describe_again(self, optimizer: str) -> None:
+        for recorder in self._between.recorders:
+            if recorder.source.label == optimizer:
+                recorder.descriptions.forget()
+
     def remove(self, hooks: StepHooks, keeps_rows: bool = True) -> None:
         """May run in any thread, from the garbage collector, so it waits for no other thread."""
         recorder = hooks.recorder
@@ -102,10 +110,11 @@ class Session:
             recorder.close_row()
         with recorder:
             self._between.store([recorder] * keeps_rows, is_last=True)
-        self.followed, recorder.is_dropped = [other for other in self.followed if other is not hooks], True
+        self._follow([other for other in self.followed if other is not hooks])
+        recorder.is_dropped = True
         recorder.undo.close()
-        if recorder.weights_left is not None:
-            self._weights_left.append(recorder.weights_left)
+        if recorder.last_row is not None and recorder.steps_ended > 1:
+            self._last_rows.append(recorder.last_row)
         if not self.followed:
             self._rescue(recorder)
             self._stop_watching()
@@ -113,6 +122,8 @@ class Session:
             self._live.close()
             self.active, self._orphaned = False, True
             self._router.forget()
+            with recorder:
+                self.records.catch_up()
             self._findings.finish()
             self._sink.close(wait=False)
 
@@ -138,6 +149,7 @@ class Session:
                 failure = error
             self._release()
         try:
+            self.records.catch_up()
             self._findings.finish()
             self._router.close()
             for label, advice in ((hooks.source.label, hooks.why_unseen()) for hooks in unseen):
@@ -153,16 +165,17 @@ class Session:
 
     def _rescue(self, recorder: Recorder) -> None:
         """A loop that meets a NaN often stops before the update. Its last passes are the ones that matter."""
-        with self._passes.log:
-            rows, details = now(self._passes.take(None, None, lambda *_: None))
+        with self.passes.log:
+            rows, details = now(self.passes.take(None, None, lambda *_: None))
             if len(rows) and (rows.stats[schema.NANS].any() or rows.stats[schema.INFS, -1]):
-                batch = StepBatch.of_passes(StepRow(recorder.source.label, recorder.next_step or 0), rows, details)
-                self._sink.write(batch)
-                self._findings.step(batch)
+                record = StepRecord(None, recorder.source.label, recorder.next_step or 0)
+                record.passes, record.is_last = (rows, details), True
+                self.records.put(record, 0, is_urgent=True)
 
     def _release(self) -> None:
         self.active = False
-        followed, self.followed = self.followed, []
+        followed = self.followed
+        self._follow([])
         with ExitStack() as undo:
             for hooks in followed:
                 undo.push(hooks.recorder.undo)
@@ -191,7 +204,7 @@ class Session:
     def configure(self, keywords: Mapping[str, Any]) -> None:
         with self._live.lock:
             self._live.request(keywords)
-            if not self._passes.log.begun and not any(one.recorder.in_step or one.busy() for one in self.followed):
+            if not self.passes.log.begun and not any(one.recorder.in_step or one.busy() for one in self.followed):
                 self._apply_settings()
 
     @contextlib.contextmanager
@@ -217,6 +230,7 @@ class Session:
 
     def flush(self) -> None:
         self._backlog.run(wait=True)
+        self.records.catch_up()
         self._sink.flush()
 
     # What a trainer's callback asks.
@@ -253,45 +267,44 @@ class Session:
 
     # What recorders tell and ask.
 
-    def check(self) -> bool:
-        """Whether a step that starts now is to be followed."""
-        if self._forked and not self._stays_open:
-            self._policy.report("fork", "steps in a forked process are not recorded: call attach() in that process")
-        if self.active:
+    def step_begins(self) -> bool:
+        """Return whether the step is to be followed."""
+        if not self.active:
+            if self._forked and not self._stays_open:
+                self._policy.report("fork", "steps in a forked process are not recorded: call attach() in that process")
+            return False
+        if self._policy.strict:
             self._raise_failure()
-        return self.active
+        return True
 
-    def step_begins(self, recorder: Recorder) -> None:
-        self._backlog.run()
+    def take_edits(self) -> None:
         with self._live.lock:
             if self._live.has_edit_for_this_step():
                 self._apply_settings()
-        recorder.overlapped = False
-        for other in (hooks.recorder for session in process.sessions() for hooks in session.followed):
-            if other.in_step and other.thread != recorder.thread and not _held(recorder).isdisjoint(_held(other)):
-                recorder.overlapped = other.overlapped = True
 
     def continues_training(self, checksum: Callable[[], int]) -> bool:
         """Whether the program has made an optimizer for these weights in place of one that it has dropped."""
-        return bool(self._weights_left) and checksum() in self._weights_left
-
-    def take_passes(self, step: MonitoredStep, omit: Callable[[str, str], None]) -> Lazy[tuple[CallStats, Details]]:
-        return self._passes.take(step.capture.source, step.monitors, omit)
+        if not self._last_rows:
+            return False
+        self.records.catch_up()
+        return checksum() in [row.row.checksum_post for row in list(self._last_rows) if row.is_decoded]
 
     def seal(self) -> list[Transfer]:
         """Start the copy of all that has been asked of a device."""
-        return [transfer for hooks in self.followed for transfer in hooks.source.reader.kernels.seal()]
-
-    def row_opened(self, recorder: Recorder) -> None:
-        self._router.step_ended(recorder)
+        transfers: list[Transfer] = []
+        for hooks in self.followed:
+            transfers += hooks.source.reader.kernels.seal()
+        return transfers
 
     def step_ended(self, recorder: Recorder, step: int) -> None:
         self._continuous.step_ended(recorder.source.label)
-        self._backlog.run()
-        with self._live.lock:
-            self._live.read_file()
-            self._live.escalate(recorder.source.label, step, self._findings.take_suspects())
-            self._apply_settings() if self._live.pending else self._arm()
+        if self._backlog.entries:
+            self._backlog.run()
+        if self._live.is_restless or not self._continuous.is_settled:
+            with self._live.lock:
+                self._live.read_file()
+                self._live.escalate(recorder.source.label, step, self._findings.take_suspects())
+                self._apply_settings() if self._live.pending else self._arm()
         for hooks in in_this_thread(self.followed):
             hooks.mark()
         process.guard_termination()
@@ -318,7 +331,3 @@ class Session:
     def _raise_failure(self) -> None:
         if self._policy.strict and (failure := self._sink.take_failure()):
             raise RecordingError(failure)
-
-
-def _held(recorder: Recorder) -> set[int]:
-    return {id(parameter) for group in recorder.source.optimizer.groups() for parameter in group}

@@ -9,6 +9,7 @@ MASTER = "_master"  # after the name of the weight that an optimizer's own copy 
 COMM_IN, COMM_OUT = "comm_in", "comm_out"
 ONCE_A_STEP = PARAM_PRE, PARAM_POST, GRAD, EXP_AVG, EXP_AVG_SQ
 BUILT_IN_SCOPES = frozenset({*ONCE_A_STEP, INPUT, OUTPUT, GRAD_INPUT, GRAD_OUTPUT, LOCAL_GRAD, COMM_IN, COMM_OUT})
+SAMPLE = 4096  # elements of a tensor that the signals look at
 
 # The rows of a kernel's result, each 8 bytes wide.
 STAT_VALUES = ("numel", "min", "max", "mean", "norm", "nans", "infs", "zeros", "checksum")

@@ -76,7 +76,7 @@ NO_CALL_STATS = CallStats.of([], [])
 NO_SIGNALS = NO_CALL_STATS.keys[:2], np.empty((len(schema.SIGNAL_VALUES), 0)), np.empty(0, np.int64)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class StepBatch:
     """Each array has one column for each row of its table."""
 
@@ -97,7 +97,7 @@ class StepBatch:
     def of_passes(row: StepRow, pass_stats: CallStats, details: Details, is_last: bool = True) -> "StepBatch":
         keys, stats = NO_CALL_STATS.keys[:3], NO_CALL_STATS.stats
         return StepBatch(
-            OpenRow(row), (), keys, stats, *NO_SIGNALS, pass_stats, details, unfinished=True, is_last=is_last
+            OpenRow.of(row), (), keys, stats, *NO_SIGNALS, pass_stats, details, unfinished=True, is_last=is_last
         )
 
     @property
@@ -106,10 +106,11 @@ class StepBatch:
 
     @property
     def nbytes(self) -> int:
-        arrays = (self.stat_keys, self.stats, self.signal_keys, self.signals, self.sampled)
-        calls, details = len(self.pass_stats) + len(self.collective_stats), sum(map(len, self.details.values()))
-        samples = sum(len(row.samples) for row in self.details.get("batches", ()) if row.samples is not None)
-        return 2048 + 8 * samples + sum(array.nbytes for array in arrays) + 96 * calls + 512 * details
+        rows = self.stats.shape[1] + self.pass_stats.stats.shape[1] + self.collective_stats.stats.shape[1]
+        size = 2048 + 96 * rows + 64 * self.sampled.size + 512 * sum(map(len, self.details.values()))
+        for row in self.details.get("batches", ()):
+            size += 0 if row.samples is None else 8 * len(row.samples)
+        return size
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,8 @@
 """The table `steps`."""
 
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
-
-from trainprobe.core.lazy import Lazy, T, now
 
 _PerGroup = Sequence[float | None]
 
@@ -35,7 +34,10 @@ class StepRow(NamedTuple):
     trainer_step: Annotated[int | None, "The step that a trainer reports, with `ProbeCallback`."] = None
     host_memory_bytes: Annotated[int | None, "The process's resident memory."] = None
     device_memory_bytes: Annotated[int | None, "What PyTorch has allocated on the parameters' devices."] = None
-    checksum_pre: Annotated[int | None, "The sum of the recorded parameters' checksums before the update."] = None
+    checksum_pre: Annotated[
+        int | None,
+        "The sum of the parameters' checksums before the update. Frozen ones count as last read.",
+    ] = None
     checksum_post: Annotated[int | None, "The same after the update."] = None
     optimizer_class: Annotated[str | None, "The optimizer's module and class."] = None
     group_beta2s: Annotated[_PerGroup | None, "Each group's second beta."] = None
@@ -79,33 +81,38 @@ class StepRow(NamedTuple):
 
 
 class OpenRow:
-    """Holds a step's row while it is filled in. Values may be logged to it until its optimizer's next step ends."""
+    """Holds a step's row. Values may be logged to it until its optimizer's next step ends, decoded or not."""
 
-    def __init__(self, row: StepRow) -> None:
-        self.row = row  # replaced, never changed: the writer's thread reads it
-        self.closed = False
-        self.reported = False  # whether a trainer has given its own number for the step
-        self._awaited: list[tuple[Any, Callable[[Any], Mapping[str, Any]]]] = []
+    _lock = threading.RLock()
+    row: StepRow  # once it is decoded. It is replaced, never changed: the writer's thread reads it
+    is_decoded = closed = False
+    reported = False  # whether a trainer has given its own number for the step
+    _early: Mapping[str, Any] = {}  # what was set before it was decoded
+
+    @staticmethod
+    def of(row: StepRow) -> "OpenRow":
+        made = OpenRow()
+        made.open(row)
+        return made
+
+    def open(self, row: StepRow) -> None:
+        with self._lock:
+            self.row, self.is_decoded = row._replace(**self._early) if self._early else row, True
 
     def set(self, **columns: Any) -> None:
-        self.row = self.row._replace(**columns)
-
-    def set_later(self, value: Lazy[T], columns: Callable[[T], Mapping[str, Any]]) -> None:
-        """Set the columns that follow from a value, which may still be on a device, before the row is stored."""
-        self._awaited.append((value, columns))
-
-    def settle(self) -> None:
-        """Waits for the device, unless the step's results have arrived."""
-        known: dict[str, Any] = {}
-        for value, columns in self._awaited:
-            known.update(columns(now(value)))
-        self.set(**known)
-        self._awaited = []
+        with self._lock:
+            if self.is_decoded:
+                self.row = self.row._replace(**columns)
+            else:
+                self._early = {**self._early, **columns}
 
     def log(self, values: Mapping[str, float]) -> None:
-        others = {key: value for key, value in values.items() if key != "loss"}
-        loss = {"loss": values["loss"], "loss_logged": True} if "loss" in values else {}
-        self.set(**loss, logged={**self.row.logged, **others})
+        columns: dict[str, Any] = {"loss": values["loss"], "loss_logged": True} if "loss" in values else {}
+        with self._lock:
+            earlier = self.row.logged if self.is_decoded else self._early.get("logged", {})
+            columns["logged"] = {**earlier, **values}
+            columns["logged"].pop("loss", None)
+            self.set(**columns)
 
     def close(self) -> None:
         self.closed = True

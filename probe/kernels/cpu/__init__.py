@@ -1,1 +1,1 @@
-"""Numba kernels over host memory."""
+"""Measuring tensors in host memory: with Numba's kernels once they are compiled, and with NumPy's otherwise."""

@@ -1,285 +1,145 @@
-"""The `Kernels` for tensors in host memory: it cuts work into chunks and shares them among threads."""
+"""Tensors in host memory, which the kernels read in place."""
 
-import itertools
 import math
-import os
-import weakref
-from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any, SupportsFloat
 
 import numpy as np
-from numpy.typing import NDArray
 
 from trainprobe.core import schema
-from trainprobe.core.shards import AT_HOME
-from trainprobe.kernels.cpu import histogram, interim, labels, signals, spectral, stats
-from trainprobe.kernels.cpu.compiling import Compiler
-from trainprobe.kernels.cpu.table import (
-    C32,
-    C128,
-    DENSE,
-    F32,
-    ITEM_SIZE,
-    KIND,
-    LAYOUT,
-    NUMEL,
-    SAMPLED,
-    SPARSE,
-    HostTable,
-    HostTensor,
-    Int64s,
-)
+from trainprobe.core.arrays import Floats, Int64s
+from trainprobe.core.source import Sampling, Signal
+from trainprobe.kernels.cpu import bins
+from trainprobe.kernels.cpu.compiling import COMPILER
+from trainprobe.kernels.cpu.lanczos import top_eigenvalue
+from trainprobe.kernels.cpu.table import ADDRESS, DENSE, ITEM_SIZE, KIND, LAYOUT, NUMEL, Form, HostTable, is_complex
+from trainprobe.kernels.cpu.work import BYTES_PER_THREAD, Threads, Work
+from trainprobe.kernels.part import Compare, Part
 
-Floats = NDArray[np.float64]
-
-# Cuts depend on the tensor alone, so the sums do not depend on the number of threads.
-_CHUNK_ELEMENTS = 1 << 20
-_BYTES_PER_THREAD = 8 << 20  # less than this is read sooner than a thread wakes
-_LEAST_REUSED = 1 << 17  # bytes
-_NO_STORE, _OF_SAMPLES = np.empty(0, np.uint8), np.array([SAMPLED], np.int64)
+# The columns and layouts of a table of samples, the loss scale that is still in them, and what keeps their memory.
+HostSamples = tuple[tuple[Int64s, Int64s], float, Any]
 
 
-def usable_cores() -> int:
-    """For a framework that does not say how many threads it may use. Memory, not arithmetic, sets the pace."""
-    given = os.environ.get("OMP_NUM_THREADS", "")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(int(given) if given.isdecimal() else cores, cores, 8)
+class _SampleTable:
+    """Where the samples of a table's tensors lie. Those that are not `copied` are the tensors themselves."""
+
+    def __init__(self, table: HostTable, copied: Any, exact: bool) -> None:
+        columns, self._copied = table.columns.copy(), copied
+        columns[NUMEL] = columns[NUMEL] if exact else np.minimum(columns[NUMEL], schema.SAMPLE)
+        columns[LAYOUT, copied] = DENSE
+        sizes = (columns[NUMEL] * ITEM_SIZE[columns[KIND]] + 15 & -16) * copied
+        self.store = np.empty(sizes.sum(), np.uint8)
+        self.targets = (self.store.ctypes.data + sizes.cumsum() - sizes) * copied
+        self.arrays, self.copies_any = (columns, table.layouts), bool(copied.any())
+        self.follow(table)
+
+    def follow(self, table: HostTable) -> None:
+        self.arrays[0][ADDRESS] = np.where(self._copied, self.targets, table.columns[ADDRESS])
 
 
-class HostKernels:
-    def __init__(self, exact: bool = False, threads: Callable[[], int] = lambda: 1) -> None:
-        self._exact = exact
-        self._threads = threads
-        self._pool: ThreadPoolExecutor | None = None
-        self._spare: deque[bytearray] = deque(maxlen=2)
-        self._class_counts: list[Int64s] = []  # those that no thread is using
+class HostPart(Part):
+    engine = "host"
 
-    def prepare(self, extras: Collection[str] = (), waits: bool = True) -> None:
-        """Load the kernels now, so that no step has to. Unless it `waits`, NumPy stands in while they compile."""
-        _compiler.finish(extras) if waits or self._exact else _compiler.start(extras)
+    def __init__(
+        self,
+        forms: Sequence[Form],
+        positions: Int64s | None = None,
+        exact: bool = False,
+        threads: Threads | None = None,
+    ) -> None:
+        self.table, self._exact = HostTable.of(forms, positions), exact
+        self._work, self._addresses = Work(self.table, threads), list[int]()
+        self._no_targets = np.zeros(len(forms), np.int64)
+        self._samples: dict[Sampling, _SampleTable] = {}
 
-    def close(self) -> None:
-        self._spare.clear()
-        if self._pool is not None:
-            self._pool.shutdown()
-            self._pool = None
+    def point(self, addresses: list[int]) -> HostTable:
+        self.table.columns[ADDRESS] = self._addresses = addresses
+        if Sampling.FOR_NOW in self._samples:
+            self._samples[Sampling.FOR_NOW].follow(self.table)
+        return self.table
 
-    def select(self, table: HostTable, positions: Int64s) -> HostTable:
-        placed = table.positions.take(positions, axis=1) if table.positions.size else table.positions
-        return replace(table, columns=table.columns.take(positions, axis=1), positions=placed)
+    def read(
+        self,
+        tensors: Sequence[Any],
+        addresses: list[int],
+        divisor: SupportsFloat,
+        wants_stats: bool,
+        sampling: Sampling,
+    ) -> tuple[Int64s | None, HostSamples | None]:
+        if addresses != self._addresses:
+            self.point(addresses)
+        if COMPILER.is_pending:
+            COMPILER.poll()
+        samples, targets, divisor = None, self._no_targets, float(divisor)
+        if sampling:
+            own = self._samples[sampling] if sampling in self._samples else self._sample_table(sampling)
+            samples, targets = (own.arrays, divisor, own if sampling is Sampling.KEPT else tensors), own.targets
+            if not wants_stats and own.copies_any:
+                COMPILER.kernels.copy_samples(self.table, targets, self._exact)
+        if not wants_stats:
+            return None, samples
+        return COMPILER.kernels.measure(self.table, divisor, targets, self._exact, self._work), samples
 
-    def placed(self, table: HostTable, shards: Int64s) -> HostTable:
-        fits = (shards[4] == table.columns[NUMEL]) & (table.layouts[table.columns[LAYOUT].clip(0)] != SPARSE)
-        return replace(table, positions=np.ascontiguousarray(np.where(fits, shards[:4], np.array(AT_HOME)[:, None])))
+    def _sample_table(self, sampling: Sampling) -> _SampleTable:
+        """Its memory is used again on each step, since new pages take five times as long as the copy."""
+        is_kept, is_large = sampling is Sampling.KEPT, self.table.columns[NUMEL] > schema.SAMPLE
+        made = _SampleTable(self.table, is_large & (not self._exact) | is_kept, self._exact)
+        if not (is_kept and self._exact):  # that is as large as the tensors, and must not last
+            self._samples[sampling] = made
+        return made
 
-    def sizes(self, table: HostTable) -> Int64s:
-        return cast(Int64s, table.columns[NUMEL].copy())
+    def on_host(self, samples: HostSamples) -> HostSamples:
+        table = HostTable(*samples[0])
+        copy = _SampleTable(table, np.ones(len(self._no_targets), bool), exact=True)
+        COMPILER.kernels.copy_samples(table, copy.targets, True)
+        return copy.arrays, samples[1], copy
 
-    def stats(self, table: HostTable) -> Int64s:
-        if _must_stand_in(table):
-            with np.errstate(all="ignore"):
-                return interim.stats(table)
-        out = np.empty((9, len(table)), np.int64)
-        limits = _CHUNK_ELEMENTS, 2 * _BYTES_PER_THREAD if self._threads() > 1 else 1 << 62
-        if not stats.measure_each(table.columns, table.layouts, table.positions, table.divisor, limits, out):
-            self._in_chunks(table, out)
-        return out
-
-    def _in_chunks(self, table: HostTable, out: Int64s) -> None:
-        chunks = _chunks(table)
-        count = chunks.shape[1]
-        partials = np.empty((count, stats.PARTIAL_WORDS + 1), np.int64)
-
-        def scan(first: int, last: int) -> None:  # holds `table`, and so the tensors, if the caller is interrupted
-            stats.scan(table.columns, table.layouts, table.positions, table.divisor, chunks, first, last, partials)
-
-        sizes = (chunks[stats.STOP] - chunks[stats.START]) * ITEM_SIZE[table.columns[KIND, chunks[stats.TENSOR]]]
-        total = int(sizes.sum())
-        threads = min(self._threads(), total // _BYTES_PER_THREAD)
-        if threads > 1:
-            cuts = np.searchsorted(sizes.cumsum(), np.arange(1, threads) * (total // threads), "right")
-            self._share(scan, [0, *cuts.tolist(), count])
-        else:
-            scan(0, count)
-        stats.finish(table.columns, chunks, partials, out)
-
-    def stats_of_one(self, address: int, numel: int, kind: int) -> Int64s:
-        """Of a contiguous tensor."""
-        if (numel > _BYTES_PER_THREAD // 2 and self._threads() > 1) or _compiler.is_busy():
-            return self.stats(HostTable(np.array([[address], [numel], [kind], [DENSE]], np.int64)))[:, 0]
-        out = np.empty(9, np.int64)
-        stats.measure_one(address, numel, kind, out)
-        return out
-
-    def count_labels(self, values: Any, ignored: int | None, classes: int) -> tuple[float, ...]:
-        counts = self._class_counts.pop() if self._class_counts else None
-        counts = np.zeros(classes, np.int64) if counts is None or len(counts) != classes else counts
-        values = np.ascontiguousarray(values, np.int64)
-        values = values if values.flags.writeable else values.copy()  # else the kernel is compiled once more
-        count = cast(Any, labels.count).py_func if _compiler.is_busy() else labels.count
-        found: tuple[float, ...] = count(values, -(2**63) if ignored is None else ignored, counts)
-        self._class_counts.append(counts)
-        return found
-
-    def _share(self, work: Callable[[int, int], None], cuts: list[int]) -> None:
-        if self._pool is None:
-            self._pool = ThreadPoolExecutor(os.cpu_count(), "trainprobe-kernel")
-        running = []
-        for first, last in itertools.pairwise(cuts[1:]):
-            try:
-                running.append(self._pool.submit(work, first, last))
-            except RuntimeError:  # the interpreter is shutting down, or has no thread left to give
-                self.close()
-                work(0, cuts[-1])
-                return
-        work(cuts[0], cuts[1])
-        for future in running:
-            future.result()
-
-    def sampled(self, numel: Int64s) -> Int64s:
-        return numel if self._exact else np.minimum(numel, signals.SAMPLE)
-
-    def keep(self, table: HostTable) -> HostTable:
-        if _must_stand_in(table):
-            return interim.keep(table)
-        columns = table.columns.copy()
-        store = self._store(signals.keep(table.columns, table.layouts, self._exact, _NO_STORE, columns))
-        signals.keep(table.columns, table.layouts, self._exact, store, columns)
-        return HostTable(columns, _OF_SAMPLES, store, table.divisor)
-
-    def _store(self, size: int) -> Any:
-        """A large one is used again once it is dropped. New pages take five times as long as the copy."""
-        if self._exact or size < _LEAST_REUSED:
-            return np.empty(size, np.uint8)
-        try:
-            memory = self._spare.pop()
-        except IndexError:
-            memory = bytearray()
-        memory = memory if len(memory) >= size else bytearray(size)
-        store = np.frombuffer(memory, np.uint8)
-        weakref.finalize(store, self._spare.append, memory).atexit = False
-        return store
-
-    def update(self, kept: HostTable, table: HostTable) -> Floats:
-        if _must_stand_in(kept, table):
-            with np.errstate(all="ignore"):
-                return interim.update(kept, table)
-        out = np.empty((2, len(table)))
-        signals.update(table.columns, table.layouts, self._exact, kept.columns, out)
-        return out
-
-    def agreement(self, gradients: HostTable, momenta: HostTable) -> Floats:
-        if _must_stand_in(gradients, momenta):
-            with np.errstate(all="ignore"):
-                return interim.agreement(gradients, momenta)
-        out = np.empty(len(gradients))
-        signals.agreement(gradients.columns, gradients.layouts, momenta.columns, momenta.layouts, self._exact, out)
-        return out
-
-    def adam(self, gradients: HostTable, firsts: HostTable, seconds: HostTable, constants: Floats) -> Floats:
-        if _must_stand_in(gradients, firsts, seconds):
-            with np.errstate(all="ignore"):
-                return interim.adam(gradients, firsts, seconds, constants)
-        out = np.empty((2, len(gradients)))
-        tables = (
-            (gradients.columns, gradients.layouts),
-            (firsts.columns, firsts.layouts),
-            (seconds.columns, seconds.layouts),
-        )
-        signals.adam(tables, gradients.divisor, np.ascontiguousarray(constants), self._exact, out)
-        return out
-
-    def histograms(self, table: HostTable) -> list[tuple[Any, ...]]:
-        _wait_for_the_compiler()
-        out = np.empty((len(table), histogram.WORDS), np.int64)
-        histogram.count(table.columns, table.layouts, table.divisor, out)
-        return list(_trimmed(out))
-
-    def adam_histograms(self, firsts: HostTable, seconds: HostTable, constants: Floats) -> list[tuple[Any, ...]]:
-        _wait_for_the_compiler()
-        out = np.empty((len(firsts), histogram.WORDS), np.int64)
-        constants = np.ascontiguousarray(constants)
-        histogram.count_adam(firsts.columns, firsts.layouts, seconds.columns, seconds.layouts, constants, out)
-        return list(_trimmed(out))
-
-    def spectra(self, table: HostTable, widths: Sequence[int]) -> list[tuple[float | None, float | None]]:
-        _wait_for_the_compiler()
-        known = self.stats(table)
-        real = (table.columns[KIND] < C32) | (table.columns[KIND] > C128)
-        norms = np.where(real & (known[schema.NANS] + known[schema.INFS] == 0), known[schema.NORM].view(float), np.nan)
-        result: list[tuple[float | None, float | None]] = []
-        for index, (norm, width) in enumerate(zip(norms.tolist(), widths, strict=True)):
-            if 1e-140 < norm < 1e140:
-                share = spectral.top_eigenvalue(partial(_gram_product, table, index, 1 / norm), width)
-                result.append((math.sqrt(share) * norm, max(1 / share, 1.0)))
-            else:
-                result.append((0.0 if norm == 0 else None, None))
-        return result
+    def comparer(self, parts: Sequence[Any], pairs: Int64s) -> Compare:
+        return partial(compare, np.ascontiguousarray(pairs))
 
 
-def _run_on_nothing(extras: Collection[str]) -> None:
-    kernels, nothing = HostKernels(), HostTable.of([])
-    kernels._in_chunks(nothing, kernels.stats(nothing))
-    kernels.update(kernels.keep(nothing), nothing)
-    kernels.agreement(nothing, nothing)
-    kernels.adam(nothing, nothing, nothing, np.empty((3, 0)))
-    if "single" in extras:
-        kernels.stats_of_one(0, 0, F32)
-    if "labels" in extras:
-        kernels.count_labels(np.zeros(0, np.int64), None, 1)
-    if "histogram" in extras:
-        kernels.histograms(nothing)
-        kernels.adam_histograms(nothing, nothing, np.empty((3, 0)))
-    if "spectral" in extras:
-        _gram_product(HostTable.of([HostTensor(None, 0, 0, F32)]), 0, 1.0, np.zeros(1))
+def compare(pairs: Int64s, signal: Signal, samples: Sequence[HostSamples], adam: Any) -> Floats:
+    tables, divisors, _ = zip(*samples, strict=True)
+    values: Floats = COMPILER.kernels.compare(signal, tables, pairs, divisors[0], adam)
+    return values
 
 
-_compiler = Compiler(_run_on_nothing)
-
-
-def _wait_for_the_compiler() -> None:
-    if _compiler.is_busy():
-        _compiler.finish()
-
-
-def _must_stand_in(*tables: HostTable) -> bool:
-    if not _compiler.is_busy():
-        return False
-    if not (can_read := interim.can_read(*tables)):
-        _compiler.finish()
-    return can_read
-
-
-def _gram_product(table: HostTable, index: int, scale: float, vector: Floats) -> Floats:
-    out = np.zeros(len(vector))
-    spectral.gram_product(table.columns, table.layouts, index, scale, vector, np.empty(len(vector)), out)
+def stats_of_one(address: int, numel: int, kind: int, threads: Threads) -> Int64s:
+    """Return the column of statistics of one contiguous tensor."""
+    if numel > BYTES_PER_THREAD // 2:
+        stats: Any = HostPart([Form(None, kind, numel)], threads=threads).read((), [address], 1.0, True, Sampling.NONE)[
+            0
+        ]
+        return np.ravel(stats)
+    out = np.empty(9, np.int64)
+    COMPILER.kernels.measure_one(address, numel, kind, out)
     return out
 
 
-def _trimmed(counts: Int64s) -> Iterator[tuple[Any, ...]]:
-    """Each tensor's columns of `histograms`, from `numel` on, without the empty bins at both ends."""
-    bins = counts[:, : histogram.ZEROS].reshape(-1, 2, histogram.BINS)
-    used = bins.any(axis=1)
-    starts = used.argmax(axis=1)
-    stops = np.where(used.any(axis=1), histogram.BINS - used[:, ::-1].argmax(axis=1), 0)
-    totals = counts[:, : histogram.FIRST_LIMIT].sum(axis=1).tolist()
-    for own, start, stop, numel, rest in zip(
-        bins, starts.tolist(), stops.tolist(), totals, counts[:, histogram.ZEROS :].tolist(), strict=True
-    ):
-        shares = [count / numel if numel else None for count in rest[3:]]
-        yield numel, *rest[:3], start + histogram.LOWEST if stop else 0, *own[:, start:stop].copy(), *shares
+def count_labels(labels: Any, ignored: int | None, classes: int) -> tuple[float, ...]:
+    is_ready = labels.dtype == np.int64 and labels.flags.carray  # any other would need a kernel of its own
+    labels = labels if is_ready else np.array(labels, np.int64)
+    found: tuple[float, ...] = COMPILER.kernels.count_labels(labels, -(2**63) if ignored is None else ignored, classes)
+    return found
 
 
-def _chunks(table: HostTable) -> Int64s:
-    numel = table.columns[NUMEL]
-    # A sparse tensor may stand for more elements than any memory holds, so it stays in one chunk.
-    layout = table.columns[LAYOUT]
-    length = np.where((layout >= 0) & (table.layouts[layout] == SPARSE), np.maximum(numel, 1), _CHUNK_ELEMENTS)
-    counts = np.maximum(-(-numel // length), 1)
-    tensor = np.repeat(np.arange(len(numel)), counts)
-    start = (np.arange(len(tensor)) - (counts.cumsum() - counts)[tensor]) * length[tensor]
-    return np.array([tensor, start, np.minimum(start + length[tensor], numel[tensor])], np.int64)
+def histograms(table: HostTable, divisor: float) -> Iterator[tuple[Any, ...]]:
+    return bins.trimmed(COMPILER.kernels.histograms(table, divisor))
+
+
+def adam_histograms(firsts: HostTable, seconds: HostTable, constants: Floats) -> Iterator[tuple[Any, ...]]:
+    return bins.trimmed(COMPILER.kernels.adam_histograms(firsts, seconds, constants))
+
+
+def spectra(table: HostTable, widths: Sequence[int]) -> Iterator[tuple[float | None, float | None]]:
+    """Yield each matrix's top singular value and stable rank."""
+    kernels = COMPILER.kernels
+    known = kernels.measure(table, 1.0, np.zeros(len(widths), np.int64), False, Work(table, None))
+    has_spectrum = ~is_complex(table.columns[KIND]) & (known[schema.NANS] + known[schema.INFS] == 0)
+    for index, norm in enumerate(np.where(has_spectrum, known[schema.NORM].view(float), np.nan).tolist()):
+        if 1e-140 < norm < 1e140:
+            share = top_eigenvalue(partial(kernels.gram_product, table, index, 1 / norm), widths[index])
+            yield math.sqrt(share) * norm, max(1 / share, 1.0)
+        else:
+            yield 0.0 if norm == 0 else None, None

@@ -1,13 +1,12 @@
 """A list of tensors in host memory, as the kernels take it: addresses, sizes, types and layouts."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Int64s = NDArray[np.int64]
+from trainprobe.core.arrays import Int64s
 
 # The position of a type in this table is its `kind`.
 _ITEM_SIZES = {
@@ -34,6 +33,7 @@ _ITEM_SIZES = {
     "float8_e8m0fnu": 1,
 }
 KINDS = {name: kind for kind, name in enumerate(_ITEM_SIZES)}
+TYPE_NAMES = list(KINDS)
 ITEM_SIZE = np.array(list(_ITEM_SIZES.values()), np.int64)
 F32, BF16, F16, F64, C32, C64, C128, I16, U16, I32, U32, I64, U64, FIRST_BYTE_KIND = range(14)
 
@@ -42,45 +42,62 @@ ADDRESS, NUMEL, KIND, LAYOUT = range(4)
 # LAYOUT is DENSE, or the place in `HostTable.layouts` of one of these records:
 #   ndim, then a size and a stride in elements for each dimension, the innermost first
 #   SPARSE, the address of the sorted int64 row numbers, their count, the length of a row
-#   SAMPLED: the memory holds only the tensor's sample, which is all that `signals` reads
-DENSE = -1
-SPARSE = -1
-SAMPLED = -2
-ALL_DENSE, _NO_SHARDS = np.zeros(1, np.int64), np.empty((4, 0), np.int64)
+DENSE = SPARSE = -1
+UNKNOWN = (-2,)  # the layout of a tensor on a device that only its framework can put in order
+# The rows of a list of chunks.
+TENSOR, START, STOP = range(3)
+_NO_SHARDS = np.empty((4, 0), np.int64)
 
 
-@dataclass(frozen=True)
-class HostTensor:
-    """One tensor. `owner` is whatever keeps its memory alive."""
+def _float8(exponent_bits: int, bias: int, nans: list[int], infinite: bool = False) -> list[float]:
+    fraction_bits = 7 - exponent_bits
+    values = []
+    for byte in range(256):
+        exponent, fraction = divmod(byte & 0x7F, 1 << fraction_bits)
+        value = math.ldexp(fraction + (bool(exponent) << fraction_bits), max(exponent, 1) - bias - fraction_bits)
+        if infinite and exponent == (1 << exponent_bits) - 1:
+            value = math.nan if fraction else math.inf
+        values.append(math.nan if byte in nans else -value if byte & 0x80 else value)
+    return values
 
-    owner: Any
-    address: int
-    numel: int
+
+_BYTE_TYPES = {
+    "bool": [0.0] + [1.0] * 255,
+    "int8": [*range(128), *range(-128, 0)],
+    "uint8": [*range(256)],
+    "float8_e4m3fn": _float8(4, 7, [0x7F, 0xFF]),
+    "float8_e5m2": _float8(5, 15, [], infinite=True),
+    "float8_e4m3fnuz": _float8(4, 8, [0x80]),
+    "float8_e5m2fnuz": _float8(5, 16, [0x80]),
+    "float8_e8m0fnu": [2.0 ** (byte - 127) for byte in range(255)] + [math.nan],
+}
+BYTE_VALUES = np.array([_BYTE_TYPES[name] for name in list(KINDS)[FIRST_BYTE_KIND:]], np.float64)
+
+
+class Form(NamedTuple):
+    """All that the kernels must know of a tensor, other than its address."""
+
+    device: Any  # None for a tensor that the host reads
     kind: int
-    layout: Sequence[int] = ()
+    numel: int
+    layout: tuple[int, ...] = ()  # a record of `HostTable.layouts`, or nothing for a contiguous tensor
 
 
-@dataclass
-class HostTable:
-    """Tensors to measure. Their values are divided by `divisor` as they are read (float32 and float64)."""
-
+class HostTable(NamedTuple):
     columns: Int64s
-    layouts: Int64s = field(default_factory=lambda: ALL_DENSE)
-    owners: Any = None
-    divisor: float = 1.0
-    positions: Int64s = field(default_factory=lambda: _NO_SHARDS)  # of shards, in their whole tensors
-
-    def __len__(self) -> int:
-        return self.columns.shape[1]
+    layouts: Int64s = np.zeros(1, np.int64)
+    positions: Int64s = _NO_SHARDS  # for shards, a column of `Shard.position` each
 
     @staticmethod
-    def of(tensors: Sequence[HostTensor], divisor: float = 1.0) -> "HostTable":
-        columns = np.empty((4, len(tensors)), np.int64)
-        layouts = [0]
-        for index, tensor in enumerate(tensors):
-            columns[:, index] = tensor.address, tensor.numel, tensor.kind, len(layouts) if tensor.layout else DENSE
-            layouts += tensor.layout
-        return HostTable(columns, np.array(layouts, np.int64), [tensor.owner for tensor in tensors], divisor)
+    def of(forms: Sequence[Form], positions: Int64s | None = None) -> "HostTable":
+        """Make a table whose addresses are still 0."""
+        layouts, records = [0], dict[tuple[int, ...], int]({(): DENSE})
+        _, kinds, sizes, own_layouts = zip(*forms, strict=True) if forms else ((),) * 4
+        for layout in dict.fromkeys(own_layouts).keys() - records.keys():
+            records[layout] = len(layouts)
+            layouts += layout
+        columns = np.array([[0] * len(forms), sizes, kinds, list(map(records.__getitem__, own_layouts))], np.int64)
+        return HostTable(columns, np.array(layouts, np.int64), _NO_SHARDS if positions is None else positions)
 
 
 def kind_of(dtype: str) -> int:
@@ -89,10 +106,10 @@ def kind_of(dtype: str) -> int:
     return KINDS[dtype]
 
 
-def strided(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+def strided(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
     """The layout record of a strided tensor, which is empty if the tensor is contiguous."""
     if 0 in shape:
-        return []
+        return ()
     record: list[int] = []
     for size, stride in zip(reversed(shape), reversed(strides), strict=True):
         if size == 1:
@@ -101,16 +118,19 @@ def strided(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
             record[-2] *= size
         else:
             record += size, stride
-    return [] if record[1:] in ([], [1]) else [len(record) // 2, *record]
+    return () if record[1:] in ([], [1]) else (len(record) // 2, *record)
 
 
-def sparse(row_numbers_address: int, rows: int, row_length: int) -> list[int]:
-    """The layout record of a tensor that stores only some of its rows."""
-    return [SPARSE, row_numbers_address, rows, row_length]
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Return how many elements of its storage a tensor reaches over."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
-def from_array(array: NDArray[Any], dtype: str | None = None) -> HostTensor:
-    """A NumPy array, in place. `dtype` names the real type of an array that only holds its bits."""
-    strides = [stride // array.itemsize for stride in array.strides]
-    kind = kind_of(dtype or array.dtype.name)
-    return HostTensor(array, array.ctypes.data, array.size, kind, strided(array.shape, strides))
+def is_complex(kind: Any) -> Any:
+    return (kind >= C32) & (kind <= C128)
+
+
+def from_array(array: Any, dtype: str | None = None) -> tuple[Form, int]:
+    """Return the form and address of a NumPy array. `dtype` names the real type of one that only holds its bits."""
+    layout = strided(array.shape, [stride // array.itemsize for stride in array.strides])
+    return Form(None, kind_of(dtype or array.dtype.name), array.size, layout), array.ctypes.data

@@ -1,10 +1,8 @@
-"""What measuring on a device needs of a framework, and the one copy that brings the results home."""
+"""What measuring on a device needs of a framework."""
 
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,18 +15,16 @@ class Copy:
     """Bytes on their way to `target`. It holds their `sources` until then, so that nothing reuses that memory."""
 
     def __init__(self, target: Any, read: Callable[[Any], Bytes], event: Any = None, sources: Any = None) -> None:
-        self.size = int(target.shape[0])
-        self._data = cache(lambda: read(target))
-        self._event, self._sources = event, sources
+        self._target, self._read, self._event, self._sources = target, read, event, sources
 
     def done(self) -> bool:
         return self._event is None or bool(self._event.query())
 
     def result(self) -> Bytes:
-        if self._event is not None and not self.done():
+        """Wait for the bytes, and return them in ordinary memory, which any thread may free."""
+        if self._event is not None and not self._event.query():
             self._event.synchronize()
-        self._event = self._sources = None
-        return self._data()
+        return self._read(self._target).copy()
 
 
 class Arrays(ABC):
@@ -37,14 +33,30 @@ class Arrays(ABC):
     name: str
     matrix_size = 5 << 19  # elements that are worked on at once. The temporaries are five such in float32
     multiplies_int8 = False
+    empty: Callable[[int], Any]  # makes a tensor of that many bytes
+    address: Callable[[Any], int]
+    stream_id: Callable[[], object]  # stands for the stream that operations go to now
 
     @abstractmethod
     def quietly(self) -> AbstractContextManager[Any]:
         """The other methods are called inside this, where the program's autograd and modes do not see them."""
 
+    def launching(self) -> AbstractContextManager[Any]:
+        """Return a cheaper `quietly`, which is enough for `empty`, `upload` and a Triton kernel."""
+        return self.quietly()
+
+    def snapshot(self, *tensors: Any) -> Any:
+        """Return a copy of the bytes of tensors of one type, in logical order. It need not be called `quietly`."""
+        with self.quietly():
+            joined = self.cat(self.flats(tensors))
+            return self.view(self.cast(joined, "uint8") if self.type_of(joined) == "bool" else joined, "uint8")
+
     @abstractmethod
     def flat(self, tensor: Any) -> Any:
         """Its elements in logical order, contiguous, and in place if they are so already."""
+
+    def flats(self, tensors: Sequence[Any]) -> list[Any]:
+        return list(map(self.flat, tensors))
 
     @abstractmethod
     def type_of(self, tensor: Any) -> str: ...
@@ -105,62 +117,9 @@ class Arrays(ABC):
     def upload(self, array: NDArray[Any]) -> Any: ...
 
     @abstractmethod
-    def stream(self) -> Any:
-        """The one that operations go to now."""
+    def stream(self, stream_id: object) -> Any:
+        """Return the stream that operations go to now, whose id is given."""
 
     @abstractmethod
-    def download(self, parts: Sequence[Any], streams: Sequence[Any]) -> Copy:
-        """Join tensors of bytes into one buffer and copy that to the host, once `streams` have made them."""
-
-
-class _Buffer:
-    def __init__(self) -> None:
-        self.parts: list[Any] = []
-        self.streams: list[Any] = []
-        self.size = 0
-        self.copy: Copy | None = None
-
-
-class Channel:
-    """Gathers one reader's results on one device."""
-
-    def __init__(self, arrays: Arrays) -> None:
-        self.arrays = arrays
-        self._open = _Buffer()
-        self._padding: Any = None
-        self._lock = threading.RLock()
-
-    @property
-    def size(self) -> int:
-        return self._open.size
-
-    def fetch(self, tensor: Any) -> Callable[[], Bytes]:
-        """The bytes of a flat tensor that nothing will change. They start at a multiple of 8."""
-        arrays, data = self.arrays, self.arrays.view(tensor, "uint8")
-        with self._lock:
-            parcel, start, size = self._open, self._open.size, data.shape[0]
-            parcel.parts.append(data)
-            if size % 8:
-                self._padding = arrays.upload(np.zeros(8, np.uint8)) if self._padding is None else self._padding
-                parcel.parts.append(self._padding[: -size % 8])
-            parcel.size += size + -size % 8
-            if (stream := arrays.stream()) not in parcel.streams:
-                parcel.streams.append(stream)
-
-        def arrived() -> Bytes:
-            if parcel.copy is None:
-                self.seal()
-            assert parcel.copy is not None
-            return parcel.copy.result()[start : start + size]
-
-        return arrived
-
-    def seal(self) -> list[Copy]:
-        with self._lock:
-            if not self._open.parts:
-                return []
-            parcel, self._open = self._open, _Buffer()
-            with self.arrays.quietly():
-                parcel.copy = self.arrays.download(parcel.parts, parcel.streams)
-            parcel.parts = []
-            return [parcel.copy]
+    def download(self, parts: Sequence[Any], streams: Mapping[object, Any]) -> Copy:
+        """Join tensors of bytes and copy them to the host after `streams`. It is not called `quietly`."""

@@ -8,10 +8,16 @@ import numpy as np
 
 from trainprobe.core import schema
 from trainprobe.core.errors import describe, warn
+from trainprobe.core.lazy import now
 from trainprobe.core.shards import AT_HOME, Position
-from trainprobe.kernels.cpu import checksum, signals
-from trainprobe.kernels.device.arrays import Arrays, Channel
-from trainprobe.kernels.device.backend import Backend, Batch
+from trainprobe.core.source import Sampling, Signal
+from trainprobe.kernels.cpu import checksum
+from trainprobe.kernels.cpu.sampling import sampled_elements
+from trainprobe.kernels.cpu.table import KINDS, TYPE_NAMES, Form
+from trainprobe.kernels.cpu.with_numpy import elements, signals
+from trainprobe.kernels.device.arrays import Arrays
+from trainprobe.kernels.device.backend import Backend, FloatPart
+from trainprobe.kernels.device.channel import Channel
 
 TYPES = ("float32", "bfloat16", "float16")
 Case = tuple[str, Any, Position]  # a name, the elements' bits, and where they lie
@@ -42,9 +48,12 @@ def _bits(values: Any, dtype: str) -> Any:
     return words if dtype == "float32" else (words >> 16).astype(np.int16)
 
 
+def _values(bits: Any, dtype: str) -> Any:
+    return elements.values(bits.view(f"u{bits.itemsize}"), KINDS[dtype])
+
+
 def _expected(bits: Any, dtype: str, position: Position) -> list[float]:
-    wide = bits.astype(np.int32) << 16 if dtype == "bfloat16" else bits
-    values = wide.view(np.float16 if dtype == "float16" else np.float32).astype(np.float64)
+    values = _values(bits, dtype)
     finite, (first, run, stride, skip) = values[np.isfinite(values)], position
     rows, columns = np.divmod(np.arange(len(bits)) + skip, run)
     words, within = np.divmod((first + rows * stride + columns) * bits.itemsize, 4)
@@ -67,41 +76,77 @@ def wrong_values(case: Case, dtype: str, column: Any) -> Iterator[str]:
             yield f"the {key} of {case[0]} in {dtype} is {got}, not {wanted}"
 
 
-def batch_of(arrays: Arrays, found: Sequence[Case], dtype: str) -> Batch:
-    tensors = [arrays.view(arrays.upload(bits), dtype) for _, bits, _ in found]
-    sizes, positions = np.array([len(case[1]) for case in found]), np.array([case[2] for case in found]).T
-    return Batch(tensors, dtype, np.zeros_like(sizes), sizes, positions)
+class Uploaded:
+    """Cases on a device, with the back end's plan for them."""
+
+    def __init__(self, backend: Backend, found: Sequence[Case], dtype: str, channel: Channel, layout: Any = ()) -> None:
+        arrays = backend.arrays
+        with arrays.quietly():
+            self._tensors = [arrays.view(arrays.upload(bits), dtype) for _, bits, _ in found]
+            self._addresses = list(map(arrays.address, self._tensors))
+            forms = [Form(None, KINDS[dtype], len(bits), layout) for _, bits, _ in found]
+            self.part: FloatPart = backend.part(forms, np.array([case[2] for case in found]).T, channel)
+
+    def read(self, sampling: Sampling = Sampling.KEPT, divisor: float = 1.0) -> tuple[Any, Any]:
+        return self.part.read(self._tensors, self._addresses, divisor, True, sampling)
 
 
 def faults(backend: Backend, dtype: str, full: bool = False) -> list[str]:
-    """A sentence for each wrong value. This waits for the device."""
+    """Return a sentence for each wrong value. This waits for the device."""
     found, channel = cases(dtype, full), Channel(backend.arrays)
+    ordinary, bits = found[:1], found[0][1]
     try:
-        with backend.arrays.quietly():
-            batch = batch_of(backend.arrays, found, dtype)
-            stats, samples = backend.stats(batch, None, channel), backend.samples(batch, channel)
-            if dtype == "float32":
-                divisor = backend.arrays.upload(np.array([1024], np.float32))
-                unscaled = backend.stats(batch_of(backend.arrays, found[:1], dtype), divisor, channel)
-        result = [
-            text
-            for case, column in zip(found, stats().T, strict=True)
-            for text in wrong_values(case, dtype, column.copy())
-        ]
+        result = list(_of_reading(Uploaded(backend, found, dtype, channel), found, dtype))
+        result += _of_signals(backend, dtype, channel)
         if dtype == "float32":
-            case = "unscaled values", _bits(found[0][1].view(np.float32) / 1024, dtype), AT_HOME
-            result += wrong_values(case, dtype, unscaled()[:, 0].copy())
-        if samples().tobytes() != b"".join(_sample(bits).tobytes() for _, bits, _ in found):
-            result.append(f"the samples in {dtype} are of other elements")
+            unscaled = [("unscaled values", _bits(bits.view(np.float32) / 1024, dtype), AT_HOME)]
+            result += _of_reading(Uploaded(backend, ordinary, dtype, channel), unscaled, dtype, 1024.0)
     except Exception as error:  # noqa: BLE001 - a device may lack any operation
         return [f"in {dtype} it raised {describe(error)}"]
     return result
 
 
-def _sample(bits: Any) -> Any:
-    if len(bits) <= signals.SAMPLE:
-        return bits
-    return bits[signals.run_numbers(len(bits))[:, None] * signals.RUN + np.arange(signals.RUN)]
+def strided_faults(backend: Backend, dtype: str) -> list[str]:
+    """Check a channels-last tensor, which a back end reads with code of its own."""
+    (_, bits, position), layout = cases(dtype, False)[0], (3, 9, 100, 100, 1, 10, 900)
+    in_order = [("strided values", bits[:9000].reshape(10, 9, 100).transpose(0, 2, 1).ravel(), position)]
+    try:
+        uploaded = Uploaded(backend, [("", bits[:9000], position)], dtype, Channel(backend.arrays), layout)
+        return list(_of_reading(uploaded, in_order, dtype))
+    except Exception as error:  # noqa: BLE001 - the same
+        return [f"on strided {dtype} it raised {describe(error)}"]
+
+
+def _of_reading(uploaded: Uploaded, expected: Sequence[Case], dtype: str, divisor: float = 1.0) -> Iterator[str]:
+    stats, samples = uploaded.read(divisor=divisor)
+    on_host = now(uploaded.part.on_host(samples))
+    for case, column, copy in zip(expected, stats().T, elements.tensors_of(on_host[0]), strict=True):
+        yield from wrong_values(case, dtype, column.copy())
+        sample = _values(case[1][sampled_elements(len(case[1]))], dtype)
+        if not np.array_equal(elements.values(copy.between(0, copy.numel), copy.kind), sample, equal_nan=True):
+            yield f"the sample of {case[0]} in {dtype} has other elements"
+
+
+def _of_signals(backend: Backend, dtype: str, channel: Channel) -> Iterator[str]:
+    """The device's signals are held against NumPy's, on the same samples."""
+    random, lists = np.random.default_rng(1), []
+    for change in (np.negative, np.sign, np.square):
+        values = [
+            change(np.append(random.standard_normal(size).round(1), [math.nan, math.inf])) for size in (5000, 300)
+        ]
+        lists.append(Uploaded(backend, [("", _bits(some, dtype), AT_HOME) for some in values], dtype, channel))
+    parts, samples = [uploaded.part for uploaded in lists], [uploaded.read()[1] for uploaded in lists]
+    copies = [now(part.on_host(own)) for part, own in zip(parts, samples, strict=True)]
+    constants, counts = np.array([[0.9, 0.0], [0.999, 0.5], [1e-8, 0.1], [1, 0]]), np.array([700.0, 3.0])
+    for signal in Signal:
+        pairs = np.array([[1, 0]] * (3 if signal is Signal.ADAM else 2))
+        with backend.arrays.quietly():
+            compare = parts[0].comparer(parts[: len(pairs)], pairs)
+            adam = (constants, backend.arrays.upload(counts.astype(np.float32))) if signal is Signal.ADAM else None
+        tables = tuple(copy[0] for copy in copies[: len(pairs)])
+        wanted = signals.compare(signal, tables, pairs, 1.0, (constants, counts))
+        if not np.allclose(got := now(compare(signal, samples[: len(pairs)], adam)), wanted, 1e-5, 0):
+            yield f"the {signal.name.lower()} signals in {dtype} are {got.tolist()}, not {wanted.tolist()}"
 
 
 class Choice:
@@ -111,6 +156,7 @@ class Choice:
         self.arrays, self.makers = arrays, makers
         self._made: dict[int, Backend] = {}
         self._chosen: dict[str, Backend | None] = {}
+        self._reads_strided: dict[str, bool] = {}
 
     def made(self, index: int) -> Backend:
         if index not in self._made:
@@ -123,6 +169,16 @@ class Choice:
         if dtype not in self._chosen:
             self._chosen[dtype] = next(filter(None, (self._sound(i, dtype) for i in range(len(self.makers)))), None)
         return self._chosen[dtype]
+
+    def reads_in_place(self, form: Form) -> bool:
+        """Return whether a strided tensor needs no copy. That code is checked, and compiled, only if it is needed."""
+        if (backend := self.backend(dtype := TYPE_NAMES[form.kind])) is None or not backend.reads_in_place(form):
+            return False
+        if dtype not in self._reads_strided:
+            self._reads_strided[dtype] = not (found := strided_faults(backend, dtype))
+            for fault in found[:1]:
+                warn(f"a back end for {self.arrays.name} failed its check ({fault}), so strided tensors are copied")
+        return self._reads_strided[dtype]
 
     def _sound(self, index: int, dtype: str) -> Backend | None:
         try:

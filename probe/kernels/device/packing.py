@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainprobe.core.arrays import Int32s, Int64s
-from trainprobe.kernels.cpu import signals
-from trainprobe.kernels.device.backend import repeated_indices
+from trainprobe.core.arrays import Int32s, Int64s, repeated_indices
+from trainprobe.kernels.cpu.sampling import sampled_elements
 
 FILLER = -1
+SAMPLE_LANES = 256  # of a row of samples
 _GATHERED_ALONE = 1 << 18  # elements. To join larger tensors would cost more than a launch for each
 
 
@@ -25,9 +25,9 @@ class Piece(NamedTuple):
     scattered: Int32s | None = None  # for a slice of columns: each row's origin, and the lanes that it fills
 
 
-def rows_of(layout: bytes, width: int) -> Int64s:
+def rows_of(numel: Int64s, positions: Int64s, width: int) -> Int64s:
     """For each row: its tensor, its first element there, its block in the whole tensor, and the lanes that it fills."""
-    numel, first, run, stride, skip = np.frombuffer(layout, np.int64).reshape(5, -1)
+    first, run, stride, skip = positions
     owners, number = repeated_indices((skip + numel - 1) // run - skip // run + 1)  # a span lies in one run
     first, run, stride, skip, numel = (column[owners] for column in (first, run, stride, skip, numel))
     row = skip // run + number
@@ -66,12 +66,10 @@ def sample_groups(sizes: list[int], most: int) -> Iterator[slice]:
 
 
 def sample_places(sizes: tuple[int, ...]) -> Int64s:
-    """Of the samples of tensors that lie end to end."""
-    places, offset = [], 0
+    """Return where the samples of tensors that lie end to end are. Each is padded with the place after the last."""
+    places, offset, total = list[Int64s](), 0, sum(sizes)
     for size in sizes:
-        runs = (
-            signals.run_numbers(size)[:, None] * signals.RUN + np.arange(signals.RUN) if size > signals.SAMPLE else None
-        )
-        places.append(offset + (np.arange(size) if runs is None else runs.ravel()))
+        own = offset + sampled_elements(size)
+        places += own, np.full(-len(own) % SAMPLE_LANES, total)
         offset += size
-    return np.asarray(np.concatenate(places), np.int32 if offset < 2**31 else np.int64)
+    return np.asarray(np.concatenate(places), np.int32 if total < 2**31 else np.int64)

@@ -6,8 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch.distributions import Categorical
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -15,7 +13,6 @@ from torch_runs import loss_of, mlp
 
 import trainprobe
 from trainprobe.analysis.diagnose.diagnosis import diagnose
-from trainprobe.kernels.cpu.host import HostKernels
 
 Y = torch.tensor([0, 2, 2, -100, 2, 1, -100, 2])
 SOFT, BITS = torch.tensor([[0.2, 0.3, 0.5]]).repeat(8, 1), (torch.arange(24).reshape(8, 3) < 6).float()
@@ -96,18 +93,6 @@ def test_kinds_and_labels(out, monkeypatch, case, backend):
     assert {key: row[key] for key in wanted} == {
         k: pytest.approx(v, rel=1e-4) if isinstance(v, float) else v for k, v in wanted.items()
     }
-
-
-@given(st.lists(st.integers(-2, 9), max_size=60), st.sampled_from([None, -1, 0]))
-def test_the_counts_of_labels(labels, ignored):
-    kernels, counted = HostKernels(), np.array([label for label in labels if label != ignored], np.int64)
-    counts = np.bincount(counted[(counted >= 0) & (counted < 8)], minlength=1)
-    shares = counts[counts > 0] / max(len(counted), 1)
-    bad = next((i for i, label in enumerate(labels) if label != ignored and not 0 <= label < 8), -1)
-    extremes = (counted.min(), counted.max()) if len(counted) else (0, 0)
-    wanted = len(counted), len(shares), counts.argmax(), counts.max(), -(shares * np.log(shares)).sum(), *extremes, bad
-    for _ in range(2):
-        assert kernels.count_labels(np.array(labels, np.int32), ignored, 8) == pytest.approx(wanted)
 
 
 @pytest.mark.parametrize("passes", [3, 300])

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from trainprobe.kernels.cpu.jit import entry
+from trainprobe.kernels.cpu.with_numba.jit import entry
 
 
 @entry

@@ -1,4 +1,5 @@
 """The fused pass: extremes, sums, counts and the checksum of a list of tensors, in one read of each.
+It copies each tensor's sample on the way, while that is in the processor's cache.
 
 A tensor is read in 8 KiB blocks. A block of fp32, bf16 or fp16 goes through the vector loop, whose extremes
 also tell whether its float32 sums can be trusted. A block with NaN, Inf or denormals alone, and any other
@@ -12,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from trainprobe.core.shards import AT_HOME, Position
-from trainprobe.kernels.cpu import checksum, elements, simd
+from trainprobe.kernels.cpu import checksum
 from trainprobe.kernels.cpu import table as t
 from trainprobe.kernels.cpu.checksum import BLOCK_BYTES
-from trainprobe.kernels.cpu.jit import entry, f64, helper, i64, reduction
+from trainprobe.kernels.cpu.with_numba import elements, samples, simd, weighing
+from trainprobe.kernels.cpu.with_numba.jit import entry, f64, helper, i64, reduction
 
 # A partial result is PARTIAL_WORDS 8-byte words: these floats, then these integers. Values that are too
 # large or small to be squared in float64 are summed apart, scaled by _FAR (Blue's method).
@@ -24,9 +26,6 @@ _NANS, _INFS, _ZEROS, _CHECKSUM = range(7, 11)
 PARTIAL_WORDS = 11
 _PARTIAL_BYTES = 8 * (PARTIAL_WORDS + 1)
 _FAR = 2.0**600
-
-# The rows of a list of chunks.
-TENSOR, START, STOP = range(3)
 
 _CAREFUL_ELEMENTS = 512
 _CAREFUL_BYTES = 16 * _CAREFUL_ELEMENTS
@@ -85,7 +84,7 @@ def _vector_pass(
             top_signed = simd.signed_max(top_signed, bits)
             top, bottom = simd.unsigned_max(top, bits), simd.unsigned_min(bottom, bits)
             nonzero = nonzero + simd.unsigned_min(bits + bits, 1)
-            weighed = weighed + checksum.weigh(address + offset, keys + offset)
+            weighed = weighed + weighing.weigh(address + offset, keys + offset)
             # Two pairs take turns, so that no addition waits for the one before it.
             added = add_sums(address + offset, scale, sums, squares)
             (sums, squares), (next_sums, next_squares) = (next_sums, next_squares), added
@@ -204,7 +203,7 @@ def _add_block(address: int, kind: int, count: int, within: int, scale: float, p
             break
         scale = wanted
     if whole < size:
-        weighed += checksum.weigh_bytes(address, whole, size, within)
+        weighed += weighing.weigh_bytes(address, whole, size, within)
     if done < size:
         _careful_pass(address + done, kind, (size - done) // t.ITEM_SIZE[kind], partial)
     return weighed, scale
@@ -212,9 +211,18 @@ def _add_block(address: int, kind: int, count: int, within: int, scale: float, p
 
 @helper
 def _scan_piece(
-    tensor: tuple[int, int, int, int], position: Position, divisor: float, start: int, stop: int, partial: int
+    tensor: elements.Tensor,
+    position: Position,
+    divisor: float,
+    start: int,
+    stop: int,
+    partial: int,
+    target: int,
+    exact: bool,
 ) -> None:
-    (address, _, kind, layout), (first, run, stride, skip) = tensor, position
+    """Sum up the elements `start:stop` in `partial`. Unless `target` is 0, copy their part of the sample there."""
+    (address, numel, kind, layout), (first, run, stride, skip) = tensor, position
+    next_run = samples.first_run(numel, start) if target else 0
     staging = simd.scratch(BLOCK_BYTES)
     floats, counts = simd.pointer(partial, np.float64), simd.pointer(partial, np.int64)
     for word in range(PARTIAL_WORDS):
@@ -240,7 +248,9 @@ def _scan_piece(
                 elements.divide(block, kind, count, divisor, staging)
                 block = staging
             weighed, scale = _add_block(block, kind, count, within, scale, partial)
-            counts[_CHECKSUM] += weighed * checksum.block_weight(number)
+            counts[_CHECKSUM] += weighed * weighing.block_weight(number)
+        if target:
+            next_run = samples.copy_part(tensor, exact, start, start + count, next_run, target)
         start += count
 
 
@@ -254,18 +264,6 @@ def _position(positions: Any, index: int) -> Position:
     if not positions.shape[1]:
         return _at_home()
     return positions[0, index], positions[1, index], positions[2, index], positions[3, index]
-
-
-@entry
-def scan(
-    columns: Any, layouts: Any, positions: Any, divisor: float, chunks: Any, first: int, last: int, partials: Any
-) -> None:
-    """Fill `partials[first:last]` from those chunks. A chunk starts at a block's boundary."""
-    for chunk in range(first, last):
-        index = chunks[TENSOR, chunk]
-        tensor, position = elements.locate(columns, layouts, index), _position(positions, index)
-        partial = i64(partials.ctypes.data) + chunk * partials.strides[0]
-        _scan_piece(tensor, position, divisor, chunks[START, chunk], chunks[STOP, chunk], partial)
 
 
 @helper
@@ -299,15 +297,15 @@ def _conclude(numel: int, partial: int, out: Any) -> None:
     out[8] += numel * checksum.PER_ELEMENT
 
 
-@entry
-def finish(columns: Any, chunks: Any, partials: Any, out: Any) -> None:
+@helper
+def _finish(columns: Any, chunks: Any, partials: Any, out: Any) -> None:
     """Merge each tensor's chunks, in order, into a column of `out`: the rows of `schema.STAT_VALUES`."""
     chunk = 0
     for tensor in range(columns.shape[1]):
         partial = i64(partials.ctypes.data) + chunk * partials.strides[0]
         floats, counts = simd.pointer(partial, np.float64), simd.pointer(partial, np.int64)
         chunk += 1
-        while chunk < chunks.shape[1] and chunks[TENSOR, chunk] == tensor:
+        while chunk < chunks.shape[1] and chunks[t.TENSOR, chunk] == tensor:
             other = simd.pointer(i64(partials.ctypes.data) + chunk * partials.strides[0], np.float64)
             floats[_MIN], floats[_MAX] = min(floats[_MIN], other[_MIN]), max(floats[_MAX], other[_MAX])
             for word in range(_SUM, _NANS):
@@ -319,25 +317,38 @@ def finish(columns: Any, chunks: Any, partials: Any, out: Any) -> None:
 
 
 @entry
-def measure_one(address: int, numel: int, kind: int, out: Any) -> None:
-    """All of `scan` and `finish` for one contiguous tensor, in a call that costs a microsecond."""
-    partial = simd.scratch(_PARTIAL_BYTES)
-    _scan_piece((address, numel, kind, i64(0)), _at_home(), f64(1), i64(0), numel, partial)
-    _conclude(numel, partial, out)
+def scan(
+    table: tuple[Any, Any, Any],
+    divisor: float,
+    targets: Any,
+    exact: bool,
+    chunks: Any,
+    first: int,
+    last: int,
+    partials: Any,
+    out: Any,
+) -> None:
+    """Fill `partials[first:last]` from those chunks. Then, if `out` has columns, merge all chunks into them.
+
+    A chunk starts at a block's boundary. `targets` has the address for each tensor's sample, or 0.
+    """
+    columns, layouts, positions = table
+    for chunk in range(first, last):
+        index = chunks[t.TENSOR, chunk]
+        if index + 2 < columns.shape[1]:
+            simd.prefetch(columns[t.ADDRESS, index + 2])
+        tensor, position = elements.locate(columns, layouts, index), _position(positions, index)
+        partial = i64(partials.ctypes.data) + chunk * partials.strides[0]
+        _scan_piece(
+            tensor, position, divisor, chunks[t.START, chunk], chunks[t.STOP, chunk], partial, targets[index], exact
+        )
+    if out.shape[1]:
+        _finish(columns, chunks, partials, out)
 
 
 @entry
-def measure_each(columns: Any, layouts: Any, positions: Any, divisor: float, limits: tuple[int, int], out: Any) -> bool:
-    """The same for a table, unless a tensor has more elements, or all have more bytes, than the two `limits`."""
-    partial, size = simd.scratch(_PARTIAL_BYTES), 0
-    for index in range(columns.shape[1]):
-        size += columns[t.NUMEL, index] * t.ITEM_SIZE[columns[t.KIND, index]]
-        if columns[t.NUMEL, index] > limits[0] or size > limits[1]:
-            return False
-    for index in range(columns.shape[1]):
-        tensor = elements.locate(columns, layouts, index)
-        if index + 2 < columns.shape[1]:
-            simd.prefetch(columns[t.ADDRESS, index + 2])
-        _scan_piece(tensor, _position(positions, index), divisor, i64(0), tensor[1], partial)
-        _conclude(tensor[1], partial, out[:, index])
-    return True
+def measure_one(address: int, numel: int, kind: int, out: Any) -> None:
+    """Do all of `scan` for one contiguous tensor, in a call that costs a microsecond."""
+    partial = simd.scratch(_PARTIAL_BYTES)
+    _scan_piece((address, numel, kind, i64(0)), _at_home(), f64(1), i64(0), numel, partial, i64(0), numel < 0)
+    _conclude(numel, partial, out)

@@ -3,7 +3,6 @@
 Kernels hold no Python object and allocate nothing, so they run without the GIL and survive a fork.
 """
 
-import contextlib
 import hashlib
 import pickle
 import threading
@@ -15,13 +14,15 @@ import numba
 import numpy as np
 from numba.core import event
 
+from trainprobe.kernels.cpu import cache
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 _ENTRIES: list[Any] = []
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 # Numba notices an edit only in the file of the cached function, not in those that it calls.
 _SOURCES = hashlib.sha256(
-    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
 ).hexdigest()[:12]
 
 
@@ -43,11 +44,15 @@ def reduction(function: F) -> F:
 
 
 def entry(function: F) -> F:
-    """Compile a function that Python calls, and cache it beside the package or in the user's cache."""
+    """Compile a function that Python calls, and keep the machine code in the cache folder."""
     function.__qualname__ += f"_{_SOURCES}"
     dispatcher = numba.njit(**_OPTIONS)(function)
-    with contextlib.suppress(RuntimeError):  # nowhere to write: each process compiles for itself
-        dispatcher.enable_caching()
+    if (folder := cache.folder()) is not None:
+        programs_own, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+        try:
+            dispatcher.enable_caching()
+        finally:
+            numba.config.CACHE_DIR = programs_own
     _ENTRIES.append(dispatcher)
     return cast(F, dispatcher)
 
@@ -89,7 +94,3 @@ def from_the_cache(first_calls: Callable[[], None]) -> bool:
     except (_NotCached, OSError, pickle.UnpicklingError, EOFError):
         return False
     return True
-
-
-def has_a_cache() -> bool:
-    return all(one.stats.cache_path is not None for one in _ENTRIES)

@@ -6,33 +6,10 @@ from typing import Any
 import numpy as np
 
 from trainprobe.kernels.cpu import table as t
-from trainprobe.kernels.cpu.jit import f64, helper, i32, i64
-from trainprobe.kernels.cpu.simd import bitcast, copy, pointer
+from trainprobe.kernels.cpu.with_numba.jit import f64, helper, i32, i64
+from trainprobe.kernels.cpu.with_numba.simd import bitcast, copy, pointer
 
-
-def _float8(exponent_bits: int, bias: int, nans: list[int], infinite: bool = False) -> list[float]:
-    fraction_bits = 7 - exponent_bits
-    values = []
-    for byte in range(256):
-        exponent, fraction = divmod(byte & 0x7F, 1 << fraction_bits)
-        value = math.ldexp(fraction + (bool(exponent) << fraction_bits), max(exponent, 1) - bias - fraction_bits)
-        if infinite and exponent == (1 << exponent_bits) - 1:
-            value = math.nan if fraction else math.inf
-        values.append(math.nan if byte in nans else -value if byte & 0x80 else value)
-    return values
-
-
-_BYTE_TYPES = {
-    "bool": [0.0] + [1.0] * 255,
-    "int8": [*range(128), *range(-128, 0)],
-    "uint8": [*range(256)],
-    "float8_e4m3fn": _float8(4, 7, [0x7F, 0xFF]),
-    "float8_e5m2": _float8(5, 15, [], infinite=True),
-    "float8_e4m3fnuz": _float8(4, 8, [0x80]),
-    "float8_e5m2fnuz": _float8(5, 16, [0x80]),
-    "float8_e8m0fnu": [2.0 ** (byte - 127) for byte in range(255)] + [math.nan],
-}
-BYTE_VALUES = np.array([_BYTE_TYPES[name] for name in list(t.KINDS)[t.FIRST_BYTE_KIND :]], np.float64)
+Tensor = tuple[int, int, int, int]  # as `locate` gives it
 
 
 @helper
@@ -95,7 +72,7 @@ def _rare(address: int, kind: int, i: int) -> float:
         return float(pointer(address, np.int64)[i])
     if kind == t.U64:
         return float(pointer(address, np.uint64)[i])
-    return float(BYTE_VALUES[kind - t.FIRST_BYTE_KIND, pointer(address, np.uint8)[i]])
+    return float(t.BYTE_VALUES[kind - t.FIRST_BYTE_KIND, pointer(address, np.uint8)[i]])
 
 
 @helper
@@ -187,7 +164,7 @@ def divide(address: int, kind: int, count: int, divisor: float, target: int) -> 
 
 
 @helper
-def locate(columns: Any, layouts: Any, index: int) -> tuple[int, int, int, int]:
+def locate(columns: Any, layouts: Any, index: int) -> Tensor:
     """A table's tensor as its address, element count, kind and the address of its layout record (or 0)."""
     layout = columns[t.LAYOUT, index]
     record = 0 if layout == t.DENSE else i64(layouts.ctypes.data) + 8 * layout

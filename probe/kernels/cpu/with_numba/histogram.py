@@ -1,21 +1,14 @@
-"""Counting elements by sign and binary exponent. The bins are the same for every tensor, so counts can be added."""
+"""Counting elements by sign and binary exponent."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from trainprobe.kernels.cpu import elements, simd
 from trainprobe.kernels.cpu import table as t
-from trainprobe.kernels.cpu.jit import entry, helper, i32
-
-LOWEST, BINS = -150, 279  # float32's range, and one bin at each end for all that lies beyond it
-# A result is the positive bins, the negative ones, these counts, and one count for each of the limits.
-ZEROS, NANS, INFS, FIRST_LIMIT = range(2 * BINS, 2 * BINS + 4)
-WORDS = FIRST_LIMIT + 6
-# For fp16, fp8 e4m3 and fp8 e5m2: the largest magnitude that rounds to zero, and the least that rounds out of range.
-_UNDER = (2.0**-25, 2.0**-10, 2.0**-17)
-_OVER = (65520.0, math.nextafter(464.0, math.inf), 61440.0)
+from trainprobe.kernels.cpu.bins import BINS, FIRST_LIMIT, INFS, LOWEST, NANS, OVER, UNDER, WORDS, ZEROS
+from trainprobe.kernels.cpu.with_numba import elements, simd
+from trainprobe.kernels.cpu.with_numba.jit import entry, helper, i32
 
 _BATCH = 512
 _BATCH_BYTES = 16 * _BATCH
@@ -34,12 +27,12 @@ def _tally(address: int, count: int, tally: Any) -> None:
         counted = (size > 0) & (size < math.inf)
         place = place if counted else ZEROS if size == 0 else INFS if size == math.inf else NANS
         places[i] = i32(place * _LANES + (i & (_LANES - 1)))
-        under0 += counted & (size <= _UNDER[0])
-        under1 += counted & (size <= _UNDER[1])
-        under2 += counted & (size <= _UNDER[2])
-        over0 += counted & (size >= _OVER[0])
-        over1 += counted & (size >= _OVER[1])
-        over2 += counted & (size >= _OVER[2])
+        under0 += counted & (size <= UNDER[0])
+        under1 += counted & (size <= UNDER[1])
+        under2 += counted & (size <= UNDER[2])
+        over0 += counted & (size >= OVER[0])
+        over1 += counted & (size >= OVER[1])
+        over2 += counted & (size >= OVER[2])
     for i in range(count):
         tally[places[i]] += 1
     for limit, found in enumerate((under0, over0, under1, over1, under2, over2)):
@@ -63,7 +56,7 @@ def _empty(tally: Any) -> Any:
 
 
 @helper
-def values_of(tensor: tuple[int, int, int, int], divisor: float, start: int, count: int, target: int) -> int:
+def values_of(tensor: elements.Tensor, divisor: float, start: int, count: int, target: int) -> int:
     """Up to 512 elements, as float64. Returns how many values that makes."""
     address, _, kind, layout = tensor
     staging, size = simd.scratch(_BATCH_BYTES), t.ITEM_SIZE[kind]

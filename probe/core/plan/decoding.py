@@ -1,0 +1,165 @@
+"""Turning raw records into the rows that rules and exporters take. Steps that are alike are decoded as one array."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from trainprobe.core import schema
+from trainprobe.core.arrays import Floats, Int64s
+from trainprobe.core.lazy import now
+from trainprobe.core.plan.names import RowKeys
+from trainprobe.core.plan.reading import Recipe
+from trainprobe.core.plan.record import UNSTORED_GRAD, StepRecord, standing
+from trainprobe.core.scalars import shorten
+from trainprobe.core.schema.batch import NO_CALL_STATS, StepBatch
+from trainprobe.core.schema.steps import StepRow
+from trainprobe.core.source import Comparison, Signal
+
+Failed = Callable[[StepRecord, str | None, Exception], None]  # with the monitor, or None if the whole step is lost
+
+_MOST_LAYOUTS = 128
+_SIGNAL_ROWS = {
+    Signal.UPDATE: slice(schema.UPDATE_NORM, schema.UNMOVED + 1, 2),
+    Signal.AGREEMENT: slice(schema.SIGN_AGREEMENT, schema.SIGN_AGREEMENT + 1),
+    Signal.ADAM: slice(schema.ADAM_UPDATE_RMS, None),
+}
+
+
+class _Layout:
+    """Where the results of records with the same lists go."""
+
+    def __init__(
+        self, keys: RowKeys, blocks: list[tuple[str, Recipe]], comparisons: list[Comparison], rows: list[Recipe]
+    ) -> None:
+        nothing, count = [np.empty(0, np.int64)], len(keys.params.fqns)
+        places = np.concatenate(nothing + [recipe.places for _, recipe in blocks])
+        numel = np.concatenate(nothing + [recipe.list.numel for _, recipe in blocks])
+        scopes = np.array([scope for scope, _ in blocks], object).repeat([len(recipe.places) for _, recipe in blocks])
+        self.width = len(places)
+        self.before, self.after = (
+            np.flatnonzero(scopes == scope) if scope in dict(blocks) else None
+            for scope in (schema.PARAM_PRE, schema.PARAM_POST)
+        )
+        held = np.append(keys.held, np.zeros(count - len(keys.held), bool))
+        gradients = [recipe for scope, recipe in blocks if scope in (schema.GRAD, UNSTORED_GRAD)]
+        counted = ((scopes == schema.GRAD) | (scopes == UNSTORED_GRAD)) & held[places]
+        is_complete = not any(held[place] for recipe in gradients for place in recipe.unreadable)
+        self.gradients = np.flatnonzero(counted & (numel > 0)) if is_complete and counted.any() else None
+
+        lasts = {
+            key: row for row, key in enumerate(zip(scopes, places.tolist(), strict=True)) if key[0] != UNSTORED_GRAD
+        }
+        stored = np.array(sorted(lasts.values()), np.int64)  # of two rows with one key, the later holds
+        self.stored = None if len(stored) == self.width else stored
+        self.stat_keys = np.vstack([keys.codes(places[stored]), keys.vocabulary.scopes.codes(scopes[stored])])
+
+        sizes = np.full(count, -1)
+        for recipe in rows:
+            sizes[recipe.places] = recipe.list.numel
+        listed = np.flatnonzero(sizes >= 0)
+        self.signal_keys, sizes = keys.codes(listed), sizes[listed]
+        self.sampled = sizes if keys.exact else np.minimum(sizes, schema.SAMPLE)
+        self.upscale = np.sqrt(sizes / np.maximum(self.sampled, 1))  # from a sample's norm to the whole tensor's
+        # Each comparison's rows and columns. A last column takes the results of tensors that have no row.
+        columns = np.full(count, len(listed))
+        columns[listed] = np.arange(len(listed))
+        self.targets = [(_SIGNAL_ROWS[comparison.signal], columns[comparison.places]) for comparison in comparisons]
+        weights = np.zeros(count, np.int64)  # any will do for a tensor with no update
+        weights[places[scopes == schema.PARAM_PRE]] = np.flatnonzero(scopes == schema.PARAM_PRE)
+        self.weights = weights[listed]
+
+
+def decode(records: Sequence[StepRecord], failed: Failed) -> list[StepBatch]:
+    """Return their batches in order. Their results must have arrived."""
+    alike: dict[_Layout, list[tuple[int, StepRecord, Any]]] = {}
+    batches: list[Any] = [None] * len(records)
+    for index, record in enumerate(records):
+        try:
+            details = _details(record, failed)
+            if record.keys is None:
+                batches[index] = StepBatch.of_passes(StepRow(record.optimizer, record.step), *details, record.is_last)
+            else:
+                alike.setdefault(_layout_of(record, record.keys), []).append((index, record, details))
+        except Exception as error:  # noqa: BLE001 - it becomes a gap
+            failed(record, None, error)
+    for layout, members in alike.items():
+        try:
+            stats, signals = _arrays(layout, [record for _, record, _ in members])
+            for (index, record, details), own_stats, own_signals in zip(members, stats, signals, strict=True):
+                record.row.open(StepRow(**record.columns))
+                arrays = layout.stat_keys, own_stats, layout.signal_keys, own_signals, layout.sampled
+                batches[index] = StepBatch(
+                    record.row, record.tensors or (), *arrays, details[0], details[1], now(record.collective_stats)
+                )
+        except Exception as error:  # noqa: BLE001 - the same
+            for index, record, _ in members:
+                batches[index] = None
+                failed(record, None, error)
+    return [batch for batch in batches if batch is not None]
+
+
+def _details(record: StepRecord, failed: Failed) -> tuple[Any, dict[str, Any]]:
+    """Drop what rests on a replaced look at the gradients. Return the rows of passes, and of the smaller tables."""
+    record.settle()
+    if len(record.gradient_reads) != 1 or record.gradient_reads[0].stats is not None or record.has_replaced_reads:
+        counted = {None, *standing(record.gradient_reads)}
+        for results in record.results():
+            results[:] = [result for result in results if result[0] in counted]
+    pass_stats, of_passes = (NO_CALL_STATS, None) if record.passes is None else now(record.passes)
+    tables = {table: list(rows) for table, rows in of_passes.items()} if of_passes else {}
+    for _, table, rows, monitor in record.rows:
+        try:
+            if known := rows() if callable(rows) else rows:
+                tables[table] = [*tables.get(table, ()), *known]
+        except Exception as error:  # noqa: BLE001 - it costs only this monitor's rows
+            failed(record, monitor, error)
+    return pass_stats, tables
+
+
+def _layout_of(record: StepRecord, keys: RowKeys) -> _Layout:
+    form = (
+        *[(scope, recipe.key) for _, scope, recipe, _ in record.stats],
+        *[comparison.key for _, comparison, _ in record.signals],
+        *[recipe.key for _, recipe in record.signal_rows],
+    )
+    if (layout := keys.layouts.get(form)) is None:
+        if len(keys.layouts) >= _MOST_LAYOUTS:
+            keys.layouts.clear()
+        blocks, rows = [block[1:3] for block in record.stats], [recipe for _, recipe in record.signal_rows]
+        layout = keys.layouts[form] = _Layout(keys, blocks, [comparison for _, comparison, _ in record.signals], rows)
+    return layout
+
+
+def _arrays(layout: _Layout, records: list[StepRecord]) -> tuple[Int64s, Floats]:
+    """Return the statistics and signals, with a first axis for the steps, and fill in the columns that they give."""
+    stats = np.empty((len(records), len(schema.STAT_VALUES), layout.width), np.int64)
+    for record, own in zip(records, stats, strict=True) if layout.width else ():
+        np.concatenate([values() if callable(values) else values for _, _, _, values in record.stats], 1, own)
+    norms = stats[:, schema.NORM].view(np.float64)
+    for side, (column, rows) in enumerate((("checksum_pre", layout.before), ("checksum_post", layout.after))):
+        if rows is not None:
+            sums = stats[:, schema.CHECKSUM, rows].sum(axis=1) + [record.resting_checksums[side] for record in records]
+            for record, checksum in zip(records, sums.tolist(), strict=True):
+                record.columns[column] = checksum
+    if layout.gradients is not None:
+        nans, infs = stats[:, schema.NANS : schema.ZEROS, layout.gradients].any(axis=2).T.tolist()
+        for record, own_norms, has_nan, has_inf in zip(
+            records, norms[:, layout.gradients].tolist(), nans, infs, strict=True
+        ):
+            record.columns["grad_norm"] = math.nan if has_nan else math.inf if has_inf else math.hypot(*own_norms)
+    signals = np.full((len(records), len(schema.SIGNAL_VALUES), len(layout.sampled) + 1), np.nan)
+    for results, (rows_of_signal, columns) in zip(
+        zip(*[record.signals for record in records], strict=True), layout.targets, strict=True
+    ):
+        signals[:, rows_of_signal, columns] = [values() if callable(values) else values for _, _, values in results]
+    signals = signals[..., :-1]
+    # A fused optimizer skips a step on its device, which is known only now.
+    signals[[bool(record.columns.get("skipped")) for record in records], schema.ADAM_UPDATE_RMS :] = np.nan
+    if layout.before is not None and len(layout.before):
+        with np.errstate(all="ignore"):
+            signals[:, schema.UPDATE_NORM] *= layout.upscale
+            sizes = norms[:, layout.weights]
+            signals[:, schema.UPDATE_RATIO] = signals[:, schema.UPDATE_NORM] / np.where(sizes, sizes, np.nan)
+    return stats if layout.stored is None else stats[..., layout.stored], shorten(signals)

@@ -1,0 +1,75 @@
+"""The queue of raw records. They are decoded, stored and checked many at a time, which is far quicker."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from trainprobe.core.errors import describe
+from trainprobe.core.plan.decoding import decode
+from trainprobe.core.plan.record import StepRecord
+from trainprobe.core.runtime.failures import NOT_RECORDED, FailurePolicy, monitor_fault
+from trainprobe.core.runtime.findings import LiveFindings
+from trainprobe.core.schema.batch import Gap
+from trainprobe.core.schema.findings import Finding
+from trainprobe.core.sink import Sink
+
+_MOST_ROWS, _ROWS_OF_A_STEP = 100_000, 100  # that may wait. A step weighs as much as so many rows
+
+
+class RecordQueue:
+    """The writer's thread takes them on each of its rounds. The training thread does if it needs the findings at once,
+    or if too many wait.
+    """
+
+    def __init__(self, sink: Sink, findings: LiveFindings, policy: FailurePolicy, lost: Callable[[str], None]) -> None:
+        """`lost` is told the optimizer of a step that could not be decoded, if that step described the tensors."""
+        self._sink, self._findings, self._policy, self._lost = sink, findings, policy, lost
+        self._records: deque[StepRecord] = deque()
+        self._rows, self._lock = 0, threading.RLock()
+        sink.each_round(lambda: self.catch_up(waits=False))
+
+    def put(self, record: StepRecord, rows: int, is_urgent: bool) -> None:
+        """Queue a record whose results have arrived. It has about so many `rows`."""
+        if (on_arrival := record.on_arrival) is not None:
+            record.on_arrival = None
+            on_arrival()
+        self._records += (record,)
+        self._rows += rows + _ROWS_OF_A_STEP
+        if is_urgent or self._rows > _MOST_ROWS:
+            self.catch_up()
+
+    def catch_up(self, waits: bool = True) -> None:
+        """Decode, store and check all that wait. With `waits=False`, return at once if another thread is doing so."""
+        if not self._lock.acquire(waits):
+            return
+        try:
+            records, self._rows = list(self._records), 0
+            faults: list[tuple[StepRecord, str | None, Exception]] = []
+            batches = decode(records, lambda *fault: faults.append(fault))
+            for batch in batches:
+                self._sink.write(batch)
+            for _ in records:
+                self._records.popleft()
+            self._findings.check(batches)
+        finally:
+            self._lock.release()
+        self._report(faults)
+
+    def tell(self, finding: Finding) -> None:
+        """Publish a finding that no rule has made, after those of the earlier steps."""
+        self.catch_up()
+        self._findings.publish([finding])
+
+    def _report(self, faults: list[tuple[StepRecord, str | None, Exception]]) -> None:
+        reports = []
+        for record, monitor, error in faults:
+            if monitor is None:
+                if record.tensors is not None:
+                    self._lost(record.optimizer)
+                reason, message = describe(error), NOT_RECORDED.format(f" {record.step}", describe(error))
+            else:
+                reason, message = monitor_fault(monitor, error)
+            self._sink.note(Gap(record.optimizer, record.step, record.step, reason, monitor and "*"))
+            reports.append(((monitor, type(error).__name__), message, error))
+        for report in reports:
+            self._policy.report(*report)

@@ -1,0 +1,115 @@
+"""The statistics of a list of tensors. The chunks of small tensors are joined, and worked on together."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from trainprobe.core import schema
+from trainprobe.core.arrays import Int64s
+from trainprobe.core.scalars import shorten
+from trainprobe.core.shards import AT_HOME
+from trainprobe.kernels.cpu import checksum
+from trainprobe.kernels.cpu import table as t
+from trainprobe.kernels.cpu.table import HostTable
+from trainprobe.kernels.cpu.with_numpy import elements
+
+_KEYS = checksum.KEYS[:-1].astype(np.int64)
+_FIRST_WEIGHTS = np.outer(checksum.block_weights(np.arange(16)), _KEYS).ravel()  # of a tensor's first words
+_Chunk = tuple[int, Any, int]  # its tensor's position, its bits, and their share of the checksum
+
+
+def _weighed(bits: Any, where: int | Int64s, position: list[int] | None) -> Any:
+    """Return the checksum's share of the elements that begin at `where`, or have those indices."""
+    if position is None and isinstance(where, int) and not bits.nbytes % 4:
+        words = bits.view(np.uint32)
+        if not where and len(words) <= len(_FIRST_WEIGHTS):
+            return _FIRST_WEIGHTS[: len(words)].dot(words)
+        if not len(words) % checksum.BLOCK_WORDS:
+            sums = np.einsum("ij,j->i", words.reshape(-1, checksum.BLOCK_WORDS), _KEYS)
+            return sums @ checksum.block_weights(where * bits.itemsize // checksum.BLOCK_BYTES + np.arange(len(sums)))
+    first, run, stride, skip = position or AT_HOME
+    rows, columns = np.divmod(skip + (where + np.arange(len(bits)) if isinstance(where, int) else where), run)
+    places = ((first + rows * stride + columns) * bits.itemsize)[:, None] + np.arange(0, bits.itemsize, 4)
+    words, within = np.divmod(places.ravel(), 4)
+    weights = _KEYS[words % checksum.BLOCK_WORDS] * checksum.block_weights(words // checksum.BLOCK_WORDS)
+    return (bits.view(f"u{min(bits.itemsize, 4)}").astype(np.int64) << 8 * within) @ weights
+
+
+def _batches(table: HostTable, divisor: float) -> Iterator[tuple[int, list[_Chunk]]]:
+    """Yield lists of chunks of one kind, in order."""
+    chunks, size, kind = list[_Chunk](), 0, t.F32
+    shards = table.positions.T.tolist()
+    for index, tensor in enumerate(elements.tensors_of(table)):
+        position = shards[index] if shards and tuple(shards[index]) != AT_HOME else None
+        for bits, where in tensor.stored_chunks():
+            if chunks and (tensor.kind != kind or size >= elements.CHUNK):
+                yield kind, chunks
+                chunks, size = [], 0
+            bits, kind = elements.divided(bits, tensor.kind, divisor), tensor.kind
+            chunks.append((index, bits, _weighed(bits, where, position)))
+            size += len(bits)
+    if chunks:
+        yield kind, chunks
+
+
+def _of_chunks(kind: int, chunks: list[_Chunk]) -> Int64s:
+    _, bits, checksums = zip(*chunks, strict=True)
+    values = elements.values(bits[0] if len(bits) == 1 else np.concatenate(bits), kind)
+    if t.is_complex(kind):
+        real, imaginary = values[::2], values[1::2]
+        values = np.where(np.isnan(real) | np.isnan(imaginary), np.nan, np.hypot(real, imaginary))
+    out = np.zeros((len(schema.STAT_VALUES), len(chunks)), np.int64)
+    out[schema.NUMEL], out[schema.CHECKSUM] = list(map(len, bits)), checksums
+    sizes = out[schema.NUMEL]
+    starts = sizes.cumsum() - sizes
+    if np.count_nonzero(is_zero := values == 0):
+        out[schema.ZEROS] = np.add.reduceat(is_zero, starts, dtype=np.int32)
+    low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+    if not np.isfinite(high - low).all():
+        out[schema.NANS : schema.ZEROS] = np.add.reduceat([np.isnan(values), np.isinf(values)], starts, 1, np.int64)
+        values[~np.isfinite(values)] = np.nan  # a quiet one: `fmin` does not pass over a signalling NaN
+        low, high = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
+        values[np.isnan(values)] = 0
+    scale: Any = 1.0
+    if kind in (t.F64, t.C128):  # their squares may leave the range of float64
+        scale = np.where((largest := np.fmax(-low, high)) > 0, largest, 1.0)
+        values /= scale.repeat(sizes)
+    mean = np.add.reduceat(values, starts) / (sizes - out[schema.NANS] - out[schema.INFS]) * scale
+    norm = np.sqrt(np.add.reduceat(np.square(values, out=values), starts)) * scale
+    out[schema.MIN : schema.NANS].view(np.float64)[:] = low, high, mean, norm
+    return out
+
+
+def joined(parts: Int64s, owners: Any, numel: Int64s) -> Int64s:
+    """Make whole tensors' statistics from those of their parts. Elements that are in no part are zeros.
+
+    `owners` has each part's tensor. A part's checksum is its weighted sum alone.
+    """
+    out = np.zeros((len(schema.STAT_VALUES), len(numel)), np.int64)
+    np.add.at(out.T, owners, parts.T)
+    absent, finite = numel - out[schema.NUMEL], numel - out[schema.NANS] - out[schema.INFS]
+    out[schema.NUMEL] = numel
+    out[schema.ZEROS] += absent
+    out[schema.CHECKSUM] += numel * checksum.PER_ELEMENT
+    floats, own = np.zeros((4, len(numel))), parts[schema.MIN : schema.NANS].view(np.float64)
+    low, high, mean, norm = floats
+    floats[:2] = np.where(absent, 0.0, np.nan)
+    own_finite = parts[schema.NUMEL] - parts[schema.NANS] - parts[schema.INFS]
+    np.fmin.at(low, owners, own[0])
+    np.fmax.at(high, owners, own[1])
+    np.add.at(mean, owners, np.where(own_finite, own[2] * (own_finite / np.maximum(finite[owners], 1)), 0))
+    np.hypot.at(norm, owners, np.where(own_finite, own[3], 0))
+    floats[2:] = shorten(floats[2:])
+    np.clip(mean, low, high, out=mean)
+    out[schema.MIN : schema.NANS] = np.where(finite, floats, np.nan).view(np.int64)
+    return out
+
+
+def measure(table: HostTable, divisor: float) -> Int64s:
+    owners, parts = list[int](), [np.empty((len(schema.STAT_VALUES), 0), np.int64)]
+    with np.errstate(all="ignore"):
+        for kind, chunks in _batches(table, divisor):
+            owners += [owner for owner, _, _ in chunks]
+            parts.append(_of_chunks(kind, chunks))
+        return joined(np.concatenate(parts, axis=1), np.array(owners, np.int64), table.columns[t.NUMEL])
