@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
+from operator import is_
 from typing import Any
 
 from trainprobe.adapters.common import masters
@@ -74,7 +75,7 @@ class Catalog:
             groups, known = self._holders[label](), self._held.get(label, ())
             if not same_objects(self._contents, self._current_contents()):
                 self._scan()
-            elif len(groups) != len(known) or not all(map(same_objects, groups, known)):
+            elif [*map(len, groups)] != [*map(len, known)] or False in map(is_, chain(*groups), chain(*known)):
                 self._lists.clear()
             if not self._lists:
                 self._build()
@@ -88,10 +89,11 @@ class Catalog:
 
     def in_eval_mode(self, label: str) -> bool | None:
         """Whether each module that the optimizer trains is in eval mode; None if its model has no layer that cares."""
-        modules = [module for reference in self._trained.get(label, ())[:1] if (module := reference()) is not None]
-        if not modules or modules[0].training:
-            return False if modules else None
-        return not any(getattr(reference(), "training", False) for reference in self._trained[label])
+        if not (trained := self._trained.get(label)) or (first := trained[0]()) is None:
+            return None
+        if first.training:
+            return False
+        return not any(getattr(reference(), "training", False) for reference in trained)
 
     def modules(self) -> list[NamedModule]:
         """As of the latest parameter list, outermost first."""

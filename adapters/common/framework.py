@@ -1,6 +1,7 @@
 """What differs between frameworks in reading a model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from trainprobe.core.arrays import Floats
@@ -29,9 +30,7 @@ class Framework(ABC):
     def contents(self, module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         """The module's own live dicts of parameters and of children."""
 
-    @abstractmethod
-    def buffers(self, module: Any) -> dict[str, Any]:
-        """The module's own live dict of the tensors that are state, and no parameters."""
+    buffers: Callable[[Any], dict[str, Any]]  # gives a module's own live dict of tensors that are no parameters
 
     @abstractmethod
     def changes(self, tensor: Any) -> object:

@@ -3,8 +3,11 @@
 import math
 import numbers
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain, compress
+from operator import methodcaller
+from types import NoneType
 from typing import Any
 
 from trainprobe.adapters.common.framework import Framework
@@ -19,6 +22,7 @@ _SETTINGS = (
     *("num_heads", "batch_first", "norm_first", "mode", "align_corners"),
 )
 _OTHER_NAMES = {"epsilon": "eps", "variance_epsilon": "eps", "group": "groups", "axis": "dim"}
+_call, _values = methodcaller("__call__"), methodcaller("values")
 
 
 def _settings(module: Any) -> dict[str, str]:
@@ -47,7 +51,17 @@ class ModuleState:
         self._framework, self._modules = framework, modules
         self._roots = {id(one.root()): one for one in reversed(modules)}
         # A module that has no buffer at first is not asked again, which would cost each step of each model.
-        self._holders = [one for one in modules if (module := one.module()) is not None and framework.buffers(module)]
+        self._by_id = {
+            id(module): named
+            for named in modules
+            if (module := named.module()) is not None and framework.buffers(module)
+        }
+        self._holders = [named.module for named in self._by_id.values()]
+        self._listing: object = None  # the ids and keys of the buffers that the next four describe
+        self._fqns: list[QualifiedName] = []
+        self._wanted: list[bool] = []
+        self._large_ones: list[tuple[int, QualifiedName]] = []
+        self._has_lazy = False
         self._names: dict[tuple[int, str], QualifiedName] = {}
         self._large: dict[QualifiedName, tuple[weakref.ref[Any], object]] = {}
 
@@ -65,16 +79,34 @@ class ModuleState:
         return rows
 
     def buffers(self) -> tuple[list[QualifiedName], list[Any]]:
-        fqns, tensors = [], []
-        for index, named in enumerate(self._holders):
-            for key, tensor in () if (module := named.module()) is None else self._framework.buffers(module).items():
-                if tensor is not None and (shape := self._framework.shape_of(tensor)) is not None:
-                    if (fqn := self._names.get((index, key))) is None:
-                        fqn = self._names[index, key] = replace(named.fqn, name=named.prefix + key)
-                    if math.prod(shape) <= _ALWAYS_READ or self._has_changed(fqn, tensor):
-                        fqns.append(fqn)
-                        tensors.append(tensor)
-        return fqns, tensors
+        modules = [*map(_call, self._holders)]
+        if NoneType in map(type, modules):
+            self._holders = [reference for reference in self._holders if reference() is not None]
+            return self.buffers()
+        tables = [*map(self._framework.buffers, modules)]
+        tensors = [*chain.from_iterable(map(_values, tables))]
+        if (listing := ([*map(id, tensors)], [*map(tuple, tables)])) != self._listing:
+            self._sort(modules, tables)
+            self._listing = None if self._has_lazy else listing
+        wanted = self._wanted
+        for position, fqn in self._large_ones:
+            wanted[position] = self._has_changed(fqn, tensors[position])
+        return [*compress(self._fqns, wanted)], [*compress(tensors, wanted)]
+
+    def _sort(self, modules: Sequence[Any], tables: Sequence[Mapping[str, Any]]) -> None:
+        """Name the buffers, and tell those that are always read from the large ones and those with no values."""
+        self._fqns, self._wanted, self._large_ones, self._has_lazy = [], [], [], False
+        for module, table in zip(modules, tables, strict=True):
+            named = self._by_id[id(module)]
+            for key, tensor in table.items():
+                fqn = self._names.get((id(module), key)) or replace(named.fqn, name=named.prefix + key)
+                self._names[id(module), key] = fqn
+                shape = None if tensor is None else self._framework.shape_of(tensor)
+                if shape is not None and math.prod(shape) > _ALWAYS_READ:
+                    self._large_ones.append((len(self._fqns), fqn))
+                self._fqns.append(fqn)
+                self._wanted.append(shape is not None)
+                self._has_lazy |= shape is None and tensor is not None
 
     def _has_changed(self, fqn: QualifiedName, tensor: Any) -> bool:
         known, self._large[fqn] = self._large.get(fqn), (weakref.ref(tensor), self._framework.changes(tensor))

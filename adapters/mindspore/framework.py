@@ -20,8 +20,7 @@ class _MindSpore(Framework):
     def contents(self, module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         return _compat.parameters_of(module), _compat.children_of(module)
 
-    def buffers(self, module: Any) -> dict[str, Any]:
-        return _compat.buffers_of(module)
+    buffers = staticmethod(_compat.buffers_of)
 
     def changes(self, tensor: Any) -> object:
         return _compat.version(tensor)

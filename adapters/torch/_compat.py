@@ -4,6 +4,7 @@ It is imported as PyTorch itself is, under `trainprobe run`, so it imports nothi
 """
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -20,6 +21,7 @@ VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 # Public names that older versions have elsewhere
 GradScaler = find("torch.amp:GradScaler", "torch.cuda.amp:GradScaler")
 is_compiling: Callable[[], bool] = find("torch.compiler:is_compiling", "torch._utils:is_compiling", otherwise=bool)
+is_traced_by_dynamo: Callable[[], bool] = find("torch.compiler:is_dynamo_compiling", otherwise=is_compiling)
 
 
 def device_module(device: torch.device) -> Any:
@@ -208,10 +210,10 @@ def in_backward() -> bool:
 def saved_tensor(node: Any, name: str) -> Any:
     """None if a hook has packed it: to unpack it would run a checkpoint again, or fetch it from the host."""
     packed = getattr(node, f"_raw_saved_{name}", None)
-    if packed is None or getattr(packed, "unpack_hook", None) is not None:
+    if packed is None or (hook := getattr(packed, "unpack_hook", False)):
         return None
     try:
-        if hasattr(packed, "unpack_hook"):
+        if hook is None:
             return getattr(node, f"_saved_{name}")
         with _NoOperations(), torch.autograd.graph.disable_saved_tensors_hooks("a checkpoint must not run again"):
             return getattr(node, f"_saved_{name}")
@@ -244,6 +246,11 @@ def result_shape(node: Any, index: int = 0) -> tuple[int, ...]:
         rows = getattr(node, "_saved_mat1_sym_sizes", None) or node._saved_self_sym_sizes
         return rows[0], node._saved_mat2_sym_sizes[1]
     raise Unsupported(f"this version of PyTorch does not show the shape of a {node.name()}")
+
+
+def is_first_run() -> bool:
+    """Return whether code runs on real tensors, and not in a trace, a transform or a backward pass."""
+    return not (_graph_task() != -1 or _is_traced() or _is_transformed() or is_fake())
 
 
 def is_traced_or_transformed() -> bool:
@@ -295,6 +302,26 @@ _stance = find("torch.compiler:set_stance")
 def never_compile(function: Callable[..., Any]) -> None:
     skip_code = find("torch._dynamo.eval_frame:skip_code", "torch._C._dynamo.eval_frame:skip_code", otherwise=bool)
     skip_code(getattr(function, "__func__", function).__code__)
+
+
+_set_eval_frame = find("torch._C._dynamo.eval_frame:set_eval_frame", otherwise=None)
+
+
+def disable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Do as `torch.compiler.disable` does, with half its calls, for a hook that runs in every step."""
+    marked: Callable[..., Any] = torch.compiler.disable(function)
+    if VERSION < (2, 13) or _set_eval_frame is None:
+        return marked
+
+    def uncompiled(*args: Any, **kwargs: Any) -> Any:
+        callback = _set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _set_eval_frame(callback)
+
+    never_compile(uncompiled)
+    return functools.update_wrapper(uncompiled, marked)  # the compiler knows such a function by its attributes
 
 
 def outside_the_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -350,6 +377,9 @@ OTHER_SCALERS = (
 def step_pre_hooks(optimizer: Any) -> Any:
     """None for an object that has skipped `Optimizer.__init__`."""
     return getattr(optimizer, "__dict__", {}).get("_optimizer_step_pre_hooks")
+
+
+pre_hooks_of = attrgetter("_optimizer_step_pre_hooks")  # the same, for one that is known to have them
 
 
 def scale_tensor(scaler: Any) -> Any:

@@ -1,6 +1,6 @@
 """How PyTorch's modules are put together."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -26,8 +26,7 @@ class _Torch(Framework):
             return parameters, children
         return dict(parameters.items()), dict(children.items())  # TorchScript has mappings of its own
 
-    def buffers(self, module: Any) -> dict[str, Any]:
-        return cast(dict[str, Any], _compat.buffers_of(module))
+    buffers = staticmethod(_compat.buffers_of)
 
     def changes(self, tensor: Any) -> object:
         return None if tensor.is_inference() else _compat.version(tensor)

@@ -6,8 +6,6 @@ from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any
 
-import torch
-
 from trainprobe.adapters.common.standalone import StandaloneMonitor
 from trainprobe.adapters.torch import _compat
 from trainprobe.adapters.torch.autograd.attention import AttentionWatch
@@ -79,7 +77,7 @@ class TorchDataMonitor(_TorchMonitor, DataMonitor):
 
     def module_access(self) -> ModuleAccess:
         _compat.never_compile(self.leave)
-        return TorchModules(Watcher(self.watched, torch.compiler.disable(self.enter), self.leave))
+        return TorchModules(Watcher(self.watched, _compat.disable(self.enter), self.leave))
 
     def watch_loaders(self, undo: ExitStack) -> DrawLog:
         undo.callback(loaders.watch_loaders(partial(self.context.loop.failed, self.kind)))

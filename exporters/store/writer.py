@@ -10,6 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ from trainprobe.exporters.store.recovery import seal_killed
 from trainprobe.exporters.store.resume import EarlierSteps
 from trainprobe.exporters.store.store import CALLS_LOST, REMOVED, Store
 
-INTERVAL_S = 0.4
+INTERVAL_S = 0.6
 QUEUE_BYTES = 16 << 20
 PATIENCE_S = 10.0  # how long `close` waits for a thread that makes no progress
 _FRAME_BYTES = 2 << 20
@@ -63,7 +64,7 @@ class RunWriter:
         self._failure: str | None = None
         self._progress = time.monotonic()
         self._exporters_warned_of: set[str] = set()
-        self._before_writing: Callable[[], None] = lambda: None
+        self._before_writing: Callable[[bool], None] = lambda _: None
         destination = Destination(root, self.attempt, launch.rank, flush=self.flush)
         exporters = other_exporters(settings.format)
         if settings.notify is not None:
@@ -114,7 +115,7 @@ class RunWriter:
             with contextlib.suppress(queue.Empty):
                 done.get(timeout=_CALL_PATIENCE_S)
 
-    def each_round(self, action: Callable[[], None]) -> None:
+    def each_round(self, action: Callable[[bool], None]) -> None:
         self._before_writing = action
 
     def changed(self, steps: Mapping[str, int | None], settings: Mapping[str, Any]) -> None:
@@ -162,7 +163,7 @@ class RunWriter:
             except queue.Empty:
                 waiter = None
             closing = self._closing
-            self._attempt(self._before_writing)
+            self._attempt(partial(self._before_writing, closing or waiter is not None))
             self._attempt(self._drain)
             self._attempt(self._store.tidy)
             if waiter is not None:
@@ -170,7 +171,7 @@ class RunWriter:
         for row in (batch.row for batch in self._batches):
             self.note(Gap(row.optimizer, row.step, row.step, self._trouble or "the probe had stopped"))
         self._batches.clear()
-        self.each_round(lambda: None)
+        self.each_round(lambda _: None)
         self._attempt(lambda: self._store.append([], last=True))
         self._attempt(self._store.finish)
         for one in self._queues:

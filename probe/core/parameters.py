@@ -11,6 +11,8 @@ import numpy as np
 
 from trainprobe.core.arrays import Flags, Int64s
 
+_END = object()
+
 
 @lru_cache(16)
 def all_places(count: int) -> Int64s:
@@ -108,4 +110,4 @@ def places_of(flags: bytes) -> Int64s:
 
 
 def same_objects(objects: Sequence[Any], others: Sequence[Any]) -> bool:
-    return len(objects) == len(others) and False not in map(is_, objects, others)
+    return False not in map(is_, (*objects, _END), (*others, _END))

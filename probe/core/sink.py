@@ -24,8 +24,8 @@ class Sink(Protocol):
     def called(self, row: CollectiveRow, urgent: bool) -> None:
         """Store the row without waiting for its step to end. If it is `urgent`, wait a moment for that."""
 
-    def each_round(self, action: Callable[[], None]) -> None:
-        """Call it before each write, which is at least every half second."""
+    def each_round(self, action: Callable[[bool], None]) -> None:
+        """Call it before each write, more often than once a second. It is told if somebody waits for all rows."""
 
     def changed(self, steps: Mapping[str, int | None], settings: Mapping[str, Any]) -> None: ...
     def take_failure(self) -> str | None: ...

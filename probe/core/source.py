@@ -57,15 +57,12 @@ class TensorList(Protocol):
 
     numel: Int64s
 
-    def read(
-        self,
-        tensors: Sequence[Any],
-        addresses: list[int],
-        divisor: SupportsFloat,
-        wants_stats: bool,
-        sampling: Sampling,
-    ) -> tuple[Any, Any]:
-        """Return the statistics, with a column for each tensor and NaN for null, and the samples."""
+    @property
+    def read(self) -> Callable[[Sequence[Any], list[int], SupportsFloat, bool, Sampling], tuple[Any, Any]]:
+        """Given the tensors, their addresses, a divisor and what is wanted, it returns the statistics and samples.
+
+        The statistics have a column for each tensor, and NaN for null.
+        """
 
     def comparisons(
         self, signal: Signal, lists: Sequence[Any], positions: Int64s, places: Int64s

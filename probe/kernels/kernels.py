@@ -26,16 +26,29 @@ from trainprobe.kernels.part import Part
 _NO_TENSORS = frozenset({float, int, type(None)})
 _MOST_COPIED_BYTES = 16 << 20  # of strided tensors, whose contiguous copies exist at the same time
 _WORTH_COMPILING = 1 << 22  # elements on the host, such as offloaded state, in a run on a device
+Fetch = Callable[[Any], Callable[[], Any]]
 _seal = methodcaller("seal")
 
 
 class Devices(Protocol):
+    way: str
+
     def choice(self, device: Any) -> Choice: ...
 
     def locate(self, value: Any) -> tuple[Any, str] | None:
         """Return the device and type of a plain, dense tensor that is not to be read by the host."""
 
     def whole(self, value: Any) -> Any: ...
+
+
+class _Fetchers(dict[tuple[Any, int], Fetch | None]):
+    """By device and kind, what brings a small tensor to the host. It is None where the host must read it itself."""
+
+    def __init__(self, make: Callable[[Any, int], Fetch | None]) -> None:
+        self._make = make
+
+    def __missing__(self, key: tuple[Any, int]) -> Fetch | None:
+        return self.setdefault(key, self._make(*key))
 
 
 class AllKernels:
@@ -49,7 +62,7 @@ class AllKernels:
         self.exact, self.devices, self.threads = exact, devices, Threads(threads)
         self.close = self.threads.close
         self.channels: dict[Any, Channel] = {}  # by device
-        self._fetchers: dict[tuple[Any, int], Callable[[Any], Lazy[Any]] | None] = {}
+        self.fetchers = _Fetchers(self._make_fetcher)
 
     @property
     def is_compiling(self) -> bool:
@@ -107,17 +120,17 @@ class AllKernels:
             part: Part = make(forms, positions, self.channel(device, backend))
         return part
 
-    def fetcher(self, value: Any) -> Callable[[Any], Lazy[Any]] | None:
+    def fetcher(self, value: Any) -> Fetch | None:
         """Return what brings tensors like this one to the host as flat arrays, or None if it is on no usable device."""
         where = self.devices.locate(value)
-        return None if where is None else self.fetcher_for(where[0], KINDS[where[1]])
+        return None if where is None else self.fetchers[where[0], KINDS[where[1]]]
 
-    def fetcher_for(self, device: Any, kind: int) -> Callable[[Any], Lazy[Any]] | None:
-        if (device, kind) not in self._fetchers:
-            backend = None if device is None else self.devices.choice(device).backend(TYPE_NAMES[kind])
-            fetch = None if backend is None else partial(_fetch, self.channel(device, backend), TYPE_NAMES[kind])
-            self._fetchers[device, kind] = fetch
-        return self._fetchers[device, kind]
+    def _make_fetcher(self, device: Any, kind: int) -> Fetch | None:
+        if self.devices.way == "host" or (backend := self.devices.choice(device).backend(TYPE_NAMES[kind])) is None:
+            return None
+        channel, dtype = self.channel(device, backend), TYPE_NAMES[kind]
+        is_unknown_to_numpy = dtype == "bfloat16" or dtype.startswith("float8")
+        return partial(_fetch_widened, channel) if is_unknown_to_numpy else partial(channel.copy, dtype)
 
     def fetch(self, tensor: Any) -> Lazy[Any]:
         if (fetch := self.fetcher(tensor)) is not None:
@@ -133,8 +146,7 @@ class AllKernels:
             return None if value is None else number_or_none(value)
         if not set(value.shape) <= {1} or "complex" in str(value.dtype).lower():
             return None
-        values = fetch(value)
-        return lambda: float(values()[0])
+        return partial(first_number, fetch(value))
 
     def numbers(self, values: Sequence[Any]) -> Lazy[list[float | None]]:
         if {*map(type, values)} <= {float, type(None)}:
@@ -145,9 +157,10 @@ class AllKernels:
         return lambda: [number() if callable(number) else number for number in found]
 
 
-def _fetch(channel: Channel, dtype: str, tensor: Any) -> Lazy[Any]:
-    if dtype == "bfloat16" or dtype[:6] == "float8":  # NumPy lacks these
-        with channel.arrays.quietly():
-            tensor, dtype = channel.arrays.cast(tensor, "float32"), "float32"
-    data = channel.arrays.snapshot(tensor)
-    return channel.add(data, data.shape[0], dtype)
+def first_number(values: Callable[[], Any]) -> float:
+    return float(values()[0])
+
+
+def _fetch_widened(channel: Channel, tensor: Any) -> Callable[[], Any]:
+    with channel.arrays.quietly():
+        return channel.fetch(channel.arrays.flat(channel.arrays.cast(tensor, "float32")), "float32")

@@ -1,7 +1,7 @@
 """A list of tensors as the kernels take it, in parts by device and type, and the signals that compare such lists."""
 
 from collections.abc import Sequence
-from operator import getitem
+from operator import itemgetter
 from typing import Any, SupportsFloat
 
 import numpy as np
@@ -16,18 +16,18 @@ from trainprobe.kernels.part import Part
 
 
 class PartedList:
-    """It is what `core.source.TensorList` asks for. Its samples are a tuple, with those of each part."""
+    """It is what `core.source.TensorList` asks for. Several parts give a tuple of their samples."""
 
     def __init__(self, forms: Sequence[Form], parts: Sequence[tuple[list[int], Part]]) -> None:
         """Each part comes with the positions of its tensors in the list."""
         self._positions, self.parts = [positions for positions, _ in parts], [part for _, part in parts]
-        self._only = self.parts[0] if len(parts) == 1 else None
+        self.read = self.parts[0].read if len(parts) == 1 else self._read_parts
         self.kinds, self.numel = np.array([form[1:3] for form in forms], np.int64).reshape(-1, 2).T
         self.part_numbers, self.places_in_part = np.zeros((2, len(forms)), np.int64)
         for number, positions in enumerate(self._positions):
             self.part_numbers[positions], self.places_in_part[positions] = number, np.arange(len(positions))
 
-    def read(
+    def _read_parts(
         self,
         tensors: Sequence[Any],
         addresses: list[int],
@@ -35,9 +35,6 @@ class PartedList:
         wants_stats: bool,
         sampling: Sampling,
     ) -> tuple[Any, tuple[Any, ...]]:
-        if self._only is not None:
-            stats, samples = self._only.read(tensors, addresses, divisor, wants_stats, sampling)
-            return stats, (samples,)
         results = [
             part.read(
                 [*map(tensors.__getitem__, at)], [*map(addresses.__getitem__, at)], divisor, wants_stats, sampling
@@ -67,7 +64,8 @@ class PartedList:
         for combination in dict.fromkeys(zip(*numbers[:, alike].tolist(), strict=True)):
             chosen = alike & np.equal(numbers.T, combination).all(axis=1)
             parts = [tensors.parts[number] for tensors, number in zip(lists, combination, strict=True)]
-            comparisons.append(PartComparison(signal, parts, combination, in_part[:, chosen], places[chosen]))
+            picks = [itemgetter(at) if own.parts[1:] else None for own, at in zip(lists, combination, strict=True)]
+            comparisons.append(PartComparison(signal, parts, picks, in_part[:, chosen], places[chosen]))
         return comparisons
 
 
@@ -78,21 +76,22 @@ class PartComparison:
     """
 
     def __init__(
-        self, signal: Signal, parts: Sequence[Part], numbers: tuple[int, ...], pairs: Int64s, places: Int64s
+        self, signal: Signal, parts: Sequence[Part], picks: Sequence[Any], pairs: Int64s, places: Int64s
     ) -> None:
         self.signal, self.places = signal, places
         self.key: object = signal, places.tobytes()
-        self._parts, self._numbers, self._pairs = parts, numbers, np.ascontiguousarray(pairs)
+        self._parts, self._picks, self._pairs = parts, picks if any(picks) else None, np.ascontiguousarray(pairs)
         is_together = parts[0].engine is not None and all(part.engine is parts[0].engine for part in parts)
         self._compare = parts[0].comparer(parts, self._pairs) if is_together else None
         self._by_place: Floats | None = None
         self._constants = np.empty((4, 0))
 
     def __call__(self, samples: Sequence[Any], adam: AdamConstants | None) -> Lazy[Floats]:
-        samples = list(map(getitem, samples, self._numbers))
+        if self._picks is not None:
+            samples = [own if pick is None else pick(own) for pick, own in zip(self._picks, samples, strict=True)]
         if self._compare is not None and adam is None:
             return self._compare(self.signal, samples, None)
-        if self._compare is not None and adam is not None and isinstance(by_place := adam.by_place, np.ndarray):
+        if self._compare is not None and adam is not None and type(by_place := adam.by_place) is np.ndarray:
             if by_place is not self._by_place:
                 self._by_place, self._constants = by_place, by_place.take(self.places, axis=1)
             if (counts := self._parts[0].counts_of(adam)) is not None:
@@ -101,6 +100,7 @@ class PartComparison:
 
         def on_the_host() -> Floats:
             known = adam and (now(adam.by_place).take(self.places, axis=1), now(adam.counts))
-            return host.compare(self._pairs, self.signal, [now(copy) for copy in copies], known)
+            arrived: list[Any] = [now(copy) for copy in copies]
+            return host.compare(self._pairs, self.signal, arrived, known)
 
         return on_the_host

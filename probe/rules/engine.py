@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -15,6 +16,7 @@ from trainprobe.rules.block import LEAST_STEPS, StepBlock, ordinary_steps
 from trainprobe.rules.catalogue import RANK_RULES, RULES, RuleSet
 from trainprobe.rules.evidence import EVIDENCE, OF_PASSES, monitors_needed
 from trainprobe.rules.history import ANY_MONITORS, StepHistory, Views
+from trainprobe.rules.resting import RestingWeights
 from trainprobe.rules.rule import Rule
 from trainprobe.rules.view import RunContext, StepView
 
@@ -74,6 +76,7 @@ class RuleEngine:
         self.rules, self.accumulation_steps, self.vocabulary = rules, accumulation_steps, vocabulary
         self._context, self._attempt, self._rank, self._failed = context, context.attempt, context.rank, failed
         self._streams: dict[str, _Stream] = {}
+        self._resting: dict[str, RestingWeights] = defaultdict(lambda: RestingWeights(vocabulary))
         self._broken: dict[str, str] = {}
         self._told: set[str] = set()
         self.doubts = False  # whether a rule saw in a shard what only the whole tensor can prove
@@ -86,6 +89,7 @@ class RuleEngine:
             for stream in self._streams.values():
                 if stream.left_in_block:  # the last call was interrupted
                     stream.end_block()
+            batches = [self._resting[batch.row.optimizer].completed(batch) for batch in batches]
             for index, batch in enumerate(batches):
                 stream = self._stream_of(optimizer := batch.row.optimizer)
                 if batch.unfinished:

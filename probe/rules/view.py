@@ -22,6 +22,7 @@ from trainprobe.core.schema.steps import StepRow
 from trainprobe.core.schema.tables import conform, with_rank
 from trainprobe.core.schema.tensors import TensorRow
 from trainprobe.rules.calls import model_calls
+from trainprobe.rules.resting import CompletedBatch
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -181,7 +182,8 @@ class StepView:
     def _frame(self, name: str) -> "pd.DataFrame":
         from trainprobe.core.schema.frames import to_frame  # pandas is loaded only by those who ask for it
 
-        table = Encoder(self.tensors.vocabulary, self.run.attempt).table(name, [self.batch])
+        measured = self.batch.measured if isinstance(self.batch, CompletedBatch) else self.batch
+        table = Encoder(self.tensors.vocabulary, self.run.attempt).table(name, [measured])
         return to_frame(with_rank(conform(table, name), self.run.rank), name)
 
     def scope(self, name: str) -> Scope:
@@ -239,6 +241,13 @@ class StepView:
         """Whether it rests on the values of a part of a gradient. One that is missing is missing as a whole."""
         place = self.place_of(finding)
         return place is not None and self.tensors.rows[place].shard is not None and bool(self.grad.present[place])
+
+    def last_read(self, place: int) -> int:
+        """Return the last step before this one that read that weight, if this one follows a recorded step."""
+        row, batch = self.tensors.rows[place], self.batch
+        indices, steps = batch.last_read if isinstance(batch, CompletedBatch) else ({}, np.empty(0))
+        index = indices.get((row.vpp_stage, self.tensors.vocabulary.names.code(row.name)))
+        return self.step - 1 if index is None else int(steps[index])
 
     def is_on(self, monitor: str) -> bool:
         return monitor in monitors_of(self.row)

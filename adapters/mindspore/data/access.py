@@ -12,7 +12,6 @@ from trainprobe.adapters.mindspore import _compat, patches
 from trainprobe.adapters.mindspore.device.reader import MindSporeReader
 from trainprobe.adapters.mindspore.device.tensors import is_in_memory, type_name
 from trainprobe.adapters.mindspore.framework import FRAMEWORK
-from trainprobe.core.arrays import Int64s
 from trainprobe.core.data.access import DataAccess, Field
 from trainprobe.core.data.entries import ModuleAccess
 from trainprobe.core.lazy import Lazy
@@ -29,6 +28,7 @@ class MindSporeData(DataAccess):
 
     def __init__(self, reader: MindSporeReader, undo: ExitStack) -> None:
         self._reader, self._compiling = reader, _Compiling()
+        self.measure, self.number = reader.stats_of, self._number
         self._until_capture = undo.enter_context(ExitStack())
         self._is_captured = False
         undo.callback(patches.GRAPH_COMPILE.apply(self._around_compile))
@@ -57,9 +57,6 @@ class MindSporeData(DataAccess):
     def field(self, name: str, tensor: Any) -> Field:
         return Field(name, tensor, tuple(tensor.shape), type_name(tensor.dtype))
 
-    def measure(self, tensor: Any) -> Lazy[Int64s]:
-        return self._reader.stats_of(tensor)
-
     def values(self, tensor: Any, stride: int = 1) -> Lazy[Any]:
         if tensor.has_init or not is_in_memory(tensor):
             raise ValueError("it has no values")
@@ -73,7 +70,7 @@ class MindSporeData(DataAccess):
         with _compat.no_grad():
             return self._reader.kernels.fetch(tensor.reshape(tensor.shape[0], -1).astype(ms.float32).sum(1))
 
-    def number(self, value: Any) -> Lazy[float | None]:
+    def _number(self, value: Any) -> Lazy[float | None]:
         with _compat.no_grad():
             return self._reader.number(value)
 

@@ -53,8 +53,7 @@ class TorchAutograd(Autograd):
         return self._reader.kernels.fetch(tensor)
 
     def hook(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        hidden: Callable[..., Any] = torch.compiler.disable(function)
-        return hidden
+        return _compat.disable(function)
 
     def recording(self) -> bool:
         return torch.is_grad_enabled()

@@ -11,9 +11,8 @@ from trainprobe.adapters.torch import _compat
 from trainprobe.adapters.torch.autograd.calls import Watcher, watch
 from trainprobe.adapters.torch.device.arrays import capturing
 from trainprobe.adapters.torch.device.reader import TorchReader
-from trainprobe.adapters.torch.device.tensors import TYPE_NAMES, flat_view, local_part, values_of
+from trainprobe.adapters.torch.device.tensors import flat_view, local_part, values_of
 from trainprobe.adapters.torch.framework import FRAMEWORK
-from trainprobe.core.arrays import Int64s
 from trainprobe.core.data.access import DataAccess, Field
 from trainprobe.core.data.entries import ModuleAccess
 from trainprobe.core.lazy import Lazy
@@ -27,19 +26,19 @@ class TorchData(DataAccess):
 
     def __init__(self, reader: TorchReader) -> None:
         self._reader, self._way = reader, reader.devices.way
+        self.measure, self.number = reader.stats_of, reader.number
 
     def field(self, name: str, tensor: Any) -> Field:
         if type(tensor) is not torch.Tensor or tensor.is_nested:
             tensor = local_part(tensor)
             return Field(name, tensor, FRAMEWORK.shape_of(tensor) or (), str(tensor.dtype).removeprefix("torch."))
-        return Field(name, tensor, tuple(tensor.shape), TYPE_NAMES.get(tensor.dtype) or str(tensor.dtype)[6:])
-
-    def measure(self, tensor: Any) -> Lazy[Int64s]:
-        return self._reader.stats_of(tensor)
+        return Field(name, tensor, (*tensor.shape,), str(tensor.dtype)[6:])
 
     def values(self, tensor: Any, stride: int = 1) -> Lazy[Any]:
-        if self._way in ("", "host") and (view := flat_view(tensor)) is not None:
+        if self._way in ("", "host") and tensor.is_cpu and (view := flat_view(tensor)) is not None:
             return view[::stride]
+        if stride == 1 and (fetch := self._reader.kernels.fetcher(tensor)) is not None:
+            return fetch(tensor)
         if (values := values_of(tensor)).layout != torch.strided:
             raise TypeError("it is sparse")
         values = values.reshape(-1)[::stride]
@@ -57,9 +56,6 @@ class TorchData(DataAccess):
             return np.zeros(len(values))
         return self._fetch(values.sum(list(range(1, values.ndim)), dtype=torch.float32) if values.ndim > 1 else values)
 
-    def number(self, value: Any) -> Lazy[float | None]:
-        return self._reader.number(value)
-
     def is_on_host(self, tensor: Any) -> bool:
         return self._way == "host" or (not self._way and bool(tensor.is_cpu) and tensor.layout == torch.strided)
 
@@ -75,13 +71,7 @@ class TorchData(DataAccess):
         return torch.is_grad_enabled() or not (_compat.forward_gradients_enabled() or torch.is_inference_mode_enabled())
 
     def is_real_pass(self) -> bool:
-        return not (
-            REPLAY.is_running
-            or _compat.in_backward()
-            or _compat.is_traced_or_transformed()
-            or _compat.is_fake()
-            or capturing()
-        )
+        return not REPLAY.is_running and _compat.is_first_run() and not capturing()
 
     def quietly(self) -> AbstractContextManager[Any]:
         if not _compat.has_dispatch_modes():

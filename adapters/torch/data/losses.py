@@ -28,18 +28,19 @@ def _inspect(loss: Any) -> LossTerm:
         return LossTerm(is_alone=False)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@_compat.disable
 def _tell(tensors: Any, grad_tensors: Any = None, *_: Any, **__: Any) -> None:
-    losses = tensors if isinstance(tensors, list | tuple) else [tensors]
-    seeds = grad_tensors if isinstance(grad_tensors, list | tuple) else [grad_tensors] * len(losses)
-    if (
-        losses
-        and len(seeds) == len(losses)
-        and all(isinstance(one, torch.Tensor) and one.requires_grad for one in losses)
-    ):
-        for monitor in _watching.all:
-            if monitor.due:
-                monitor.on_backward(losses, seeds, partial(_inspect, losses[0]))
+    if type(tensors) is torch.Tensor and grad_tensors is None:
+        losses, seeds, are_losses = [tensors], [None], tensors.requires_grad
+    else:
+        losses = list(tensors) if isinstance(tensors, list | tuple) else [tensors]
+        seeds = list(grad_tensors) if isinstance(grad_tensors, list | tuple) else [grad_tensors] * len(losses)
+        are_losses = 0 < len(seeds) == len(losses) and all(
+            isinstance(loss, torch.Tensor) and loss.requires_grad for loss in losses
+        )
+    for monitor in _watching.all if are_losses else ():
+        if monitor.due:
+            monitor.on_backward(losses, seeds, partial(_inspect, losses[0]))
 
 
 def _around(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -87,18 +87,19 @@ def _known(term: LossTerm, node: Any, name: str) -> None:
     term.reduction = "mean" if reduction == 1 else term.reduction or ("sum" if reduction == 2 else None)
     if edge[0] is None:  # the program has swapped the prediction and the target
         term.target, edge = saved_tensor(node, "self"), node.next_functions[-1]
-    elif len(node.next_functions) > 1 and node.next_functions[1][0] is not None:
+    elif node.next_functions[1:] and node.next_functions[1][0] is not None:
         term.target = None  # it is a prediction too
     if kind not in data.REGRESSION:
-        weights = ("weight", "pos_weight") if kind == data.BCE_WITH_LOGITS else ("weight",)
-        term.is_weighted = any(saved_tensor(node, one) is not None for one in weights)
+        term.is_weighted = saved_tensor(node, "weight") is not None or (
+            kind == data.BCE_WITH_LOGITS and saved_tensor(node, "pos_weight") is not None
+        )
     if edge[0] is not None and edge[0].name() == "ExpandBackward0":
         term.broadcast_shape, edge = result_shape(*edge), edge[0].next_functions[0]
     if edge[0] is None:
         return
     term.prediction_shape = result_shape(*edge)
     if kind == data.NLL:
-        class_axis = min(len(term.prediction_shape) - 1, 1)
+        class_axis = int(term.prediction_shape[1:] != ())
         term.ignore_index, term.classes = saved_option(node, "ignore_index"), term.prediction_shape[class_axis]
         _follow(term, edge[0], class_axis)
         term.kind = data.CROSS_ENTROPY if term.last_ops[-1:] == ["log_softmax"] else kind
@@ -111,23 +112,22 @@ def _follow(term: LossTerm, node: Any, class_axis: int | None) -> None:
     for _ in range(_DEEPEST):
         if node is None:
             return
-        if (name := node.name()) not in _MOVES and not _is_a_tempered_softmax(node, name):
+        if (name := node.name()) not in _MOVES and not (name == "DivBackward0" and _is_a_tempered_softmax(node)):
             if (op := _OPS.get(name) or _biased(node, name)) is None:
                 return
             if op == "linear" and (term.classes or 0) > 1 and result_shape(node)[-1:] == (1,) and name[0] == "A":
                 op = "score"  # of each candidate by itself, as in ranking
-            term.last_ops.insert(0, op)
+            term.last_ops[:0] = [op]
             if op in ("linear", "matmul", "score"):
                 return
-            if op.endswith("softmax"):
+            if op in ("softmax", "log_softmax"):
                 term.note_softmax(result_shape(node), saved_option(node, "dim"), class_axis)
         node = node.next_functions[0][0]
 
 
-def _is_a_tempered_softmax(node: Any, name: str) -> bool:
+def _is_a_tempered_softmax(node: Any) -> bool:
     return (
-        name == "DivBackward0"
-        and (edge := _one_of_two(node)) is not None
+        (edge := _one_of_two(node)) is not None
         and edge == node.next_functions[0]
         and edge[0].name() == "SoftmaxBackward0"
     )

@@ -27,15 +27,12 @@ from trainprobe.adapters.torch.device.tensors import (
 from trainprobe.core.arrays import Floats
 from trainprobe.core.lazy import Lazy, then
 from trainprobe.core.parameters import Encoded
+from trainprobe.kernels.cpu.table import KINDS
 from trainprobe.kernels.device.backend import Scale
+from trainprobe.kernels.kernels import first_number
 
-_COUNTING = torch.float32, torch.float64, torch.int32, torch.int64
+_NUMBERS = {getattr(torch, name): KINDS[name] for name in ("float32", "bfloat16", "float64", "int32", "int64")}
 _traits = attrgetter("device", "dtype", "shape")
-
-
-def _is_single_on_host(tensor: torch.Tensor) -> bool:
-    is_real = tensor.is_cpu and tensor.layout == torch.strided and not tensor.dtype.is_complex
-    return is_real and not tensor.is_nested and tensor.shape in ((), (1,)) and tensor.untyped_storage().nbytes() > 0
 
 
 class TorchReader(Reader):
@@ -45,25 +42,38 @@ class TorchReader(Reader):
     def __init__(self, exact: bool) -> None:
         super().__init__(TorchDevices(), exact, torch.get_num_threads)
         self.described = partial(described, self.devices.cpu_is_host)
+        self._scalars = 0, _compat.tensor_guards(())  # how many the last counts were, and their check
 
     def number(self, value: Any) -> Lazy[float | None]:
-        if type(value) is torch.Tensor and self.devices.cpu_is_host and _is_single_on_host(value):
-            return float(value.item())
+        is_scalar = (
+            type(value) is torch.Tensor and value.layout == torch.strided and not (value.is_nested or value.is_meta)
+        )
+        if is_scalar and value.shape == () and value.dtype in _NUMBERS and value.untyped_storage().nbytes():
+            if value.is_cpu and self.devices.cpu_is_host:
+                return float(value.item())
+            if (fetch := self.kernels.fetchers[value.device, _NUMBERS[value.dtype]]) is not None:
+                return partial(first_number, fetch(value))
         return self.kernels.number(value)
 
-    def counts(self, values: Sequence[Any]) -> tuple[Lazy[Floats], Any]:
+    def counts(self, values: list[Any]) -> tuple[Lazy[Floats], Any]:
         """Return the numbers, with NaN for what is none. If they are on one device, also return a tensor of them."""
-        if {*map(type, values)} == {torch.Tensor}:
-            with _compat.without_function_modes():
-                (device, dtype, shape), *others = {*map(_traits, values)}
-                if not others and shape == () and dtype in _COUNTING and 0 not in map(torch.Tensor.data_ptr, values):
-                    if device.type == "cpu" and self.devices.cpu_is_host:
-                        return np.array([*map(torch.Tensor.item, values)], np.float64), None
-                    if (fetch := self.kernels.fetcher(values[0])) is not None:
-                        with self.kernels.channels[device].arrays.launching():
-                            stacked = torch.stack(list(values))
-                            return fetch(stacked), stacked if dtype == torch.float32 else stacked.float()
+        with _compat.without_function_modes():
+            if self._are_alike_scalars(values) and 0 not in map(torch.Tensor.data_ptr, values):
+                if (first := values[0]).is_cpu and self.devices.cpu_is_host:
+                    return np.array([*map(torch.Tensor.item, values)], np.float64), None
+                if (fetch := self.kernels.fetchers[first.device, _NUMBERS[first.dtype]]) is not None:
+                    with self.kernels.channels[first.device].arrays.launching():
+                        stacked = torch.stack(values)
+                        return fetch(stacked), stacked if first.dtype == torch.float32 else stacked.float()
         return then(self.kernels.numbers(values), partial(np.array, dtype=np.float64)), None
+
+    def _are_alike_scalars(self, values: list[Any]) -> bool:
+        if len(values) == self._scalars[0] and self._scalars[1](*values):
+            return True
+        traits = {*map(_traits, values)} if {*map(type, values)} == {torch.Tensor} else set()
+        if are_alike := len(traits) == 1 and values[0].shape == () and values[0].dtype in _NUMBERS:
+            self._scalars = len(values), _compat.tensor_guards(values)
+        return are_alike
 
     def layout_check(self, tensors: Sequence[Any]) -> LayoutCheck:
         return LayoutCheck(tensors)

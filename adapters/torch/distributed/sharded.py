@@ -13,7 +13,7 @@ from trainprobe.adapters.torch.device.tensors import layout_of, local_part
 from trainprobe.adapters.torch.distributed.engine import TrainingEngine
 from trainprobe.adapters.torch.distributed.engines import engine_of
 from trainprobe.adapters.torch.distributed.local_shards import LocalShard, LocalShards, local_values
-from trainprobe.adapters.torch.step.optimizer import TorchOptimizer, gradients_of
+from trainprobe.adapters.torch.step.optimizer import TorchOptimizer, decoupled, gradients_of
 from trainprobe.adapters.torch.step.wrappers import own_groups
 from trainprobe.core import schema
 from trainprobe.core.arrays import Flags, Int64s
@@ -84,9 +84,8 @@ class ShardedOptimizer(TorchOptimizer):
         holders = self._shards.holders.parameters
         # Megatron's distributed optimizer holds views of fp32 parameters, which are no leaves on paper.
         gradients = gradients_of(holders) if self.engine is None else list(map(_own_gradient, holders))
-        return TensorGroup.present(
-            schema.GRAD, self._shards.cut(self._with_decoupled(gradients, holders)), self.divisor
-        )
+        gradients = decoupled(gradients, holders) if self.decouples_gradients else gradients
+        return TensorGroup.present(schema.GRAD, self._shards.cut(gradients), self.divisor)
 
     def state(self, params: ParameterList) -> list[TensorGroup]:
         return [_by_shard(self._shards, group) for group in super().state(self._shards.holders)]

@@ -4,7 +4,6 @@ A Python hook on every parameter would cost as much as the rest of the probe, so
 around the accumulation of a gradient, outside any compiled graph, and are neither pickled nor copied.
 """
 
-import ctypes
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -19,17 +18,22 @@ from trainprobe.adapters.common.call_stack import call_site
 from trainprobe.adapters.torch import _compat, patches
 from trainprobe.adapters.torch.device.tensors import is_in_memory, is_wrapper, local_part
 from trainprobe.adapters.torch.step.optimizer import TorchOptimizer, gradients_of
+from trainprobe.core import schema
 from trainprobe.core.lazy import Lazy, now
-from trainprobe.core.plan.record import StepRecord
+from trainprobe.core.monitors.grad import GradMonitor
+from trainprobe.core.plan.record import UNSTORED_GRAD, StepRecord
 from trainprobe.core.replay.state import REPLAY
 from trainprobe.core.runtime.recorder import Recorder
-from trainprobe.kernels.cpu.table import F32
 
 _WATCHED = 8
 _INSPECTED = 3  # of those, since on a device each look at a gradient is a launch
+# Values are looked at for so many steps after the start, and after a pass has found a gradient in place. A loop that
+# makes its gradients anew for each step shows enough in their storages.
+_CAREFUL_STEPS = 3
 _ELEMENTS = 32
 _MOST_PASSES = 10_000
 _COLUMNS = "passes_kept", "passes_discarded", "grads_carried"
+_nodes_made = _compat.next_sequence_number or int  # it grows by one for each operation that autograd records
 _parameter, _contents = attrgetter("parameter"), attrgetter("contents")
 
 # Whether the gradient held something before a pass and after it, and where the pass came from.
@@ -52,11 +56,6 @@ def _elements(gradient: Any) -> torch.Tensor | None:
         return gradient.detach() if is_in_memory(gradient) else None
 
 
-def _nodes_made() -> int:
-    """Grows by one for each operation that autograd records in this thread."""
-    return int(_compat.next_sequence_number()) if _compat.next_sequence_number else 0
-
-
 def _outcome(passes: Sequence[_Pass], holds: Lazy[bool], is_same: bool, has_stepped: bool) -> tuple[Any, ...] | None:
     """Return the values of `_COLUMNS`, or none if the program set the gradient. None says that it cannot be told."""
     kept = discarded = 0
@@ -75,8 +74,12 @@ def _outcome(passes: Sequence[_Pass], holds: Lazy[bool], is_same: bool, has_step
     return (0, kept + discarded, False) if not now(holds) else (kept, discarded, carried) if is_same else ()
 
 
-def _commonest(evidence: list[_Evidence], has_stepped: bool) -> dict[str, Any]:
+def _commonest(evidence: list[_Evidence], has_stepped: bool, blocks: list[Any] | None) -> dict[str, Any]:
+    """`blocks` are the step's statistics, if nobody has looked at the gradients' values."""
     votes = [outcome for own in evidence if (outcome := _outcome(*own, has_stepped)) is not None]
+    gradients = [now(stats) for _, scope, _, stats in blocks or () if scope in (schema.GRAD, UNSTORED_GRAD)]
+    if gradients and not any((stats[schema.ZEROS] < stats[schema.NUMEL]).any() for stats in gradients):
+        votes = [outcome for outcome in votes if outcome[:1] == (0,)]  # they were wiped in place, or zero anyway
     return dict(zip(_COLUMNS, max(votes, key=votes.count, default=()), strict=False))
 
 
@@ -92,57 +95,47 @@ class _Nodes(threading.local):
 
 
 class _Sentinel:
-    """Counts one parameter's passes since the last step. One that `inspects` also looks at its gradient."""
+    """Counts one parameter's passes since the last step. The first few in `rank` also follow its gradient."""
 
-    passes = 0
     seen: tuple[_Pass, ...] = ()
     _adds: Lazy[bool] = False
     # Not the gradient itself: a weak reference to a tensor makes `swap_tensors`, and so `Module.to`, raise.
     # Python's own weak reference to a storage crashes PyTorch 2.1.
     _storage: StorageWeakRef | None = None
 
-    def __init__(self, watch: "BackwardWatch", parameter: torch.Tensor, inspects: bool) -> None:
-        self._watch, self.parameter, self.inspects = watch, parameter, inspects
+    def __init__(self, watch: "BackwardWatch", parameter: torch.Tensor, rank: int) -> None:
+        self._watch, self.parameter, self.rank, self.passes = watch, parameter, rank, watch.passes
         self.contents = _compat.contents_id(parameter)  # `swap_tensors` leaves the hooks with the old ones
-        self.passes = watch.passes
-        self.close = patches.BACKWARD_HOOKS.apply(
-            parameter, (lambda _: self._before()) if inspects else None, self._after
-        )
+        before = partial(_Sentinel._before, self) if rank < _INSPECTED else None
+        self.close = patches.BACKWARD_HOOKS.apply(parameter, before, self._after)
 
-    def _look(self) -> tuple[Lazy[bool], torch.UntypedStorage | None]:
+    def _look(self, at_values: bool) -> tuple[Lazy[bool], torch.UntypedStorage | None]:
         """Return whether the gradient holds something, and its storage.
 
         That is judged by a few elements. A parameter whose gradient is zero in those has no say.
         """
         gradient: Any = self.parameter.grad
-        reader = self._watch.reader
+        if not at_values and type(gradient) is torch.Tensor and gradient.layout == torch.strided:
+            return True, gradient.untyped_storage()
+        if (gradient := _elements(gradient)) is None:
+            return False, None
         with _compat.without_function_modes():
-            if (found := reader.described(gradient)) is None or found[0].layout:
-                if (gradient := _elements(gradient)) is None:
-                    return False, None
-                found = reader.described(values := gradient.reshape(-1).contiguous())
-            else:
-                values = gradient
-            if found is None or not found[0].numel:
-                return False, None
-            (device, kind, numel, _), address = found
-            stride, storage = numel // _ELEMENTS | 1, gradient.untyped_storage()
-            if device is None and kind == F32:
-                return True in map(bool, (ctypes.c_float * numel).from_address(address)[::stride]), storage
-            few = values.data.as_strided((-(-numel // stride),), (stride,))
-            if (fetch := reader.kernels.fetcher_for(device, kind)) is None:
-                return any(few.tolist()), storage
-            return partial(_any, fetch(few)), storage
+            if not at_values:
+                return True, gradient.untyped_storage()
+            few = gradient.reshape(-1)[:: gradient.numel() // _ELEMENTS | 1]
+            fetch = self._watch.reader.kernels.fetcher(few)
+            return any(few.tolist()) if fetch is None else partial(_any, fetch(few)), gradient.untyped_storage()
 
-    def _before(self) -> None:
-        self._adds = False
+    def _before(self, _: torch.Tensor) -> None:
+        self._adds, watch = False, self._watch
         # Compiled autograd traces hooks, and its passes go unseen.
         if self.parameter.grad is not None and not _compat.is_compiling() and not REPLAY.is_running:
-            with self._watch.recorder:
-                self._adds = self._watch.can_inspect() and self._look()[0]
+            watch.careful_steps = _CAREFUL_STEPS
+            with watch.recorder:
+                self._adds = watch.can_inspect() and self._look(True)[0]
 
     def _after(self, parameter: torch.Tensor) -> None:
-        if _compat.is_compiling() or REPLAY.is_running:
+        if _compat.is_traced_by_dynamo() or REPLAY.is_running:
             return
         watch = self._watch
         try:
@@ -150,19 +143,17 @@ class _Sentinel:
             if self.passes > watch.passes:
                 watch.begin_pass(self.passes)
             watch.recorder.last_gradient = time.perf_counter()
-            if self.inspects and watch.inspects_pass and self.passes <= _MOST_PASSES:
-                fills, storage = self._look()
+            if watch.inspects_pass and self.rank < (_INSPECTED if watch.careful_steps else 1):
+                fills, storage = self._look(watch.careful_steps > 0 and self._adds is not True)
                 self.seen += ((self._adds, fills, watch.site),)
                 self._storage = None if storage is None else StorageWeakRef(storage)
         except Exception as error:  # noqa: BLE001 - the failure policy decides
             watch.recorder.failed(error)
 
-    def evidence(self) -> _Evidence:
-        holds, storage = self._look()
-        is_same = (
-            self._storage is not None and storage is not None and self._storage.cdata == _compat.contents_id(storage)
-        )
-        return self.seen if len(self.seen) == self.passes else (), holds, is_same
+    def evidence(self, is_careful: bool) -> _Evidence:
+        holds, storage = self._look(is_careful)
+        is_same = storage is not None and getattr(self._storage, "cdata", None) == _compat.contents_id(storage)
+        return self.seen, holds, is_same
 
 
 class BackwardWatch:
@@ -174,6 +165,7 @@ class BackwardWatch:
         self.site: object = None  # where the latest pass came from
         self.has_stepped = False
         self.inspects_pass = False  # the latest
+        self.careful_steps = _CAREFUL_STEPS
         self._evidence: list[_Evidence] = []
         self._marks = self._passes_at_mark = 0
         self._nodes = _Nodes()
@@ -195,7 +187,10 @@ class BackwardWatch:
         inspected = [
             len(watched) - 1 - index for index in _spread(len(watched) - (len(watched) > _INSPECTED), _INSPECTED)
         ]
-        self._sentinels = [_Sentinel(self, parameter, index in inspected) for index, parameter in enumerate(watched)]
+        self._sentinels = [
+            _Sentinel(self, parameter, inspected.index(index) if index in inspected else _INSPECTED)
+            for index, parameter in enumerate(watched)
+        ]
 
     def close(self) -> None:
         for sentinel in self._sentinels:
@@ -205,30 +200,33 @@ class BackwardWatch:
     def begin_pass(self, passes: int) -> None:
         recorder = self.recorder
         recorder.pass_begins()
-        self.passes, self.inspects_pass = passes, self.can_inspect()
+        self.passes, self.inspects_pass = passes, passes <= _MOST_PASSES and self.can_inspect()
         # A closure's passes are the optimizer's own affair. One before another optimizer's step was for that step.
         self.site = None if self._on_pass() else (self._marks, call_site(recorder.thread))
 
     def before_update(self) -> None:
         """Ask the parameters that saw every pass. Most must agree, since one gradient can be zero by chance."""
-        self._evidence = []
-        if self.passes and self._view.follows_passes and not self._view.decouples_gradients and not self._is_blinded():
+        self._evidence, record = [], self.recorder.record
+        if record and self.passes and self._view.follows_passes and not self._view.decouples_gradients:
+            is_careful = self.careful_steps > 0 or GradMonitor.kind not in record.columns["monitors"]
             for sentinel in self._sentinels:
-                if sentinel.inspects and sentinel.passes == self.passes:
-                    self._evidence += (sentinel.evidence(),)
+                if sentinel.seen and len(sentinel.seen) == self.passes:
+                    self._evidence += (sentinel.evidence(is_careful),)
 
     def describe(self, record: StepRecord) -> None:
-        record.columns["backward_passes"] = (
-            self._view.follows_passes and not self._is_blinded() and self.passes
-        ) or None
-        record.later += ((_commonest, self._evidence, self.has_stepped),)
+        is_blinded = self._is_blinded()
+        record.columns["backward_passes"] = (self._view.follows_passes and not is_blinded and self.passes) or None
+        if self._evidence and not is_blinded:
+            shown_by = None if self.careful_steps else record.stats
+            record.later += ((_commonest, self._evidence, self.has_stepped, shown_by),)
 
     def reset(self) -> None:
         missed, latest = True, self._view.model.latest
         for sentinel in self._sentinels:
-            missed &= not (sentinel.inspects and sentinel.passes)
+            missed &= not (sentinel.rank == 0 and sentinel.passes)
             sentinel.passes, sentinel.seen = 0, ()
         missed = missed or self._is_blinded()
+        self.careful_steps = _CAREFUL_STEPS if missed else self.careful_steps - (self.careful_steps > 0)
         self.passes, self._passes_at_mark, self._evidence, self.has_stepped = 0, 0, [], True
         if latest is not None and (missed or latest is not self._watched):  # watch parameters that are in use
             self._watched, held = latest, self._view.held()
@@ -237,7 +235,7 @@ class BackwardWatch:
     def mark(self) -> None:
         nodes = _nodes_made()
         if nodes > self._nodes.at_mark:
-            latest = (nodes - self._nodes.at_mark) / max(self.passes - self._passes_at_mark, 1)
+            latest = (nodes - self._nodes.at_mark) / (self.passes - self._passes_at_mark or 1)
             self._nodes.per_pass = min(latest, self._nodes.per_pass or latest)
         self._nodes.at_mark, self._passes_at_mark = nodes, self.passes
         self._marks += 1

@@ -132,8 +132,8 @@ class TorchHooks(StepHooks):
                     self._patch(optimizer, undo)
 
     def _hook(self, optimizer: Any, undo: ExitStack) -> None:
-        before = torch.compiler.disable(partial(self._before, hooked=True))
-        after = torch.compiler.disable(lambda *_: self._after(len(self._open) - 1))
+        before = _compat.disable(partial(self._before, hooked=True))
+        after = _compat.disable(self._after_hook)
         undo.callback(patches.STEP_HOOKS.apply(optimizer, before, after))
         self._hooked.append((reference_to(optimizer), next(reversed(_compat.step_pre_hooks(optimizer)))))
 
@@ -159,9 +159,9 @@ class TorchHooks(StepHooks):
 
     def _stay_last(self) -> None:
         """A pre-hook that the user adds later may change gradients, and must run before ours."""
-        for reference, key in self._hooked if not self._open else ():
-            if (optimizer := reference()) is not None and key in _compat.step_pre_hooks(optimizer):
-                _compat.step_pre_hooks(optimizer).move_to_end(key)
+        for reference, key in self._hooked:
+            if (optimizer := reference()) is not None and key in (hooks := _compat.pre_hooks_of(optimizer)):
+                hooks.move_to_end(key)
 
     def _before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], hooked: bool) -> Arguments:
         recorder = self.recorder
@@ -187,9 +187,10 @@ class TorchHooks(StepHooks):
                     self._weights = recorder.read_weights()
             if recorder.record is None and self.replays is None:
                 return args, kwargs
-            self._scaling.before_update(optimizer, kwargs.get("grad_scaler"))
-            by_position = len(args) > 1 and callable(args[1]) and not isinstance(args[1], torch.nn.Module)
-            level.part, level.awaits_closure = part, by_position or callable(kwargs.get("closure"))
+            scaler, closure = map(kwargs.get, ("grad_scaler", "closure"))
+            self._scaling.before_update(optimizer, scaler)
+            by_position = args[1:] != () and callable(args[1]) and not isinstance(args[1], torch.nn.Module)
+            level.part, level.awaits_closure = part, by_position or (closure is not None and callable(closure))
             if not level.awaits_closure:
                 self._read(part)
                 self._judge()
@@ -209,16 +210,22 @@ class TorchHooks(StepHooks):
             self._skipping.begin(self._scaling.scaler)
 
     def _after(self, depth: int) -> None:
-        """The call that opened the level at `depth` has returned."""
-        if REPLAY.is_running or self._thread != threading.get_ident() or not 0 <= depth < len(self._open):
+        """The patched call that opened the level at `depth` has returned."""
+        if not REPLAY.is_running and self._thread == threading.get_ident() and depth < len(self._open):
+            self._unwind(depth + 1)
+            self._after_hook()
+
+    def _after_hook(self, *_: Any) -> None:
+        """The call that opened the innermost level has returned."""
+        if REPLAY.is_running or self._thread != threading.get_ident() or not self._open:
             return
         try:
-            with self.recorder:
-                self._unwind(depth + 1)
-                if self._open[-1].awaits_closure:
-                    self._read(self._open[-1].part or 0, late=True)
-                if not self.updated and self.recorder.active and not self._by_hand:
-                    self._see_if_wrapper_updated()
+            if self._open[-1].awaits_closure:
+                self._read(self._open[-1].part or 0, late=True)
+            if not self.updated and self.recorder.active and not self._by_hand:
+                self._see_if_wrapper_updated()
+        except Exception as error:  # noqa: BLE001 - the failure policy decides
+            self.recorder.failed(error)
         finally:
             self._leave()
 
@@ -245,17 +252,17 @@ class TorchHooks(StepHooks):
         if self._view.reader.capturing():
             self.recorder.warn("a step that is replayed from a graph is recorded only inside `with probe.step():`")
             return None
-        if self._depth(hooked) and thread != self._thread:
+        if self._open and self._depth(hooked) and thread != self._thread:
             self.recorder.overlapped = True
             self.recorder.miss(1, "two threads stepped the same optimizer at once")
             return None
         self._thread = thread
         self.enter(gradients_come_late)
-        self._open.append(_Level(hooked))
-        return self._open[-1]
+        self._open += (level := _Level(hooked),)
+        return level
 
     def _leave(self) -> None:
-        self._open.pop()
+        del self._open[-1]
         self.leave()
 
     def _unwind(self, depth: int) -> None:
@@ -270,13 +277,11 @@ class TorchHooks(StepHooks):
                 self.recorder.read_learning_rates()
                 if part <= 0:
                     self._backward.before_update()
-            self.recorder.gradients(part, self._within(part), late)
+            self.recorder.gradients(part, None if part == WHOLE or self._view.is_single else self._within(part), late)
 
-    def _within(self, part: int) -> Flags | None:
+    def _within(self, part: int) -> Flags:
         """The parameters of one inner optimizer among several. The first also stands for those that none holds."""
         inner = self._view.inner()
-        if part == WHOLE or len(inner) == 1:
-            return None
         owners = {id(p): i for i, one in reversed(list(enumerate(inner))) for g in own_groups(one) for p in g["params"]}
         return self._view.owned_by(owners, part)
 
@@ -306,14 +311,13 @@ class TorchHooks(StepHooks):
         """Called as a pass begins. Returns whether the optimizer has asked for it, through a closure."""
         in_closure = self.updated and self.recorder.in_step
         self._scaling.forget_clipping()
-        self._read_after_backward()
+        if not self._open or not self._depth():
+            self._stay_last()
+        elif self.recorder.record is not None and _compat.after_backward:
+            self._read_after_backward()
         return in_closure
 
     def _read_after_backward(self) -> None:
-        self._depth()
-        self._stay_last()
-        if not self._open or self.recorder.record is None or not _compat.after_backward:
-            return
         level, queue = self._open[-1], _compat.after_backward
         if level.part is not None and not level.awaits_closure:  # a `step(loss)` that runs the pass itself
             queue(partial(self._read, level.part))

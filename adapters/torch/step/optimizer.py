@@ -3,10 +3,11 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, compress, islice, repeat
-from operator import attrgetter, is_not, itemgetter, methodcaller
-from typing import Any, NamedTuple, SupportsFloat
+from operator import attrgetter, is_, is_not, itemgetter, methodcaller
+from typing import Any, SupportsFloat
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ from trainprobe.adapters.common.optimizer import (
 from trainprobe.adapters.torch.device.reader import TorchReader
 from trainprobe.adapters.torch.step.encodings import decoded
 from trainprobe.adapters.torch.step.state import StateFinder
-from trainprobe.adapters.torch.step.wrappers import family, own_groups, unwrapped
+from trainprobe.adapters.torch.step.wrappers import family, has_hooks, own_groups, unwrapped
 from trainprobe.core import schema
 from trainprobe.core.arrays import Flags, Floats, Int64s
 from trainprobe.core.lazy import Lazy, now, then
@@ -38,13 +39,18 @@ _lr, _step, _maximize = (methodcaller("get", key) for key in ("lr", "step", "max
 _params, _call = itemgetter("params"), methodcaller("__call__")
 
 
-def gradients_of(parameters: list[Any], all_leaves: bool = False) -> list[Any]:
-    if all_leaves or False not in map(_is_leaf, parameters):
+def gradients_of(parameters: list[Any]) -> list[Any]:
+    if False not in map(_is_leaf, parameters):
         return list(map(_grad, parameters))
     return [tensor.grad if tensor.is_leaf or tensor.retains_grad else None for tensor in parameters]  # else it warns
 
 
-class _Counts(NamedTuple):
+def decoupled(gradients: list[Any], parameters: list[Any]) -> list[Any]:
+    return [getattr(p, "decoupled_grad", grad) for p, grad in zip(parameters, gradients, strict=True)]
+
+
+@dataclass(slots=True)
+class _Counts:
     """The counts of updates that parameters have, followed by those that groups have."""
 
     values: Lazy[Floats]
@@ -85,6 +91,14 @@ class TorchOptimizer(WeakOptimizerView):
         self.note_inner(inner)
 
     def note_inner(self, inner: Sequence[Any]) -> None:
+        self.is_single = len(inner) == 1
+        # PyTorch's own optimizer, with nothing around it, is asked for its groups and state without more ado.
+        self._is_bare = (
+            self.is_single
+            and inner[0] is self.instance
+            and has_hooks(inner[0])
+            and type(inner[0]).__module__.startswith("torch.optim.")
+        )
         self.class_names = " ".join(dict.fromkeys(map(class_name, inner)))
         # TransformerEngine may take gradients from an attribute of its own, where they can have another type.
         self.decouples_gradients = any(getattr(own, "__dict__", {}).get("use_decoupled_grad") for own in inner)
@@ -99,6 +113,8 @@ class TorchOptimizer(WeakOptimizerView):
         return [*compress(optimizers, map(is_not, optimizers, _NONE))]
 
     def param_groups(self) -> list[Mapping[str, Any]]:
+        if self._is_bare and (optimizer := self._reference()) is not None:
+            return optimizer.param_groups  # type: ignore[no-any-return]
         groups = own_groups(self._reference())
         if self._wrappers:
             known = {id(tensor) for group in groups for tensor in group["params"]}
@@ -126,13 +142,10 @@ class TorchOptimizer(WeakOptimizerView):
     def gradients(self, params: ParameterList) -> TensorGroup:
         if self._leaves[0] is not params:
             self._leaves = params, all(isinstance(tensor, torch.nn.Parameter) for tensor in params.parameters)
-        gradients = self._with_decoupled(gradients_of(params.parameters, self._leaves[1]), params.parameters)
+        gradients = [*map(_grad, params.parameters)] if self._leaves[1] else gradients_of(params.parameters)
+        if self.decouples_gradients:
+            gradients = decoupled(gradients, params.parameters)
         return TensorGroup.present(schema.GRAD, gradients, self.divisor)
-
-    def _with_decoupled(self, gradients: list[Any], parameters: list[Any]) -> list[Any]:
-        if not self.decouples_gradients:
-            return gradients
-        return [getattr(p, "decoupled_grad", grad) for p, grad in zip(parameters, gradients, strict=True)]
 
     def state(self, params: ParameterList) -> list[TensorGroup]:
         return self._finder.all(self.optimizers(), params)
@@ -165,6 +178,10 @@ class TorchOptimizer(WeakOptimizerView):
     def quick_count(self) -> Count:
         """Read the counts of each inner optimizer's first group, and of the first parameter that it made state for."""
         counts, owners, instance = list[Any](), list[object](), self._reference()
+        if self._is_bare and instance is not None:
+            key, entry = (*islice(instance.state.items(), 1), (None, dict[str, Any]()))[0]
+            updates = [self.reader.number(entry["step"])] if "step" in entry else []
+            return Count(updates, (key, instance.param_groups[0]), None, True)
         for optimizer in self.inner():
             state, group = getattr(optimizer, "state", None), (*own_groups(optimizer), None)[0]
             key, entry = (*islice(state.items(), 1), (None, None))[0] if isinstance(state, _MAPPINGS) else (None, None)
@@ -190,9 +207,9 @@ class TorchOptimizer(WeakOptimizerView):
         return self.reader.kernels.numbers([*map(_lr, self.param_groups())])
 
     def adam_constants(self, params: ParameterList) -> AdamConstants:
-        (holders, owners), counts = self.state_holders(params), self._counts
-        key = params, counts.places.tobytes(), counts.groups
-        if key[0] is not self._counters[0][0] or key[1:] != self._counters[0][1:]:
+        key = params, (counts := self._counts).places, counts.groups
+        if False in map(is_, key[:2], self._counters[0]) or key[2:] != self._counters[0][2:]:
+            holders, owners = self.state_holders(params)
             own = np.full(len(holders.parameters), -1)
             own[counts.places] = np.arange(len(counts.places))
             has_count = np.frombuffer(counts.groups + b"\0", bool)

@@ -1,6 +1,8 @@
 """Finding the tensors in an optimizer's state, however it is laid out."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import chain, compress, repeat
 from operator import attrgetter, is_, itemgetter
 from types import NoneType
@@ -116,6 +118,7 @@ class StateFinder:
         return groups
 
 
+@lru_cache(256)
 def _scope(key: Any) -> str:
     return f"state.{key}" if key in (GRAD, PARAM_PRE, PARAM_POST) else str(key)
 
@@ -123,7 +126,7 @@ def _scope(key: Any) -> str:
 def _states(optimizers: Sequence[Any]) -> list[Mapping[Any, Any]]:
     states: list[Mapping[Any, Any]] = []
     for state in map(getattr, optimizers, repeat("state"), repeat(None)):
-        if isinstance(state, (dict, Mapping)) and True not in map(is_, states, repeat(state)):
+        if (type(state) is defaultdict or isinstance(state, Mapping)) and True not in map(is_, states, repeat(state)):
             states += (state,)
     return states
 

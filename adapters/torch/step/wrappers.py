@@ -1,8 +1,6 @@
 """Looking through wrappers to the optimizers inside."""
 
 from collections.abc import Iterator, Mapping
-from itertools import repeat
-from operator import contains
 from typing import Any
 
 import torch
@@ -12,7 +10,6 @@ from trainprobe.adapters.torch import _compat
 # Their wrappers add nothing to a step, and refuse hooks.
 _TRANSPARENT = ("accelerate.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
 _DEEPEST = 5
-_PARAMS = repeat("params")
 
 
 def unwrapped(optimizer: Any) -> Any:
@@ -68,8 +65,6 @@ def _steppers(holder: Any) -> Iterator[Any]:
 
 def own_groups(optimizer: Any) -> list[Mapping[str, Any]]:
     groups = getattr(optimizer, "param_groups", None)
-    if type(groups) is list and {*map(type, groups)} == {dict} and False not in map(contains, groups, _PARAMS):
-        return groups[:]
     if isinstance(groups, (list, tuple)):
         return [group for group in groups if isinstance(group, (dict, Mapping)) and "params" in group]
     for name in ("params", "parameters"):  # a hand-written optimizer

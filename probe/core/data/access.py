@@ -1,10 +1,10 @@
 """What reading batches and labels needs of a framework."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,30 +12,24 @@ from trainprobe.core.arrays import Int64s
 from trainprobe.core.lazy import Lazy, then
 
 
-class Field(NamedTuple):
+class Field:
     """One tensor of a batch."""
 
-    name: str
-    tensor: Any
-    shape: tuple[int, ...]
-    dtype: str
+    __slots__ = ("dtype", "is_float", "name", "shape", "tensor")
 
-    @property
-    def is_float(self) -> bool:
-        return "float" in self.dtype
+    def __init__(self, name: str, tensor: Any, shape: tuple[int, ...], dtype: str) -> None:
+        self.name, self.tensor, self.shape, self.dtype, self.is_float = name, tensor, shape, dtype, "float" in dtype
 
 
 class DataAccess(ABC):
     """No method waits for a device. Those that read a tensor raise TypeError or ValueError if it has no values."""
 
     tensor_type: type
+    measure: Callable[[Any], Lazy[Int64s]]  # gives a tensor's column of statistics
+    number: Callable[[Any], Lazy[float | None]]
 
     @abstractmethod
     def field(self, name: str, tensor: Any) -> Field: ...
-
-    @abstractmethod
-    def measure(self, tensor: Any) -> Lazy[Int64s]:
-        """Its column of statistics."""
 
     @abstractmethod
     def values(self, tensor: Any, stride: int = 1) -> Lazy[Any]:
@@ -44,9 +38,6 @@ class DataAccess(ABC):
     @abstractmethod
     def row_sums(self, tensor: Any) -> Lazy[Any]:
         """Over all axes but the first, in fp32."""
-
-    @abstractmethod
-    def number(self, value: Any) -> Lazy[float | None]: ...
 
     @abstractmethod
     def is_on_host(self, tensor: Any) -> bool: ...

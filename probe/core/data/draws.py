@@ -120,9 +120,9 @@ class DrawMatcher:
         self._fresh()
 
     def match(self, fields: Sequence[Field]) -> Lazy[Draw | None]:
-        fresh, recent = self._fresh(), self._log.recent
-        if not recent:
+        if not (recent := self._log.recent):
             return None
+        fresh = self._fresh()
         only = fresh[0] if len(fresh) == 1 and not fresh[0].epoch.runs_ahead else None
         only = only if only is not None and any(map(partial(_may_come_from, only.shapes), fields)) else None
         for one in fields:

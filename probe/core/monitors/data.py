@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
@@ -113,8 +114,8 @@ class DataMonitor(FeedMonitor):
 
     def watched(self, module: Any) -> Any:
         """What stands for the module in `enter`, or None if its calls do not matter."""
-        found = self._entries.found.get(id(module))
-        if found is not None and found[0]() is module:
+        found, key = self._entries.found, id(module)
+        if key in found and found[key][0]() is module:
             return module
         return module if self._entries.known and self._entries.named(module) is not None else None
 
@@ -156,19 +157,21 @@ class DataMonitor(FeedMonitor):
             self._entries.trace(thread.entry, thread.given, named, first)
 
     def _fields(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Field]:
-        access, names, fields = self.access, entry.arguments, []
-        named = [(names[i] if i < len(names) else str(i), value) for i, value in enumerate(args)]
-        for name, value in (*named, *kwargs.items()) if kwargs else named:
+        access, names, fields = self.access, entry.arguments, list[Field]()
+        named = zip(chain(names, map(str, count(len(names)))), args, strict=False)
+        for name, value in chain(named, kwargs.items()) if kwargs else named:
             if isinstance(value, access.tensor_type):
-                fields.append(access.field(name, value))
-            else:
-                fields += [access.field(f"{name}.{path}", one) for path, one in tensors_in(value, access.tensor_type)]
+                fields += (access.field(name, value),)
+            elif value is not None:
+                fields += [
+                    access.field(f"{name}.{path}", inner) for path, inner in tensors_in(value, access.tensor_type)
+                ]
         include, exclude = self.selection[:2]
         if include or exclude:
             fields = [
                 f for f in fields if (not include or matches([f.name], include)) and not matches([f.name], exclude)
             ]
-        if len(fields) > _MOST_FIELDS:
+        if fields[_MOST_FIELDS:]:
             self.context.loop.omit(
                 entry.named.fqn.name, f"a batch has over {_MOST_FIELDS} tensors: the rest are left out"
             )
@@ -178,10 +181,10 @@ class DataMonitor(FeedMonitor):
         access, fields = self.access, self._fields(entry, args, kwargs)
         if not fields or (not entry.is_root and access.has_history(fields[0].tensor)):
             return
-        if len(self._waiting) >= MOST_WAITING:
+        if self._waiting and len(self._waiting) >= MOST_WAITING:
             self.context.loop.store_without_step()
         mode = getattr(entry.named.module(), "training", True)
-        call = _Call(entry, access.gives_gradients(), bool(mode), None, [self._measure(one) for one in fields])
+        call = _Call(entry, access.gives_gradients(), bool(mode), None, [*map(self._measure, fields)])
         if call.fields[0][3] is not None:
             call.draw = self._draws.match(fields)
         for name, shape, _, _, bad_row in call.fields:
@@ -197,14 +200,16 @@ class DataMonitor(FeedMonitor):
                 self._since_pass = [*self._since_pass[-_CALLS_OF_A_PASS:], call]
                 self._has_trained = True
         if call.gives_gradients:
-            held = fields if self.context.latest.wants_fields else ()
-            held = [one for one in held if math.prod(one.shape) <= MOST_FETCHED and not access.has_history(one.tensor)]
+            held = [*filter(self._is_small_input, fields)] if self.context.latest.wants_fields else []
             self.context.latest.set(entry, held, call.draw, call.drawn_rows is not None)
         if self._entries.known and call.gives_gradients:
             readable = (one for one, measured in zip(fields, call.fields, strict=True) if measured[3] is not None)
             self._thread.given = {access.memory_of(f.tensor): f for f in readable if not access.has_history(f.tensor)}
             if self._thread.given:
                 self._entries.trace(entry, self._thread.given, entry.named, fields[0].tensor)
+
+    def _is_small_input(self, given: Field) -> bool:
+        return math.prod(given.shape) <= MOST_FETCHED and not self.access.has_history(given.tensor)
 
     def _measure(self, one: Field) -> tuple[str, tuple[int, ...], str, Lazy[Int64s] | None, Lazy[int | None]]:
         try:
@@ -228,14 +233,20 @@ class DataMonitor(FeedMonitor):
     def take(self, optimizer: str, step: Step | None, is_last: bool) -> Rows | None:
         with self._lock:
             self._notice_pass(has_stepped=step is not None)
-            if len(self._search.optimizers) > len(sources := self.context.sources()):  # the program has dropped one
-                self._entries.keep_optimizers([source.label for source in sources])
-            calls = [call for call in self._waiting if optimizer in call.entry.optimizers]
-            rest = len(calls) < len(self._waiting)
-            self._waiting = [call for call in self._waiting if optimizer not in call.entry.optimizers] if rest else []
+            if self._search.optimizers[1:]:
+                calls = self._take_own(optimizer)
+            else:
+                calls, self._waiting = self._waiting, []
         first = self._stored.get(optimizer, 0)
         self._stored[optimizer] = first + len(calls)
         return partial(self._rows, calls, first) if calls else None
+
+    def _take_own(self, optimizer: str) -> list[_Call]:
+        if len(self._search.optimizers) > len(sources := self.context.sources()):  # the program has dropped one
+            self._entries.keep_optimizers([source.label for source in sources])
+        calls = [call for call in self._waiting if optimizer in call.entry.optimizers]
+        self._waiting = [call for call in self._waiting if optimizer not in call.entry.optimizers]
+        return calls
 
     def _rows(self, calls: list[_Call], first: int) -> list[BatchRow]:
         draws, rows, trained = [now(call.draw) for call in calls], [], self._training_loaders

@@ -2,11 +2,12 @@
 
 import math
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from trainprobe.core import schema
@@ -21,6 +22,7 @@ from trainprobe.core.monitors.step import Step
 from trainprobe.core.schema.data import LossRow
 
 _COMPARED_FIRST, _COMPARED_EVERY = 4, 256  # passes whose labels are compared with the input
+_is_claimed = attrgetter("is_claimed")
 
 
 @dataclass(slots=True)
@@ -43,7 +45,7 @@ class _Queue:
 
     passes: deque[_Pass] = field(default_factory=partial(deque, maxlen=MOST_WAITING + 1))
     stored: int = 0  # more, before those
-    stored_sum: list[float] = field(default_factory=lambda: [0.0])
+    stored_sum: list[float] = field(default_factory=partial(list, [0.0]))
 
 
 class LossMonitor(FeedMonitor):
@@ -54,7 +56,7 @@ class LossMonitor(FeedMonitor):
     def install(self, context: MonitorContext, undo: ExitStack) -> None:
         super().install(context, undo)
         self._kernels, self._lock = context.sources()[0].reader.kernels, threading.RLock()
-        self._queues: dict[str, _Queue] = {}
+        self._queues: dict[str, _Queue] = defaultdict(_Queue)
         self._open: dict[int, tuple[_Pass, dict[str, int]]] = {}  # by thread, one that has yet to show what it reaches
         self._unplaced = _Queue()  # the latest passes that were seen to reach nothing, as under FSDP
         self._stepped: set[str] = set()
@@ -85,27 +87,30 @@ class LossMonitor(FeedMonitor):
         self, losses: Sequence[Any], seeds: Any, inspect: Callable[[], LossTerm], others: Sequence[Any]
     ) -> None:
         access, latest = self.access, self.context.latest
-        self._place(threading.get_ident())
+        if (thread := threading.get_ident()) in self._open:
+            self._place(thread)
         for queue in (self._unplaced, *self._queues.values()):
-            if len(queue.passes) >= MOST_WAITING and not queue.passes[0].is_claimed:
+            if queue.passes and len(queue.passes) >= MOST_WAITING and not queue.passes[0].is_claimed:
                 self.context.loop.store_without_step()
-        value = self._value(losses, seeds)
+        is_plain = not losses[1:] and seeds[0] is None
+        value = access.number(losses[0]) if is_plain else self._value(losses, seeds)
         term = LossTerm() if value is None else inspect()
-        term.is_alone &= len(losses) == 1
-        term.factors += [seed for seed in seeds if seed is not None and value is not None]
+        if not is_plain:
+            term.is_alone &= len(losses) == 1
+            term.factors += [seed for seed in seeds if seed is not None and value is not None]
         term.factors, term.divisors = [*map(access.number, term.factors)], [*map(access.number, term.divisors)]
         term.value = None if term.value is None else access.number(term.value)
         target, term.target = None if term.target is None else access.field("", term.target), None
         one = _Pass(value, term, latest.draw, self._steps, self.context.loop.in_step(), latest.entry is not None)
         if target is not None:
-            one.columns, one.target_rows = self._of_labels(term, target), next(iter(target.shape), None)
-        if isinstance(value, float) and not math.isfinite(value):
+            one.columns, one.target_rows = self._of_labels(term, target), (*target.shape, None)[0]
+        if type(value) is float and not math.isfinite(value):
             if target is not None:
                 one.drawn_row = bad_row_as_drawn(latest.draw, math.prod(target.shape), access)
             elif not latest.has_nonfinite:
                 one.columns, one.target_rows = self._nonfinite_among(others)
             one.columns.append({"undefined": self.undefined_operation(losses[0])})
-        self._open[threading.get_ident()] = one, self.context.loop.passes_of_each()
+        self._open[thread] = one, self.context.loop.passes_of_each()
         self._count += 1
         latest.fields, latest.wants_fields = (), self._count < _COMPARED_FIRST or not self._count % _COMPARED_EVERY
 
@@ -125,8 +130,6 @@ class LossMonitor(FeedMonitor):
         if any(math.prod(self.access.field("", loss).shape) != 1 for loss in losses):
             return None
         number = self.access.number
-        if len(losses) == 1 and seeds[0] is None:
-            return number(losses[0])
         pairs = [
             (number(loss), 1.0 if seed is None else number(seed)) for loss, seed in zip(losses, seeds, strict=True)
         ]
@@ -143,37 +146,39 @@ class LossMonitor(FeedMonitor):
                     return [{"nonfinite_labels": count, "bad_row": now(access.first_nonfinite_row(one))}], one.shape[0]
         return [], None
 
-    def _place(self, thread: int) -> None:
+    def _place(self, thread: int, counts: dict[str, int] | None = None) -> None:
         """That thread's last pass is over: give it to the optimizers whose parameters it has reached."""
         if (found := self._open.pop(thread, None)) is None:
             return
-        one, before = found
-        reached = [label for label, count in self.context.loop.passes_of_each().items() if count != before.get(label)]
+        (ended, before), has_reached = found, False
+        counts = self.context.loop.passes_of_each() if counts is None else counts
         with self._lock:
-            if self._unplaced.passes and self._unplaced.passes[-1].steps_before != one.steps_before:
+            if self._unplaced.passes and self._unplaced.passes[-1].steps_before != ended.steps_before:
                 self._unplaced = _Queue()
-            for label in reached:
-                if label not in self._queues:
-                    self._queues[label] = _Queue()
-                self._queues[label].passes.append(one)
-            if not reached:
-                self._unplaced.passes.append(one)
+            for label in counts:
+                if label not in before or counts[label] != before[label]:
+                    self._queues[label].passes += (ended,)
+                    has_reached = True
+            if not has_reached:
+                self._unplaced.passes += (ended,)
 
     def _place_for(self, optimizer: str) -> None:
         """The program may run its backward passes in other threads than its steps."""
-        here, counts = threading.get_ident(), self.context.loop.passes_of_each() if self._open else {}
+        here, counts = threading.get_ident(), self.context.loop.passes_of_each()
         for thread, (_, before) in list(self._open.items()):
             if thread == here or len(counts) == 1 or counts.get(optimizer) != before.get(optimizer):
-                self._place(thread)
+                self._place(thread, counts)
 
     def step_ended(self, optimizer: str) -> None:
-        self._place_for(optimizer)
+        if self._open:
+            self._place_for(optimizer)
         self._queues.pop(optimizer, None)
         self._stepped.add(optimizer)
         self._steps += 1
 
     def take(self, optimizer: str, step: Step | None, is_last: bool) -> Rows | None:
-        self._place_for(optimizer)
+        if self._open:
+            self._place_for(optimizer)
         with self._lock:
             queue = self._queues.get(optimizer) or self._unplaced
             passes = list(queue.passes)
@@ -190,7 +195,7 @@ class LossMonitor(FeedMonitor):
                 return None
             if not passes:
                 return None
-            rows = partial(_rows, passes, [one.is_claimed for one in passes], queue.stored, queue.stored_sum)
+            rows = partial(_rows, passes, [*map(_is_claimed, passes)], queue.stored, queue.stored_sum)
             if step is None:
                 queue.passes.clear()
                 queue.stored += len(passes)

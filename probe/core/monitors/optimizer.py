@@ -29,7 +29,7 @@ class OptimizerMonitor(Monitor):
     reads_gradients = False
 
     def before_step(self, step: Step) -> None:
-        step.scratch.update(gradients={}, momenta=[])
+        step.scratch |= {"gradients": {}, "momenta": []}
         if step.moment.gradients_come_late and "grad" in step.moment.record.columns["monitors"]:
             for (group,) in _in_shares([step.chosen(step.source.optimizer.momentum(step.params))]):
                 step.scratch["momenta"].append(step.read(group.scope, group, False, Sampling.KEPT))

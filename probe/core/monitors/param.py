@@ -35,7 +35,7 @@ class ParamMonitor(Monitor):
     def before_step(self, step: Step) -> None:
         weights, record, memory = self.weights(step), step.moment.record, step.memory
         trainable = step.reader.trainable(step.params.parameters)
-        if memory.get("trainable") != trainable:
+        if not memory or memory["trainable"] != trainable:
             frozen = ~np.frombuffer(trainable, bool)[weights.places]
             memory.update(trainable=trainable, rotation=Rotation(step, weights, frozen) if frozen.any() else None)
         rotation = memory["rotation"]

@@ -1,5 +1,6 @@
 """Reading lists of tensors by recipes, which are made once and checked on each step."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,6 +40,7 @@ class Recipes:
     def __init__(self, params: ParameterList, reader: TensorReader) -> None:
         self._params, self._reader = params, reader
         self._recipes: dict[tuple[str, bytes], Recipe] = {}
+        self._latest_keys: dict[str, tuple[Any, Any]] = defaultdict(lambda: (None, None))  # by scope, with the places
         self._comparisons: dict[tuple[Any, ...], Sequence[Comparison]] = {}
         self._tensors = 0  # that have been planned since the recipes were last dropped
 
@@ -47,7 +49,10 @@ class Recipes:
         known: Reading | None = group.reading
         if known is not None and known.sampling >= sampling and (known.stats is not None or not wants_stats):
             return known
-        key, tensors, addresses = (group.scope, group.places.tobytes()), group.tensors, None
+        scope, tensors, addresses = group.scope, group.tensors, None
+        places, key = self._latest_keys[scope]
+        if places is not group.places:
+            _, key = self._latest_keys[scope] = group.places, (scope, group.places.tobytes())
         recipe = self._recipes[key] if key in self._recipes else None  # noqa: SIM401 - it takes half the time
         if recipe is not None and recipe.is_plain and group.divisor == 1:
             addresses = recipe.check and recipe.check(tensors)

@@ -41,7 +41,7 @@ class MemorySink:
     def called(self, row: CollectiveRow, urgent: bool) -> None:
         """Only a probe has the `collective` monitor."""
 
-    def each_round(self, action: Callable[[], None]) -> None:
+    def each_round(self, action: Callable[[bool], None]) -> None:
         """It has none."""
 
     def changed(self, steps: Mapping[str, int | None], settings: Mapping[str, Any]) -> None:

@@ -104,9 +104,10 @@ class Recorder:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
-        if isinstance(error, Exception):
-            self.failed(error)
-        return isinstance(error, Exception)
+        if error is None or not isinstance(error, Exception):
+            return False
+        self.failed(error)
+        return True
 
     def failed(self, error: Exception) -> None:
         """Give up the step under way. This raises if the probe is strict, or if the error is meant for the loop."""

@@ -1,19 +1,23 @@
 """The queue of raw records. They are decoded, stored and checked many at a time, which is far quicker."""
 
+import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 from trainprobe.core.errors import describe
 from trainprobe.core.plan.decoding import decode
 from trainprobe.core.plan.record import StepRecord
 from trainprobe.core.runtime.failures import NOT_RECORDED, FailurePolicy, monitor_fault
 from trainprobe.core.runtime.findings import LiveFindings
-from trainprobe.core.schema.batch import Gap
+from trainprobe.core.schema.batch import Gap, StepBatch
 from trainprobe.core.schema.findings import Finding
 from trainprobe.core.sink import Sink
 
 _MOST_ROWS, _ROWS_OF_A_STEP = 100_000, 100  # that may wait. A step weighs as much as so many rows
+_CHECK_WITHIN_S = 1.5  # the rules take many steps in little more time than one
 
 
 class RecordQueue:
@@ -26,7 +30,9 @@ class RecordQueue:
         self._sink, self._findings, self._policy, self._lost = sink, findings, policy, lost
         self._records: deque[StepRecord] = deque()
         self._rows, self._lock = 0, threading.RLock()
-        sink.each_round(lambda: self.catch_up(waits=False))
+        self._unchecked: list[StepBatch] = []
+        self._unchecked_rows, self._check_by = 0, 0.0
+        sink.each_round(partial(self.catch_up, waits=False))
 
     def put(self, record: StepRecord, rows: int, is_urgent: bool) -> None:
         """Queue a record whose results have arrived. It has about so many `rows`."""
@@ -38,19 +44,26 @@ class RecordQueue:
         if is_urgent or self._rows > _MOST_ROWS:
             self.catch_up()
 
-    def catch_up(self, waits: bool = True) -> None:
-        """Decode, store and check all that wait. With `waits=False`, return at once if another thread is doing so."""
+    def catch_up(self, checks_all: bool = True, waits: bool = True) -> None:
+        """Decode and store all that wait. With `waits=False`, return at once if another thread is doing so."""
         if not self._lock.acquire(waits):
             return
         try:
-            records, self._rows = list(self._records), 0
+            records, rows, self._rows = list(self._records), self._rows, 0
             faults: list[tuple[StepRecord, str | None, Exception]] = []
             batches = decode(records, lambda *fault: faults.append(fault))
             for batch in batches:
                 self._sink.write(batch)
             for _ in records:
                 self._records.popleft()
-            self._findings.check(batches)
+            if not self._unchecked:
+                self._check_by = time.monotonic() + _CHECK_WITHIN_S
+            self._unchecked += batches
+            self._unchecked_rows += rows
+            is_due = time.monotonic() >= self._check_by or self._unchecked_rows > _MOST_ROWS / 2
+            if checks_all or is_due or any(map(_is_alarming, batches)):
+                batches, self._unchecked, self._unchecked_rows = self._unchecked, [], 0
+                self._findings.check(batches)
         finally:
             self._lock.release()
         self._report(faults)
@@ -73,3 +86,7 @@ class RecordQueue:
             reports.append(((monitor, type(error).__name__), message, error))
         for report in reports:
             self._policy.report(*report)
+
+
+def _is_alarming(batch: StepBatch) -> bool:
+    return not math.isfinite((batch.row.loss or 0.0) + (batch.row.grad_norm or 0.0))

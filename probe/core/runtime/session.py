@@ -305,7 +305,7 @@ class Session:
                 self._live.read_file()
                 self._live.escalate(recorder.source.label, step, self._findings.take_suspects())
                 self._apply_settings() if self._live.pending else self._arm()
-        for hooks in in_this_thread(self.followed):
+        for hooks in in_this_thread(self.followed) if self.followed[1:] else self.followed:
             hooks.mark()
         process.guard_termination()
         if self._trial is not None and self._trial.step_ended(recorder.source.label):

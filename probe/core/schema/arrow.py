@@ -5,8 +5,10 @@ more memory than all else that the probe holds.
 """
 
 import itertools
+from array import array
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,9 @@ from trainprobe.core.schema.batch import CALL_KEYS, CallStats, Labels, StepBatch
 from trainprobe.core.schema.table import Column
 from trainprobe.core.schema.tables import TABLES
 from trainprobe.core.text import storable
+
+_HASHABLE = {NoneType, bool, int, str, tuple}
+_MOST_KNOWN = 32  # arrays that are kept of one column, and rows in each
 
 
 def _bitmap(flags: Any) -> pa.Buffer:
@@ -63,24 +68,53 @@ def array_of(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
     return pa.Array.from_buffers(kind, len(values), [mask, offsets], children=[child])
 
 
+class _ColumnEncoder:
+    """Most columns of the smaller tables are plain numbers, or else the same as some time before."""
+
+    def __init__(self, column: Column) -> None:
+        self.name, self._type, self._get = column.name, column.type, attrgetter(column.name)
+        self._code = {pa.float64(): "d", pa.int64(): "q", pa.int32(): "i"}.get(column.type)
+        self._is_exact = "double" not in str(column.type)  # equal values are the same, as 0.0 and -0.0 are not
+        self._known: dict[tuple[Any, ...], pa.Array] = {}
+
+    def encode(self, rows: Sequence[Any]) -> pa.Array:
+        values = (*map(self._get, rows),)
+        classes = {*map(type, values)}
+        if self._code is not None and classes == {float if self._code == "d" else int}:
+            return pa.Array.from_buffers(self._type, len(values), [None, pa.py_buffer(array(self._code, values))])
+        if not (classes == {NoneType} or (self._is_exact and classes <= _HASHABLE)) or len(values) > _MOST_KNOWN:
+            return array_of(values, self._type)
+        if (known := self._known.get(values)) is None:
+            if len(self._known) >= _MOST_KNOWN:
+                self._known.clear()
+            known = self._known[values] = array_of(values, self._type)
+        return known
+
+
 class Encoder:
     def __init__(self, vocabulary: Vocabulary, attempt: int) -> None:
         self._vocabulary = vocabulary
         self._attempt = attempt
         self._dictionaries: dict[Labels, pa.Array] = {}
+        self._columns: dict[tuple[str, int], list[_ColumnEncoder]] = {}
 
     def table(self, name: str, batches: Sequence[StepBatch]) -> pa.Table:
         """`stats`, `signals`, or one of the details."""
         if name in ("stats", "signals"):
             return self._stats(batches) if name == "stats" else self._signals(batches)
         rows = [batch.details.get(name, ()) for batch in batches]
-        columns = _attributes(list(itertools.chain.from_iterable(rows)), TABLES[name].own_columns)
+        columns = self._attributes(name, list(itertools.chain.from_iterable(rows)), TABLES[name].own_columns)
         return _table(name, self._step_keys(batches, list(map(len, rows))) | columns)
 
     def rows(self, name: str, rows: Sequence[Any]) -> pa.Table:
         """From rows that have their own `optimizer` and `step`."""
         columns = [column for key, column in TABLES[name].columns.items() if key != "attempt"]
-        return _table(name, {"attempt": self._attempts(len(rows))} | _attributes(rows, columns))
+        return _table(name, {"attempt": self._attempts(len(rows))} | self._attributes(name, rows, columns))
+
+    def _attributes(self, table: str, rows: Sequence[Any], columns: Sequence[Column]) -> dict[str, pa.Array]:
+        if (key := (table, len(columns))) not in self._columns:
+            self._columns[key] = list(map(_ColumnEncoder, columns))
+        return {column.name: column.encode(rows) for column in self._columns[key]}
 
     def _stats(self, batches: Sequence[StepBatch]) -> pa.Table:
         parts = [part for b in batches for part in (b.pass_stats, b.collective_stats, CallStats(b.stat_keys, b.stats))]
@@ -133,11 +167,5 @@ class Encoder:
         return pa.DictionaryArray.from_buffers(kind, len(codes), buffers, self._dictionaries[labels])
 
 
-def _attributes(rows: Sequence[Any], columns: Sequence[Column]) -> dict[str, pa.Array]:
-    return {column.name: array_of(list(map(attrgetter(column.name), rows)), column.type) for column in columns}
-
-
 def _table(name: str, columns: Mapping[str, pa.Array]) -> pa.Table:
-    ordered = {key: columns[key] for key in TABLES[name].columns}
-    layout = pa.schema([(key, column.type) for key, column in ordered.items()])
-    return pa.Table.from_batches([pa.RecordBatch.from_arrays(list(ordered.values()), schema=layout)])
+    return pa.Table.from_arrays([columns[key] for key in TABLES[name].columns], list(TABLES[name].columns))

@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
 
 import numpy as np
 
@@ -56,6 +57,8 @@ class Threads:
 
 class Work:
     """The chunks of one table. Each is a column with a tensor's position, a start and a stop."""
+
+    partials: Any = None  # the kernel's own room for each chunk's results
 
     def __init__(self, table: HostTable, threads: Threads | None) -> None:
         numel, layout = table.columns[NUMEL], table.columns[LAYOUT]

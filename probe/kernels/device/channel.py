@@ -101,6 +101,11 @@ class Channel:
             decoder.undecoded += (weakref.ref(result),)
         return result
 
+    def copy(self, dtype: str, tensor: Any) -> Pending:
+        """Do as `add` does, for a tensor that the program may change."""
+        data = self.arrays.snapshot(tensor)
+        return self.add(data, data.shape[0], dtype)
+
     def fetch(self, tensor: Any, decoder: Decoder | str) -> Pending:
         """Do as `add` does, for a flat tensor of any type."""
         data = self.arrays.view(tensor, "uint8")

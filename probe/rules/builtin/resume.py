@@ -3,13 +3,14 @@
 import math
 import statistics
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 
 from trainprobe.core import schema
 from trainprobe.core.earlier import EarlierRun
+from trainprobe.core.monitors.rotation import LONGEST_PERIOD
 from trainprobe.core.schema.data import TRAINING, BatchRow
 from trainprobe.core.schema.findings import Finding
 from trainprobe.rules.calls import ModelCall, Moments, model_calls
@@ -94,10 +95,13 @@ class WeightsDifferAtResume(_OfResume):
         """By place: which weights both have, which of those differ, and by what share of their norm."""
         pre, count = step.pre, len(step.tensors)
         known, differs, apart = np.zeros(count, bool), np.zeros(count, bool), np.zeros(count)
-        for row in earlier.rows("stats", step.optimizer, number, number).get(number, ()):
+        # A frozen weight has its row in only some of the steps.
+        first = number if step.tensors.trainable.all() else number - LONGEST_PERIOD
+        for row in chain.from_iterable(earlier.rows("stats", step.optimizer, first, number).values()):
             place = step.tensors.place_of(row.vpp_stage, row.name) if row.scope == schema.PARAM_POST else None
             if (
                 place is not None
+                and (row.step == number or not step.tensors.trainable[place])
                 and row.numel == pre.numel[place]
                 and row.checksum is not None
                 and row.norm is not None

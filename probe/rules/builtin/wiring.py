@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainprobe.core import schema
+from trainprobe.core.arrays import Flags
 from trainprobe.core.schema.findings import Finding
 from trainprobe.rules.block import StepBlock
 from trainprobe.rules.rule import SPIKES, SYMPTOMS, Rule, first, others
@@ -79,7 +80,8 @@ class ChangedOutsideStep(Rule):
 
     def skim(self, block: StepBlock) -> bool:
         old, new = block.earlier(schema.PARAM_POST), block.pre
-        if self._compared < 2 or (block.tensors.held & (old.checksum != new.checksum)).any():
+        watched = block.tensors.held | (~block.tensors.trainable & ~self.memory(block, "habit", False))
+        if self._compared < 2 or (watched & (old.checksum != new.checksum)).any():
             return False
         self._last = None
         return True
@@ -90,11 +92,17 @@ class ChangedOutsideStep(Rule):
             return None
         self._compared += not last.row.skipped
         old, new = last.post, step.pre
-        changed = step.tensors.held & old.present & new.present & (old.checksum != new.checksum)
-        if not changed.any():
-            return None
+        changed = old.present & new.present & (old.checksum != new.checksum)
         habit = self.memory(step, "habit", False)
         habit |= changed & (self._compared <= 1)
+        if not (changed & step.tensors.held).any():
+            frozen = changed & ~step.tensors.trainable & ~habit
+            habit |= frozen  # it may be a teacher or a target network, which is copied now and then
+            if not frozen.any():
+                return None
+            how = f"it is frozen, and changed {_when(step, first(frozen))}"
+            return self._report(step, last, frozen, first(frozen), how, "info")
+        changed &= step.tensors.held
         # Pruning sets some elements to 0, and leaves the others and so the range as they were.
         pruned = (old.zeros < new.zeros) & new.nonzero & (new.norm <= old.norm)
         pruned &= changed & (new.max <= np.maximum(old.max, 0)) & (new.min >= np.minimum(old.min, 0))
@@ -112,16 +120,25 @@ class ChangedOutsideStep(Rule):
                 and new.norm[place] > 0.8 * old.norm[place]
             )
         sudden = changed & ~habit & ~pruned
-        place = first(sudden if sudden.any() else changed)
-        how = "it changed between the last step and this one"
-        if not sudden.any():
-            zeroed = (
-                f"{new.zeros[place] - old.zeros[place]:,} of its elements were set to 0 between steps, as by pruning"
-            )
-            how = zeroed if pruned[place] else "it is changed between steps, as by a clamp"
-        message = f"{how}: its norm went from {old.norm[place]:.6g} to {new.norm[place]:.6g}{others(changed)}"
-        figures = {"norm_before": old.norm[place], "norm_after": new.norm[place], "tensors": changed.sum()}
-        return self.finding(step, message, place, schema.PARAM_PRE, None if sudden.any() else "info", **figures)
+        if sudden.any():
+            return self._report(step, last, changed, first(sudden), f"it changed {_when(step, first(sudden))}", None)
+        place = first(changed)
+        zeroed = f"{new.zeros[place] - old.zeros[place]:,} of its elements were set to 0 between steps, as by pruning"
+        how = zeroed if pruned[place] else "it is changed between steps, as by a clamp"
+        return self._report(step, last, changed, place, how, "info")
+
+    def _report(
+        self, step: StepView, last: StepView, changed: Flags, place: int, how: str, severity: str | None
+    ) -> Finding:
+        before, after = last.post.norm[place], step.pre.norm[place]
+        message = f"{how}: its norm went from {before:.6g} to {after:.6g}{others(changed)}"
+        figures = {"norm_before": before, "norm_after": after, "tensors": changed.sum()}
+        return self.finding(step, message, place, schema.PARAM_PRE, severity, **figures)
+
+
+def _when(step: StepView, place: int) -> str:
+    since = step.last_read(place)
+    return "between the last step and this one" if since == step.step - 1 else f"at some time since step {since}"
 
 
 @dataclass

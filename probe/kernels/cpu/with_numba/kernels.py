@@ -18,7 +18,9 @@ _class_counts: list[Int64s] = []  # those that no thread is using
 
 def measure(table: HostTable, divisor: float, targets: Int64s, exact: bool, work: Work) -> Int64s:
     chunks, arrays = work.chunks, (*table,)
-    out, partials = np.empty((9, work.tensors), np.int64), np.empty((work.count, stats.PARTIAL_WORDS + 1), np.int64)
+    if work.partials is None:
+        work.partials = np.empty((work.count, stats.PARTIAL_WORDS + 1), np.int64)
+    out, partials = np.empty((9, work.tensors), np.int64), work.partials
     first = 0
     if work.is_large:
         work.share(lambda low, high: stats.scan(arrays, divisor, targets, exact, chunks, low, high, partials, _NOT_YET))

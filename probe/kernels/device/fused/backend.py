@@ -170,7 +170,7 @@ class _Comparer:
 def _launch(kernel: Any, programs: int, options: dict[str, Any], *arguments: Any) -> None:
     for first in range(0, programs, MOST_PROGRAMS):
         count = programs - first if programs - first < MOST_PROGRAMS else MOST_PROGRAMS
-        kernel[count,](first, *arguments, **options)
+        kernel.run(first, *arguments, grid=(count,), warmup=False, **options)
 
 
 def _axes(form: Form) -> tuple[int, ...]:
