@@ -34,7 +34,7 @@ def run(
     exclude: Annotated[Many, typer.Option(help="Leave out names that match this glob. May be repeated.")] = None,
     start: Annotated[int | None, typer.Option(help="The first step to record.")] = None,
     stop: Annotated[int | None, typer.Option(help="The step before which to stop.")] = None,
-    every: Annotated[int | None, typer.Option(help="Record one step in this many.")] = None,
+    every: Annotated[str | None, typer.Option(help="Record one step in this many, or auto.")] = None,
     ranks: Annotated[Many, typer.Option(help="The ranks that record, such as 0,4.")] = None,
     first_step: Annotated[int | None, typer.Option(help="The number of the first step.")] = None,
     accumulation_steps: Annotated[int | None, typer.Option(help="Backward passes meant for each step.")] = None,
