@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 HELPERS = PYTHONPATH="$(CURDIR)/tests/support:$(CURDIR)/tests/engines"
 ENGINES = PATH="$(CURDIR)/.venv/engines/bin:$$PATH"
 OLDER_DEEPSPEEDS = 0.14.5 0.16.9 0.19.4
-DEVICE_TESTS = tests/kernels/test_devices.py tests/adapters/torch/test_no_waiting.py tests/device/real_training.py
+DEVICE_TESTS = tests/kernels/test_devices.py tests/adapters/torch/test_no_waiting.py tests/device/real_training.py tests/device/trials.py
 LOCKS = tests/requirements/locks
 PYTHON_VERSION = $(shell $(PYTHON) -c "import sys; print('%d.%d' % sys.version_info[:2])")
 REPORT ?= build/device-report.txt
@@ -93,7 +93,7 @@ lint: .venv/both/ready links
 	PYTHONPATH=build/links $(BOTH)/lint-imports --no-cache
 
 bench: .venv/$(if $(DEVICE),device,bench)/ready
-	DEVICE=$(DEVICE) $(HELPERS) $(<D)/bin/python tests/bench/main.py "$(ONLY)"
+	DEVICE=$(DEVICE) RECORD=$(RECORD) $(HELPERS) $(<D)/bin/python tests/bench/main.py "$(ONLY)"
 
 test-device: .venv/device/ready
 	.venv/device/bin/trainprobe selftest --device $(DEVICE)

@@ -17,6 +17,7 @@ from trainprobe.adapters.mindspore.distributed.collectives import CollectiveWatc
 from trainprobe.core.data.access import DataAccess
 from trainprobe.core.data.draws import DrawLog
 from trainprobe.core.data.entries import ModuleAccess
+from trainprobe.core.monitors import registry
 from trainprobe.core.monitors.activation import ActivationMonitor
 from trainprobe.core.monitors.attention import AttentionMonitor
 from trainprobe.core.monitors.base import Monitor, MonitorContext, PassMonitor
@@ -150,7 +151,7 @@ class MindSporeCollectiveMonitor(CollectiveMonitor):
         self._watch.end_step()
 
 
-MONITORS: dict[str, type[Monitor]] = {
+MONITORS: dict[str, type[Monitor]] = registry.MONITORS | {
     monitor.kind: monitor
     for monitor in (
         MindSporeParamMonitor,

@@ -22,6 +22,7 @@ from trainprobe.core.data.access import DataAccess
 from trainprobe.core.data.draws import DrawLog
 from trainprobe.core.data.entries import ModuleAccess
 from trainprobe.core.lazy import Lazy
+from trainprobe.core.monitors import registry
 from trainprobe.core.monitors.activation import ActivationMonitor
 from trainprobe.core.monitors.attention import AttentionMonitor
 from trainprobe.core.monitors.base import Monitor, MonitorContext, PassMonitor
@@ -56,7 +57,7 @@ class _TorchPassMonitor(_TorchMonitor, PassMonitor):
 
 class TorchParamMonitor(_TorchMonitor, ParamMonitor):
     def weights(self, step: Step) -> TensorGroup:
-        group = step.parameters.group
+        group = step.weights()
         limited = within_decoding_limit(group.tensors)
         return group if limited is group.tensors else TensorGroup(group.scope, group.places, limited)
 
@@ -175,7 +176,7 @@ class TorchCollectiveMonitor(CollectiveMonitor):
         self._watch.end_step()
 
 
-MONITORS: dict[str, type[Monitor]] = {
+MONITORS: dict[str, type[Monitor]] = registry.MONITORS | {
     monitor.kind: monitor
     for monitor in (
         TorchParamMonitor,

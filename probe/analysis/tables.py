@@ -17,10 +17,10 @@ from typing_extensions import Self
 
 from trainprobe.analysis import progress, unmatched
 from trainprobe.analysis.memory import collected, require_free_memory
-from trainprobe.core.errors import RunError, warn
+from trainprobe.core.errors import RunError, nearest, warn
 from trainprobe.core.schema.frames import to_frame
 from trainprobe.core.schema.table import STEP_KEYS
-from trainprobe.core.schema.tables import decoded, empty_table
+from trainprobe.core.schema.tables import TABLES, decoded, empty_table
 from trainprobe.core.selection import matches
 from trainprobe.exporters.store.reader import Folder
 from trainprobe.exporters.store.recovery import seal_killed
@@ -105,6 +105,17 @@ class RunTables:
     buffers = _by_name("buffers")
     modules = _by_name("modules")
     ops = _by_name("ops")
+
+    def table(
+        self, name: str, /, steps: Numbers = None, *, rank: Numbers = None, attempt: Numbers = None, **texts: Texts
+    ) -> pd.DataFrame:
+        """Return any table by its name. The other keywords are patterns for its columns of text."""
+        if name not in TABLES:
+            raise RunError(f"there is no table {name!r}. {nearest(name, TABLES)}")
+        columns = [column.name for column in TABLES[name].columns.values() if column.type == pa.string()]
+        for key in texts.keys() - columns:
+            raise RunError(f"the table {name!r} has no column of text {key!r}. {nearest(key, columns)}")
+        return self._frame(name, steps, rank, attempt, **texts)
 
     def steps(
         self, steps: Numbers = None, *, optimizer: Texts = None, rank: Numbers = None, attempt: Numbers = None

@@ -5,27 +5,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypedDict
 
 from trainprobe.core.monitors.base import Monitor
+from trainprobe.core.monitors.registry import MonitorName
 from trainprobe.core.schema.findings import Finding
 from trainprobe.exporters.base import Exporter
 from trainprobe.rules.rule import Rule
 from trainprobe.rules.view import RecordedStep
 
-MonitorName = Literal[
-    "param",
-    "optimizer",
-    "grad",
-    "data",
-    "loss",
-    "activation",
-    "local_grad",
-    "histogram",
-    "spectral",
-    "attention",
-    "slices",
-    "router",
-    "collective",
-    "op",
-]
 BadStepAction = Literal["explain", "skip", "stop"]
 FormatName = Literal["parquet", "csv", "tensorboard", "wandb", "mlflow"]
 

@@ -54,6 +54,7 @@ def run(
         "exclude": exclude or None,
     }
     given["ranks"] = [int(rank) if rank.isdecimal() else rank for rank in _split(ranks) or ()] or None
+    given["every"] = int(every) if every and every.lstrip("-").isdecimal() else every
     settings = checked_settings(config, given)
     settings = replace(settings, out=settings.out or default_folder())
     arguments, environment = launch_of(command, module, settings)

@@ -1,11 +1,13 @@
 """What rules need a run to hold, so that the ones that were blind can be named."""
 
 from collections.abc import Callable, Iterable
+from operator import methodcaller
 
 import numpy as np
 
 from trainprobe.core import schema
 from trainprobe.core.architecture import EXPERT, HEAD
+from trainprobe.core.monitors.registry import MONITORS
 from trainprobe.core.schema.data import COMPILED
 from trainprobe.rules.view import StepView
 
@@ -81,15 +83,14 @@ EVIDENCE: dict[str, tuple[Callable[[StepView], object], str]] = {
     "resume": (lambda step: step.run.earlier is not None, "the folder has no earlier attempt"),
     "accumulation": (lambda step: False, "accumulation_steps was not given"),
 }
+# A monitor's own name is a need too, which any step that it has recorded meets.
+EVIDENCE |= {kind: (methodcaller("is_on", kind), f"the {kind} monitor is off") for kind in MONITORS.keys() - EVIDENCE}
 # The needs that only monitors can meet. A rule is not asked about a step that one of its monitors has not recorded.
 _MONITORS = {
-    "param": {"param"},
-    "grad": {"grad"},
+    **{kind: {kind} for kind in MONITORS.keys() - {"loss"}},  # a loss may also be logged
     "state": {"optimizer"},
     "adam": {"grad", "optimizer"},
-    "activation": {"activation"},
     "units": {"activation"},
-    "attention": {"attention"},
     "routers": {"router"},
     "heads": {"slices"},
     **{need: {"data"} for need in ("batches", "layers", "loader")},

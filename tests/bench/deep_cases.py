@@ -66,7 +66,7 @@ def _added(workload, monitor, steps):
 
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         stack.enter_context(patch.object(TorchAutograd, "hook", hook))
-        for owner, name in ((TorchHooks, "_before"), (TorchHooks, "_after"), (AttentionWatch, "_fused")):
+        for owner, name in ((TorchHooks, "_before"), (TorchHooks, "_after_hook"), (AttentionWatch, "_fused")):
             stack.enter_context(patch.object(owner, name, watch.timing(getattr(owner, name))))
         with trainprobe.attach(workload.model, workload.optimizer, out=folder, monitors=monitor, strict=True) as probe:
             workload.step(), probe.flush()

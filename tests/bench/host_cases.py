@@ -105,8 +105,8 @@ workload, start = host_cases.Mlp(), time.perf_counter()
 with host_cases._recorded()(workload, "run"):
     workload.step()
     print(time.perf_counter() - start)
-    from trainprobe.kernels.cpu.host import _compiler
-    while _compiler.is_busy():
+    from trainprobe.kernels.cpu.compiling import COMPILER
+    while COMPILER.is_pending:
         workload.step()
     print(time.perf_counter() - start)
 assert len(host_cases.trainprobe.load("run").steps(attempt={})) == workload._steps
@@ -121,6 +121,17 @@ def first_attach():
         for attempt in (0, 1)
     )
     return {"first start s": cold, "until compiled s": compiled, "later start s": warm}
+
+
+def until_compiled():
+    """What a step of the Llama gains while NumPy stands in for the compiled kernels."""
+    from llama import TinyLlama
+
+    from trainprobe.kernels.cpu.compiling import COMPILER, numpy_kernels
+
+    COMPILER.kernels = numpy_kernels
+    bare, (added,) = _added(TinyLlama(), [_recorded()], 3, 10, 3)
+    return {"step, in bare steps": 1 + added / bare}
 
 
 def long_diagnosis(steps=20_000):

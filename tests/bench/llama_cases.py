@@ -13,17 +13,17 @@ import trainprobe
 
 
 def calls(way):
-    os.environ |= {"TRAINPROBE_BACKEND": way, "TRITON_INTERPRET": "1"}
-    work = TinyLlama()
+    os.environ["TRAINPROBE_BACKEND"] = way
+    work = TinyLlama(32 if way == "host" else 1)  # the count is the same, and Triton's interpreter is slow
     work.step()
     bare = calls_in(work.step, 2)
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         stack.enter_context(launches_as_one_call() if "triton" in way else contextlib.nullcontext())
         stack.enter_context(trainprobe.attach(work.model, work.optimizer, out=folder, strict=True))
-        for _ in range(4):  # the first steps watch every module, and compare the labels with the input
+        for _ in range(10):  # the first steps watch every module, time themselves, and compare labels with the input
             work.step()
-        return {"calls": calls_in(work.step, 1 if "triton" in way else 3) - bare}
+        return {"calls": calls_in(work.step, 4) - bare}
 
 
 def _own_seconds(work):

@@ -8,8 +8,15 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
+from verdicts import Verdicts, targets_of
+
 PEERS = ["torch ops", "msprobe", "wandb"]
 SECTIONS = {
+    "the host's work: a Llama of 32 tiny layers, with clipping": {
+        "time": ("llama_cases.added_time",),
+        "on the host": ("llama_cases.calls", "host"),
+        "on the device path": ("llama_cases.calls", "triton"),
+    },
     "speed: added CPU time, as a multiple of the floor": {
         "torch wide fp32": ("speed", "torch", "wide", "float32", 1, False, PEERS),
         "torch wide bf16": ("speed", "torch", "wide", "bfloat16", 1, False, PEERS),
@@ -22,6 +29,7 @@ SECTIONS = {
         "20,000 tiny tensors": ("host_cases.tiny_tensors",),
         "100 small modules": ("host_cases.module_calls",),
         "first attach": ("host_cases.first_attach",),
+        "until the kernels are compiled": ("host_cases.until_compiled",),
         "20,000 steps of the MLP": ("host_cases.long_diagnosis",),
     },
     "variants: the same with other settings": {
@@ -67,19 +75,7 @@ SECTIONS = {
     },
     "long run": {"100,000 steps": ("long_run",)},
 }
-# Width, blocks, sequences of 1,024 tokens a pass, passes a step, and steps to time.
-ON_A_DEVICE = {
-    "GPT-2 small, 16,384 tokens": (768, 12, 16, 1, 20),
-    "1B, 16,384 tokens": (2048, 18, 16, 1, 4),
-    "1B, 65,536 tokens": (2048, 18, 16, 4, 2),
-}
-# A figure over one of these has got worse. The targets, some of them lower, are in docs/performance.md.
-LIMITS = {"trainprobe": 2.4, "% of a 4,096-token step": 1.7, "bytes a row": 32}
-LIMITS |= {"added, in steps": 4.0, "µs a tensor": 16, "µs a module call": 200, "diagnose µs a step": 270}
-LIMITS |= {"activation": 2.0, "share of msprobe's": 0.2, "calls left when off": 0, "guard's % of a step": 2.0}
-LIMITS |= {"torch, floors": 90, "mindspore, floors": 1100, "MiB of temporaries": 64, "first start s": 2.0}
-LIMITS |= {"peak GB": 2, "report MB": 10, "statistics, times the floor": 1.5, "% of a step": 1.0}
-TIMES_THE_SCAN = {"history s": 1.4, "summary s": 2, "diagnose s": 7, "report s": 10}
+ON_A_DEVICE = ["mlp", "bert", "resnet50", "gpt2", "gpt2_compiled", "llama_1b", "lora_8b"]
 
 
 def measure(case):
@@ -87,6 +83,7 @@ def measure(case):
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, __file__, "--case", json.dumps(case)]
         environment = os.environ | ({} if case[0].startswith("scale") else {"OMP_NUM_THREADS": str(threads)})
+        environment |= {"TRITON_INTERPRET": "1"} if case[-1] == "triton" else {}
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"{case} failed:\n{done.stderr[-3000:]}")
@@ -96,9 +93,9 @@ def measure(case):
 
 
 def main(word=""):
-    missed = []
+    verdicts = Verdicts()
     device = os.environ.get("DEVICE")
-    on_device = {label: ("device_cases.on_a_device", device, *sizes) for label, sizes in ON_A_DEVICE.items()}
+    on_device = {name: ("device_cases.on_a_device", device, name) for name in ON_A_DEVICE}
     sections = {f"on {device}": on_device} if device else SECTIONS
     for title, section in sections.items():
         rows = {label: measure(case) for label, case in section.items() if word in f"{title} {label}"}
@@ -106,16 +103,16 @@ def main(word=""):
         if rows:
             print(f"\n### {title}\n\n| | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
         for label, row in rows.items():
-            cells = (f"{row[column]:.3g}" if column in row else "" for column in columns)
-            print(f"| {label} | {' | '.join(cells)} |", flush=True)
-            limits = (
-                {} if title.startswith(("variants", "on cpu")) else LIMITS | {"recording MB": row.get("allowed MB")}
+            targets, prefix = targets_of(title, label, row), f"{title.partition(':')[0]}: {label}"
+            cells = (
+                verdicts.cell(f"{prefix}: {key}", row[key], targets.get(key)) if key in row else "" for key in columns
             )
-            if label == "100M rows":
-                limits |= {key: times * row["bare scan s"] for key, times in TIMES_THE_SCAN.items()}
-            missed += [f"{label}: {key}" for key in row.keys() & limits.keys() if row[key] > limits[key]]
-    if missed:
-        sys.exit(f"over the limit: {'; '.join(missed)}")
+            print(f"| {label} | {' | '.join(cells)} |", flush=True)
+    print(f"\n{len(verdicts.missed) + len(verdicts.worse)} of {len(verdicts.measured)} figures miss their targets")
+    if os.environ.get("RECORD"):
+        verdicts.record()
+    elif verdicts.worse:
+        sys.exit(f"worse than recorded: {'; '.join(verdicts.worse)}")
 
 
 if __name__ == "__main__":
@@ -123,9 +120,7 @@ if __name__ == "__main__":
         path, *arguments = json.loads(sys.argv[2])
         module, _, name = path.rpartition(".")
         case = getattr(import_module(module or "cases"), name)
-        import_module("trainprobe.kernels.cpu.host").HostKernels().prepare(
-            ["single", "labels", "histogram", "spectral"]
-        )
+        import_module("trainprobe.kernels.cpu.compiling").COMPILER.compile_here()
         Path("result.json").write_text(json.dumps(case(*arguments)))
     else:
         main(*sys.argv[1:])

@@ -10,6 +10,7 @@ from workloads import WORKLOADS, cpu_seconds, floor_seconds
 from trainprobe.adapters.common.adapter import adapter_named
 from trainprobe.adapters.torch import _compat
 from trainprobe.core.lazy import now
+from trainprobe.core.source import Sampling
 from trainprobe.kernels.device.arrays import Arrays
 
 
@@ -32,9 +33,10 @@ def of_a_step(framework, size, as_on_the_cpu):
     arrays = reader.devices.backend(weights[0]).arrays
     arrays.matrix_size = arrays.matrix_size if as_on_the_cpu else Arrays.matrix_size
 
+    found = reader.locate(weights)
+
     def read():
-        table = reader.table(weights, 1.0)[0]
-        return reader.kernels.stats(table), reader.kernels.keep(table)
+        return found.plan.read(found.tensors, found.addresses, 1.0, True, Sampling.KEPT)
 
     now(read()[0])
     seconds = statistics.median(cpu_seconds(lambda: now(read()[0])) for _ in range(5))

@@ -36,7 +36,7 @@ def _measure(model, out):
     tokens = torch.randint(8192, (1, 4))
     with (
         patch.object(TorchHooks, "_before", watch.timing(TorchHooks._before)),
-        patch.object(TorchHooks, "_after", watch.timing(TorchHooks._after)),
+        patch.object(TorchHooks, "_after_hook", watch.timing(TorchHooks._after_hook)),
         trainprobe.attach(model, optimizer, out=out, strict=True),
     ):
         (writer,) = (thread for thread in threading.enumerate() if thread.name == "trainprobe-writer")

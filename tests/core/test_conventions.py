@@ -2,18 +2,20 @@
 
 import ast
 import importlib
+import os
 import re
+import shutil
 import typing
 from dataclasses import fields
 
 import pytest
 from doc_blocks import ROOT
-from torch_runs import python
+from torch_runs import python, script
 
 from trainprobe.api import keywords
 from trainprobe.core import schema
 from trainprobe.core.config.settings import CHECKS, LIVE
-from trainprobe.core.monitors.registry import MONITORS
+from trainprobe.core.monitors.registry import MONITORS, MonitorName
 from trainprobe.core.schema.tables import SCHEMAS
 from trainprobe.exporters.registry import EXPORTERS
 from trainprobe.rules.catalogue import RULES
@@ -70,7 +72,7 @@ def test_the_engine_knows_no_rule_by_name():
 
 
 def test_the_lists_agree():
-    assert set(typing.get_args(keywords.MonitorName)) == MONITORS.keys()
+    assert set(typing.get_args(MonitorName)) == MONITORS.keys()
     assert set(typing.get_args(keywords.FormatName)) == EXPORTERS.keys()
     assert (keywords.Keywords.__optional_keys__, keywords.LiveKeywords.__optional_keys__) == ({*CHECKS}, {*LIVE})
     assert tuple(SCHEMAS["stats"].names[7:16]) == schema.STAT_VALUES
@@ -82,7 +84,61 @@ def test_each_framework_has_each_monitor(framework):
     package, classes = (importlib.import_module(f"trainprobe.adapters.{framework}{part}") for part in ("", ".monitors"))
     assert classes.MONITORS.keys() == MONITORS.keys()
     for kind, monitor in classes.MONITORS.items():
-        assert issubclass(getattr(package, monitor.__name__), MONITORS[kind])
+        assert issubclass(getattr(package, monitor.__name__, monitor), MONITORS[kind])
+        assert monitor.framework == framework or not monitor.needs_framework
+
+
+NEW_MONITOR = {
+    "core/schema/details.py": """
+@table("signs", "vpp_stage", "name", is_for_rules=True)
+class SignRow(NamedTuple):
+    vpp_stage: Stage
+    name: Name
+    positive: Annotated[float, "The share of positive elements."]
+""",
+    "core/monitors/sign.py": """
+from trainprobe.core.monitors.base import Monitor
+from trainprobe.core.schema.details import SignRow
+
+class SignMonitor(Monitor):
+    kind = "sign"
+
+    def after_step(self, step):
+        step.add_rows("signs", [SignRow(0, name, float((w > 0).float().mean())) for name, w in step.parameters.items()])
+""",
+    "core/monitors/registry.py": """
+from trainprobe.core.monitors.sign import SignMonitor
+MONITORS["sign"] = SignMonitor
+""",
+    "rules/builtin/signs.py": """
+from dataclasses import dataclass
+from trainprobe.rules.rule import Rule
+
+@dataclass
+class BothSigns(Rule):
+    id, order, needs = "both_signs", 999, ("sign",)
+
+    def check(self, step):
+        return self.finding(step, "mixed") if 0 < step.batch.details["signs"][0].positive < 1 else None
+""",
+}
+
+
+def test_a_monitor_with_a_table_and_a_rule_takes_four_files(tmp_path):
+    package = shutil.copytree(ROOT / "probe", tmp_path / "site/trainprobe", ignore=shutil.ignore_patterns("*.pyc"))
+    for name in ("adapters", "exporters"):
+        (package / name).symlink_to(ROOT / name)
+    for name, code in NEW_MONITOR.items():
+        with (package / name).open("a") as file:
+            file.write(code)
+    program = """
+    from torch_runs import record
+    run, without = record("run", monitors=["param", "sign"], strict=True), record("without")
+    print(len(run.table("signs", name="*.bias")), *run.findings().rule, len(run.sql("select * from signs")))
+    print("the sign monitor is off" in str(without.diagnose().unchecked))
+    """
+    done = python(script(program), env=os.environ | {"PYTHONPATH": str(package.parent)})
+    assert done.stdout.split() == ["6", "both_signs", "12", "True"], done.stderr
 
 
 def test_mypy_catches_a_wrong_setting(tmp_path):

@@ -44,7 +44,7 @@ def _tell(tensors: Any, grad_tensors: Any = None, *_: Any, **__: Any) -> None:
 
 
 def _around(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if (args or "tensors" in kwargs) and not _compat.is_compiling():
+    if (args or "tensors" in kwargs) and not _compat.is_traced_by_dynamo():
         _tell(*args, **kwargs)
     return call(*args, **kwargs)
 

@@ -150,7 +150,7 @@ def _around_scaler_step(call: Callable[..., Any], scaler: Any, optimizer: Any, *
 
 
 def _around_clip(call: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
-    if _compat.is_compiling():
+    if _compat.is_traced_by_dynamo():
         return call(parameters, *args, **kwargs)
     parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
     for scaling in (watching := _watching.all):

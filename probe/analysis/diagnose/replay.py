@@ -19,7 +19,7 @@ from trainprobe.core.schema.tensors import TensorRow
 Scan = Callable[[str], Iterator[pa.Table]]
 Arrays = tuple[Any, ...]
 
-_DETAILS_FOR_RULES = ("attention", "units", "slices", "routers", "batches", "losses")
+_DETAILS_FOR_RULES = [name for name, table in TABLES.items() if table.is_for_rules]
 
 
 def batches(scan: Scan, vocabulary: Vocabulary, has_ended: bool = False) -> Iterator[StepBatch]:

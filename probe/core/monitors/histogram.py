@@ -20,12 +20,12 @@ class HistogramMonitor(Monitor):
     kind, order, table = "histogram", 40, "histograms"
 
     def on_gradients(self, step: Step) -> None:
-        self._count(step, schema.GRAD, step.gradients.group)
+        self._count(step, schema.GRAD, step.gradient_group())
 
     def after_step(self, step: Step) -> None:
         if not step.skipped:
             self._count_adam(step)
-        self._count(step, schema.PARAM_POST, step.parameters.group)
+        self._count(step, schema.PARAM_POST, step.weights())
 
     def _count(self, step: Step, scope: str, group: TensorGroup) -> None:
         group = step.readable(scope, group)

@@ -39,7 +39,7 @@ class OptimizerMonitor(Monitor):
         record, read, optimizer = step.moment.record, step.moment.read, step.source.optimizer
         if read is None or "grad" not in record.columns["monitors"]:
             return
-        group, exact = step.gradients.group, step.keys.exact
+        group, exact = step.gradient_group(), step.keys.exact
         gradients = step.read(schema.GRAD, group, exact, Sampling.FOR_NOW if exact else Sampling.KEPT)
         record.signal_rows += ((read, gradients.recipe),)
         # With `exact` a copy would be as large as the gradients, so the tensors themselves are kept.

@@ -30,7 +30,7 @@ class ParamMonitor(Monitor):
     reads_gradients, own_scopes = False, (schema.PARAM_PRE, schema.PARAM_POST)
 
     def weights(self, step: Step) -> TensorGroup:
-        return step.parameters.group
+        return step.weights()
 
     def before_step(self, step: Step) -> None:
         weights, record, memory = self.weights(step), step.moment.record, step.memory

@@ -1,4 +1,6 @@
-"""The built-in monitors. A new one is added here, and to `MONITORS` in each framework's monitors.py."""
+"""The built-in monitors. A new one is listed here, and needs a framework's subclass only for what that adds."""
+
+from typing import Literal
 
 from trainprobe.core.monitors.activation import ActivationMonitor
 from trainprobe.core.monitors.attention import AttentionMonitor
@@ -16,6 +18,22 @@ from trainprobe.core.monitors.router import RouterMonitor
 from trainprobe.core.monitors.slices import SlicesMonitor
 from trainprobe.core.monitors.spectral import SpectralMonitor
 
+MonitorName = Literal[
+    "param",
+    "optimizer",
+    "grad",
+    "data",
+    "loss",
+    "activation",
+    "local_grad",
+    "histogram",
+    "spectral",
+    "attention",
+    "slices",
+    "router",
+    "collective",
+    "op",
+]
 _OF_TENSORS = ParamMonitor, OptimizerMonitor, GradMonitor
 _DEFAULT = (*_OF_TENSORS, DataMonitor, LossMonitor)
 _DEEP = (

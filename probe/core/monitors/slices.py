@@ -33,10 +33,10 @@ class SlicesMonitor(Monitor):
     kind, order, table = "slices", 55, "slices"
 
     def on_gradients(self, step: Step) -> None:
-        self._measure(step, schema.GRAD, step.gradients.group)
+        self._measure(step, schema.GRAD, step.gradient_group())
 
     def after_step(self, step: Step) -> None:
-        self._measure(step, schema.PARAM_POST, step.parameters.group)
+        self._measure(step, schema.PARAM_POST, step.weights())
 
     def _slicings(self, step: Step) -> dict[int, Slicing]:
         if "slicings" not in step.memory:

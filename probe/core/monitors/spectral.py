@@ -17,7 +17,7 @@ class SpectralMonitor(Monitor):
     reads_gradients = False
 
     def after_step(self, step: Step) -> None:
-        weights, widths = step.parameters.group, {}
+        weights, widths = step.weights(), {}
         for place in weights.places.tolist():
             layout = step.layout(place)
             if len(layout.get("full_shape") or layout["shape"]) < 2:

@@ -70,16 +70,11 @@ class Step:
 
     @property
     def parameters(self) -> NamedTensors:
-        if (group := self.moment.weights) is None:
-            weights = self.source.optimizer.weights(self.params)
-            group = self.moment.weights = TensorGroup(TensorGroup.WEIGHTS, self._all_places, weights)
-        return NamedTensors(self.chosen(group) if self.filters_names else group, self.keys, self.reader)
+        return NamedTensors(self.weights(), self.keys, self.reader)
 
     @property
     def gradients(self) -> NamedTensors:
-        if (group := self.moment.gradients) is None:
-            group = self.moment.gradients = self.source.optimizer.gradients(self.params)
-        return NamedTensors(self.chosen(group) if self.filters_names else group, self.keys, self.reader)
+        return NamedTensors(self.gradient_group(), self.keys, self.reader)
 
     @property
     def state(self) -> NamedState:
@@ -137,6 +132,17 @@ class Step:
     def add_rows(self, table: str, rows: Lazy[Sequence[Any]]) -> None:
         """Add to one of the smaller tables. A function is called once the step's results are on the host."""
         self.moment.record.rows += ((self.moment.read, table, rows, self._kind),)
+
+    def weights(self) -> TensorGroup:
+        if (group := self.moment.weights) is None:
+            weights = self.source.optimizer.weights(self.params)
+            group = self.moment.weights = TensorGroup(TensorGroup.WEIGHTS, self._all_places, weights)
+        return self.chosen(group) if self.filters_names else group
+
+    def gradient_group(self) -> TensorGroup:
+        if (group := self.moment.gradients) is None:
+            group = self.moment.gradients = self.source.optimizer.gradients(self.params)
+        return self.chosen(group) if self.filters_names else group
 
     def state_groups(self) -> list[TensorGroup]:
         """Return the optimizer state that this monitor's filters take, a group for each scope."""

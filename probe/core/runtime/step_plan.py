@@ -49,6 +49,7 @@ class StepPlan:
             id(monitor): Step(monitor, selection, source, keys, recipes, self._moment, reporting)
             for monitor, selection, _ in schedule.monitors
         }
+        self._all_steps = list(self._steps.values())
         self._calls_by_due: dict[DueMonitors, list[list[_Call]]] = {}
         self._calls: list[list[_Call]] = []  # for each of `MONITOR_METHODS`
         self._failed: list[Monitor] = []  # in this step
@@ -61,7 +62,7 @@ class StepPlan:
         self.record, self.due, self._calls, self._failed = record, due, self._calls_by_due[due], []
         self._kept, self._before_end = {}, None
         self._moment.record, self._moment.gradients_come_late = record, gradients_come_late
-        for step in self._steps.values():
+        for step in self._all_steps:
             step.step, step.scratch = record.step, {}
         self._ask(0)
 
@@ -108,7 +109,7 @@ class StepPlan:
     def release(self) -> None:
         """Let go of all that the step has kept."""
         self._kept, self._before_end = {}, None
-        for step in self._steps.values():
+        for step in self._all_steps:
             step.scratch = {}
 
     def _used_gradients(self) -> TensorGroup:

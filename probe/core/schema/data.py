@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
-from trainprobe.core.schema.table import INT32, Stage
+from trainprobe.core.schema.table import INT32, Stage, table
 
 TRAINING, VALIDATION = "training", "validation"
 FEWEST_SHOWN = 8  # the extremes, mean and norm of fewer numbers would give the user's data away
@@ -14,6 +14,7 @@ BINARY = frozenset({BCE, BCE_WITH_LOGITS})
 REGRESSION = frozenset({MSE, L1, "smooth_l1", "huber"})
 
 
+@table("batches", "call", "field", is_for_rules=True)
 class BatchRow(NamedTuple):
     call: Annotated[int, "Which call of the model since the last step, from 0.", INT32]
     vpp_stage: Stage
@@ -48,6 +49,7 @@ class BatchRow(NamedTuple):
     ] = None
 
 
+@table("losses", "micro_step", is_for_rules=True)
 class LossRow(NamedTuple):
     micro_step: Annotated[int, "The backward pass within the step, from 0.", INT32]
     value: Annotated[float | None, "What was sent backward, without the loss scale. Null if that is no known number."]

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
-from trainprobe.core.schema.table import INT32, Name, Stage
+from trainprobe.core.schema.table import INT32, Name, Stage, table
 
 _UNDER = "The share of elements that are not 0, and that a cast to this type would round to 0."
 _OVER = "The share that are finite, and that a cast to this type would round out of range."
 
 
+@table("histograms", "vpp_stage", "name", "scope")
 class HistogramRow(NamedTuple):
     vpp_stage: Stage
     name: Name
@@ -28,6 +29,7 @@ class HistogramRow(NamedTuple):
     e5m2_overflow: Annotated[float | None, _OVER]
 
 
+@table("spectra", "vpp_stage", "name")
 class SpectrumRow(NamedTuple):
     vpp_stage: Stage
     name: Name
@@ -35,6 +37,7 @@ class SpectrumRow(NamedTuple):
     stable_rank: Annotated[float | None, "The squared Frobenius norm over the square of that value."]
 
 
+@table("attention", "micro_step", "vpp_stage", "name", "call", is_for_rules=True)
 class AttentionRow(NamedTuple):
     micro_step: Annotated[int, "The backward pass within the step, from 0.", INT32]
     vpp_stage: Stage
@@ -46,6 +49,7 @@ class AttentionRow(NamedTuple):
     entropy: Annotated[float | None, "The queries' mean entropy, in nats."]
 
 
+@table("units", "vpp_stage", "name", "scope", "call", "item", "units", is_for_rules=True)
 class UnitsRow(NamedTuple):
     vpp_stage: Stage
     name: Name
@@ -57,6 +61,7 @@ class UnitsRow(NamedTuple):
     dead: Annotated[int, "Those that were silent in the last 10 steps."]
 
 
+@table("slices", "vpp_stage", "name", "scope", "slice", is_for_rules=True)
 class SliceRow(NamedTuple):
     vpp_stage: Stage
     name: Name
@@ -70,6 +75,7 @@ class SliceRow(NamedTuple):
     infs: Annotated[int, "The count of Inf."]
 
 
+@table("routers", "micro_step", "vpp_stage", "name", "call", is_for_rules=True)
 class RouterRow(NamedTuple):
     micro_step: Annotated[int, "The backward pass within the step, from 0.", INT32]
     vpp_stage: Stage
@@ -86,6 +92,7 @@ class RouterRow(NamedTuple):
     estimated: Annotated[bool, "Whether `load` is worked out from the logits, since no module shows the choices."]
 
 
+@table("ops", "call", "scope", "item")
 class OperationRow(NamedTuple):
     micro_step: Annotated[int, "The backward pass within the step, from 0.", INT32]
     call: Annotated[int, "Which operation of the step, from 0.", INT32]
@@ -111,6 +118,7 @@ class OperationRow(NamedTuple):
     checksum: Annotated[int, "Equal for equal tensors."]
 
 
+@table("collectives", "call")
 class CollectiveRow(NamedTuple):
     optimizer: str
     step: int

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from trainprobe.core.errors import printable
-from trainprobe.core.schema.table import INT32
+from trainprobe.core.schema.table import INT32, table
 
 BAD_STEP = "bad_step"  # in place of a rule's id. Such a finding is made only live, since it takes a replay
 
 
+@table("findings", "rule", "severity")
 @dataclass(frozen=True)
 class Finding:
     optimizer: str

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Annotated, NamedTuple
 
-from trainprobe.core.schema.table import Name, Stage
+from trainprobe.core.schema.table import Name, Stage, table
 
 
+@table("modules", "vpp_stage", "name")
 class ModuleRow(NamedTuple):
     vpp_stage: Stage
     name: Name
@@ -17,6 +18,7 @@ class ModuleRow(NamedTuple):
     ]
 
 
+@table("buffers", "vpp_stage", "name")
 class BufferRow(NamedTuple):
     vpp_stage: Stage
     name: Name

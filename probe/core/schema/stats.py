@@ -2,9 +2,10 @@
 
 from typing import Annotated
 
-from trainprobe.core.schema.table import INT32, Name, Stage
+from trainprobe.core.schema.table import INT32, Name, Stage, table
 
 
+@table("stats", "vpp_stage", "name", "scope", "micro_step", "call", "item")
 class StatsRow:
     micro_step: Annotated[
         int | None, "The backward pass within the step, from 0. Null for scopes that occur once a step.", INT32
@@ -25,6 +26,7 @@ class StatsRow:
     item: Annotated[str | None, "The tensor's path in that call's arguments or result."]
 
 
+@table("signals", "vpp_stage", "name")
 class SignalsRow:
     vpp_stage: Stage
     name: Name

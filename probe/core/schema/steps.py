@@ -4,9 +4,12 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
+from trainprobe.core.schema.table import table
+
 _PerGroup = Sequence[float | None]
 
 
+@table("steps")
 class StepRow(NamedTuple):
     optimizer: str
     step: int

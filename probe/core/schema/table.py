@@ -3,13 +3,14 @@
 A new column goes last, so that the files of earlier releases hold a prefix of the columns.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import NoneType
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 
 import pyarrow as pa
 
+Row = TypeVar("Row", bound=type)
 INT32 = pa.int32()  # after the meaning of an integer column that is not 64 bits wide
 STEP_KEYS = ("attempt", "rank", "optimizer", "step")
 _TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string()}
@@ -33,14 +34,27 @@ _STEP_COLUMNS = (
 class Table:
     """`keys` tell apart the rows of one step. `rank` is in no `schema`, since on disk it is the name of a folder."""
 
-    def __init__(self, name: str, row: Any, keys: tuple[str, ...]) -> None:
-        self.name, self.row, self.keys = name, row, keys
+    def __init__(self, name: str, row: Any, keys: tuple[str, ...], is_for_rules: bool) -> None:
+        self.name, self.row, self.keys, self.is_for_rules = name, row, keys, is_for_rules
         hints = get_type_hints(row, include_extras=True)
         self.own_columns = [
             _column(key, *get_args(hint)) for key, hint in hints.items() if get_origin(hint) is Annotated
         ]
         self.columns = {column.name: column for column in (*_STEP_COLUMNS, *self.own_columns)}
         self.schema = pa.schema([(column.name, column.type) for column in self.columns.values()])
+
+
+DECLARED: dict[str, Table] = {}
+
+
+def table(name: str, *keys: str, is_for_rules: bool = False) -> Callable[[Row], Row]:
+    """Declare a row class to be that table. If it `is_for_rules`, they find its rows in `StepBatch.details`."""
+
+    def declare(row: Row) -> Row:
+        DECLARED[name] = Table(name, row, keys, is_for_rules)
+        return row
+
+    return declare
 
 
 def _column(name: str, hint: Any, meaning: str, kind: pa.DataType | None = None) -> Column:

@@ -1,50 +1,14 @@
-"""Every table of a run. Writers, readers, SQL views and docs/tables.md follow from this list."""
+"""Every table of a run. Writers, readers, SQL views and docs/tables.md follow from their declarations."""
 
 from collections.abc import Collection
 
 import numpy as np
 import pyarrow as pa
 
-from trainprobe.core.schema.data import BatchRow, LossRow
-from trainprobe.core.schema.details import (
-    AttentionRow,
-    CollectiveRow,
-    HistogramRow,
-    OperationRow,
-    RouterRow,
-    SliceRow,
-    SpectrumRow,
-    UnitsRow,
-)
-from trainprobe.core.schema.findings import Finding
-from trainprobe.core.schema.model import BufferRow, ModuleRow
-from trainprobe.core.schema.stats import SignalsRow, StatsRow
-from trainprobe.core.schema.steps import StepRow
-from trainprobe.core.schema.table import Table
-from trainprobe.core.schema.tensors import TensorRow
+from trainprobe.core.schema import data, details, findings, model, stats, steps, tensors  # noqa: F401 - they declare
+from trainprobe.core.schema.table import DECLARED
 
-TABLES = {
-    table.name: table
-    for table in (
-        Table("stats", StatsRow, ("vpp_stage", "name", "scope", "micro_step", "call", "item")),
-        Table("signals", SignalsRow, ("vpp_stage", "name")),
-        Table("steps", StepRow, ()),
-        Table("tensors", TensorRow, ("vpp_stage", "name")),
-        Table("findings", Finding, ("rule", "severity")),
-        Table("histograms", HistogramRow, ("vpp_stage", "name", "scope")),
-        Table("collectives", CollectiveRow, ("call",)),
-        Table("spectra", SpectrumRow, ("vpp_stage", "name")),
-        Table("attention", AttentionRow, ("micro_step", "vpp_stage", "name", "call")),
-        Table("units", UnitsRow, ("vpp_stage", "name", "scope", "call", "item", "units")),
-        Table("batches", BatchRow, ("call", "field")),
-        Table("losses", LossRow, ("micro_step",)),
-        Table("slices", SliceRow, ("vpp_stage", "name", "scope", "slice")),
-        Table("routers", RouterRow, ("micro_step", "vpp_stage", "name", "call")),
-        Table("buffers", BufferRow, ("vpp_stage", "name")),
-        Table("modules", ModuleRow, ("vpp_stage", "name")),
-        Table("ops", OperationRow, ("call", "scope", "item")),
-    )
-}
+TABLES = DECLARED
 SCHEMAS = {name: table.schema for name, table in TABLES.items()}
 _CODED = pa.dictionary(pa.int32(), pa.string())
 

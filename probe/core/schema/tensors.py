@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from trainprobe.core.schema.table import INT32, Name, Stage
+from trainprobe.core.schema.table import INT32, Name, Stage, table
 
 
+@table("tensors", "vpp_stage", "name")
 @dataclass(frozen=True)
 class TensorRow:
     """It holds from `step` on."""
