@@ -57,7 +57,7 @@ class Catalog:
         self._contents: list[Any] = []
         self._moody: set[int] = set()  # the roots that have dropout or batch norm
         self._trained: dict[str, list[Callable[[], Any]]] = {}
-        self._states: dict[str, ModuleState] = {}
+        self.states: dict[str, ModuleState] = {}  # as of the latest parameter lists
         self._masters: dict[int, int] = {}  # by id, the weight that each of the optimizers' own copies stands for
         self._looks_left = 0  # for the copies that might stand for several
         if model is not None:
@@ -98,10 +98,6 @@ class Catalog:
     def modules(self) -> list[NamedModule]:
         """As of the latest parameter list, outermost first."""
         return list(self._called.values())
-
-    def state_of(self, label: str) -> ModuleState:
-        """As of the latest parameter list."""
-        return self._states[label]
 
     def all_modules(self) -> list[Any]:
         """Wrappers too."""
@@ -279,7 +275,7 @@ class Catalog:
             self._lists[label] = params
             roots = {id(get()) for root, (*_, get) in enumerate(self._roots) if keeper.get(root, first) == label}
             modules = [one for one in self._called.values() if id(one.root()) in roots]
-            self._states[label] = ModuleState(self._framework, modules)
+            self.states[label] = ModuleState(self._framework, modules)
             self._trained[label] = [n.owner for n in ours if n.owner and id(n.tensor) in held and n.root in self._moody]
 
 
@@ -301,10 +297,10 @@ class CatalogView(ModelView):
         return self.catalog.modules()
 
     def module_rows(self) -> list[ModuleRow]:
-        return self.catalog.state_of(self._label).rows()
+        return self.catalog.states[self._label].rows()
 
     def buffers(self) -> tuple[list[QualifiedName], list[Any]]:
-        return self.catalog.state_of(self._label).buffers()
+        return self.catalog.states[self._label].buffers()
 
     def in_eval_mode(self) -> bool | None:
         return self.catalog.in_eval_mode(self._label)

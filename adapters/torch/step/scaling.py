@@ -27,7 +27,7 @@ class StepCalls(Protocol):
 
 class Scaling:
     def __init__(self, view: TorchOptimizer, recorder: Recorder, hooks: StepCalls) -> None:
-        self._view, self._reader, self._recorder, self._hooks = view, view.reader, recorder, hooks
+        self._view, self._reader, self._recorder, self.hooks = view, view.reader, recorder, hooks
         self.reset()
         recorder.undo.callback(_watching.add(self))
 
@@ -96,7 +96,7 @@ class Scaling:
 
     def before_scaler_step(self, scaler: Any) -> Callable[[], None]:
         """Returns what to call after it, to mark the step as skipped if the optimizer was not called."""
-        hooks, calls = self._hooks, self._hooks.calls
+        hooks, calls = self.hooks, self.hooks.calls
         with self._recorder:
             scale, self.scaler = _compat.scale_tensor(scaler), scaler
             due = self._is_due()
@@ -113,9 +113,6 @@ class Scaling:
                 self._unclipped = self._recorder.before_clip(held, gradients_of(held), self._view.model.named)
         except Exception as error:  # noqa: BLE001 - the failure policy decides
             self._recorder.failed(error)
-
-    def after_clip(self) -> None:
-        self._hooks.gradients_changed()
 
 
 def _overflow_column(*overflows: float | None) -> dict[str, Any]:
@@ -157,7 +154,7 @@ def _around_clip(call: Callable[..., Any], parameters: Any, *args: Any, **kwargs
         scaling.before_clip(parameters)
     result = call(parameters, *args, **kwargs)
     for scaling in watching:
-        scaling.after_clip()
+        scaling.hooks.gradients_changed()
     return result
 
 

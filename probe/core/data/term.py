@@ -31,11 +31,11 @@ class LossTerm:
         """A softmax ran over that axis of a tensor. The classes are on `class_axis` of the prediction."""
         if not shape or self.softmax_over_classes is False:
             return
-        axis %= len(shape)
+        axis %= (axes := len(shape))
         self.softmax_size = shape[axis]
         if class_axis is None:
             self.softmax_over_classes = False if shape[axis] == 1 else None
         elif shape == self.prediction_shape:
-            self.softmax_over_classes = axis == class_axis % len(shape)
+            self.softmax_over_classes = axis == class_axis % axes
         elif self.classes in shape:  # else the program has taken some of the classes
             self.softmax_over_classes = shape[axis] == self.classes

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import weakref
 from collections.abc import Callable
 
 import psutil
@@ -15,7 +16,9 @@ def _reader(pid: int) -> Callable[[], int]:
     except OSError:
         process = psutil.Process(pid)
         return lambda: int(process.memory_info().rss)
-    return lambda: int(os.pread(file.fileno(), 256, 0).split()[1]) * page
+    read = functools.partial(os.pread, file.fileno(), 256, 0)
+    weakref.finalize(read, file.close).atexit = False
+    return lambda: int(read().split()[1]) * page
 
 
 def host_memory() -> int | None:

@@ -60,7 +60,7 @@ class RecordQueue:
                 self._check_by = time.monotonic() + _CHECK_WITHIN_S
             self._unchecked += batches
             self._unchecked_rows += rows
-            is_due = time.monotonic() >= self._check_by or self._unchecked_rows > _MOST_ROWS / 2
+            is_due = time.monotonic() >= self._check_by or self._unchecked_rows > _MOST_ROWS / 4
             if checks_all or is_due or any(map(_is_alarming, batches)):
                 batches, self._unchecked, self._unchecked_rows = self._unchecked, [], 0
                 self._findings.check(batches)

@@ -161,7 +161,8 @@ class Session:
         self._findings.deliver()
         if failure is not None:
             raise failure
-        self._raise_failure()
+        if self._policy.strict and (message := self._sink.take_failure()):
+            raise RecordingError(message)
 
     def _rescue(self, recorder: Recorder) -> None:
         """A loop that meets a NaN often stops before the update. Its last passes are the ones that matter."""
@@ -273,8 +274,8 @@ class Session:
             if self._forked and not self._stays_open:
                 self._policy.report("fork", "steps in a forked process are not recorded: call attach() in that process")
             return False
-        if self._policy.strict:
-            self._raise_failure()
+        if self._policy.strict and (failure := self._sink.take_failure()):
+            raise RecordingError(failure)
         return True
 
     def take_edits(self) -> None:
@@ -327,7 +328,3 @@ class Session:
     @property
     def _forked(self) -> bool:
         return os.getpid() != self._pid
-
-    def _raise_failure(self) -> None:
-        if self._policy.strict and (failure := self._sink.take_failure()):
-            raise RecordingError(failure)
