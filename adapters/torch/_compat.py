@@ -310,15 +310,15 @@ _set_eval_frame = find("torch._C._dynamo.eval_frame:set_eval_frame", otherwise=N
 def disable(function: Callable[..., Any]) -> Callable[..., Any]:
     """Do as `torch.compiler.disable` does, with half its calls, for a hook that runs in every step."""
     marked: Callable[..., Any] = torch.compiler.disable(function)
-    if VERSION < (2, 13) or _set_eval_frame is None:
+    if VERSION < (2, 13) or (set_callback := _set_eval_frame) is None:
         return marked
 
     def uncompiled(*args: Any, **kwargs: Any) -> Any:
-        callback = _set_eval_frame(None)
+        callback = set_callback(None)
         try:
             return function(*args, **kwargs)
         finally:
-            _set_eval_frame(callback)
+            set_callback(callback)
 
     never_compile(uncompiled)
     return functools.update_wrapper(uncompiled, marked)  # the compiler knows such a function by its attributes

@@ -27,7 +27,7 @@ class Database(ExitStack):
     def query(self, text: str) -> Iterator[pa.Table]:
         """The result in chunks, at least one."""
         if not isinstance(text, str) or not text.strip():
-            raise RunError(f"query: expected SQL on the tables {', '.join(SCHEMAS)}")
+            raise RunError(f"query: expected SQL on the tables {', '.join(sorted(SCHEMAS))}")
         try:
             for table in (table for table in SCHEMAS if table in text.lower() or "show" in text.lower()):
                 self._make_view(table)
@@ -38,7 +38,7 @@ class Database(ExitStack):
             yield reader.schema.empty_table()
             yield from (pa.Table.from_batches([batch]) for batch in reader)
         except (duckdb.Error, pa.ArrowException, OSError) as error:
-            hint = f" The tables are {', '.join(SCHEMAS)}." if "Table with name" in str(error) else ""
+            hint = f" The tables are {', '.join(sorted(SCHEMAS))}." if "Table with name" in str(error) else ""
             raise RunError(f"{str(error).split('LINE')[0].strip().splitlines()[0]}{hint}") from None
 
     def _make_view(self, table: str) -> None:

@@ -78,7 +78,7 @@ def test_the_command(run):
     assert json.loads(command("sql", run.path, "select 1 a, 2 a", "--json").stdout) == [{"a": 1, "a_1": 2}]
     assert "\\x1b[2J" in command("sql", run.path, "select chr(27) || '[2J'").stdout
     done = command("sql", run.path, "select * from stat")
-    assert (done.returncode, "The tables are stats" in done.stderr) == (2, True)
+    assert (done.returncode, "signals, slices, spectra, stats" in done.stderr) == (2, True)
 
 
 def test_a_frame_too_large_for_memory_is_refused_with_advice(out, monkeypatch):

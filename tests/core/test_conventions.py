@@ -133,9 +133,10 @@ def test_a_monitor_with_a_table_and_a_rule_takes_four_files(tmp_path):
             file.write(code)
     program = """
     from torch_runs import record
+    from trainprobe.analysis.diagnose.diagnosis import diagnose
     run, without = record("run", monitors=["param", "sign"], strict=True), record("without")
     print(len(run.table("signs", name="*.bias")), *run.findings().rule, len(run.sql("select * from signs")))
-    print("the sign monitor is off" in str(without.diagnose().unchecked))
+    print("the sign monitor is off" in str(diagnose(without, None)))
     """
     done = python(script(program), env=os.environ | {"PYTHONPATH": str(package.parent)})
     assert done.stdout.split() == ["6", "both_signs", "12", "True"], done.stderr
