@@ -46,7 +46,7 @@ class Devices(ABC):
         return tensors
 
     def whole(self, value: Any) -> Any:
-        """Return the same for one value, or None if other ranks hold a part of it."""
+        """Return one value as a plain tensor, or None if other ranks hold a part of it."""
         return value
 
     def choice(self, device: Any) -> Choice:

@@ -52,7 +52,7 @@ class _Fetchers(dict[tuple[Any, int], Fetch | None]):
 
 
 class AllKernels:
-    """It is what `core.source.Kernels` asks for."""
+    """Implements `core.source.Kernels`, and hands each tensor to the host or to its device's back end."""
 
     count_labels = staticmethod(host.count_labels)
     histograms, adam_histograms = staticmethod(host.histograms), staticmethod(host.adam_histograms)

@@ -16,7 +16,7 @@ from trainprobe.kernels.part import Part
 
 
 class PartedList:
-    """It is what `core.source.TensorList` asks for. Several parts give a tuple of their samples."""
+    """Implements `core.source.TensorList`. Several parts give a tuple of their samples."""
 
     def __init__(self, forms: Sequence[Form], parts: Sequence[tuple[list[int], Part]]) -> None:
         """Each part comes with the positions of its tensors in the list."""

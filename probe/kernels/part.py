@@ -13,7 +13,7 @@ Compare = Callable[[Signal, Sequence[Any], Any], Lazy[Floats]]
 
 
 class Part(ABC):
-    """It holds no tensor of the program's."""
+    """The plan for reading those tensors, which holds none of them."""
 
     engine: object = None  # the samples of parts that have the same one are compared where they are
 

@@ -17,6 +17,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import trainprobe
+from trainprobe.adapters.common.adapter import adapter_named
+from trainprobe.core.source import Sampling
 
 ROUNDS, SPAN_S = 3, 0.7
 
@@ -134,6 +136,21 @@ class Training:
         return *seconds, self.waits(), getattr(self.module, "max_memory_allocated", int)()
 
 
+def _reading_over_the_floor(work):
+    """The statistics of the five lists, over one sum of as many bytes."""
+    (hooks,) = adapter_named("torch").follow(work.model, work.optimizer, False)
+    rows = ((p, p.grad, state["exp_avg"], state["exp_avg_sq"], p) for p, state in work.optimizer.state.items())
+    lists = [hooks.source.reader.locate(tensors) for tensors in zip(*rows, strict=True)]
+    size = sum(tensor.nbytes for found in lists for tensor in found.tensors)
+    flat = torch.ones(min(size, 4 << 30) // 4, device=work.device)
+
+    def read():
+        return [found.plan.read(found.tensors, found.addresses, 1.0, True, Sampling.NONE) for found in lists]
+
+    read(), flat.sum()
+    return work.seconds(read, 10) / (work.seconds(flat.sum, 10) * size / flat.nbytes)
+
+
 def on_a_device(device, name):
     work, pairs = Training(torch.device(device), name), []
     with tempfile.TemporaryDirectory() as folder:
@@ -145,6 +162,7 @@ def on_a_device(device, name):
         added = [statistics.median(ours[column] - without[column] for without, ours in pairs) for column in range(4)]
         row = {"tensors": len(work.parameters), "step ms": bare[0] * 1e3, "% of a step": 100 * added[0] / bare[0]}
         row |= {"% with loss.item()": 100 * added[1] / bare[1], "waits": added[2], "added MiB": added[3] / 2**20}
+        row["statistics, times the floor"] = _reading_over_the_floor(work)
         if find_spec("msprobe"):
             with msprobe(work, Path(folder)) as monitored:
                 monitored()

@@ -31,6 +31,7 @@ TARGETS = {
     "report MB": 10,
     "% of a step": 1.0,
     "% with loss.item()": 2.0,
+    "statistics, times the floor": 1.5,
     "waits": 0,
     "added MiB": 64,
 }

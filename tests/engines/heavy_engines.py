@@ -48,7 +48,7 @@ def test_skipped_steps_and_gradients_as_they_are_used(deepspeed, name):
     assert steps.loss_scale.tolist()[:2] == [2**18, 2**17]
     norms = run.stats("grad", merged=True).groupby("step").norm.agg(lambda norms: (norms**2).sum() ** 0.5)
     assert norms.tolist() == pytest.approx([0.1] * skipped.count(False), rel=1e-2)
-    assert run.stats("param_post", "0.weight", 7, merged=True).numel.tolist() == [7 * 76]
+    assert run.stats("param_post", "0.weight", 1, merged=True).numel.tolist() == [7 * 76]
     assert run.findings().empty
 
 

@@ -43,7 +43,7 @@ class Moment:
 class Step:
     """What a monitor's methods are given. docs/extending.md describes the part above `read`.
 
-    It lasts for as long as the parameters and settings do. So does `memory`, where `scratch` lasts for one step.
+    The object and its `memory` last for as long as the parameters and settings do. `scratch` lasts for one step.
     """
 
     step: int

@@ -35,7 +35,7 @@ class Reading:
 
 
 class Recipes:
-    """Those of one parameter list."""
+    """The recipes of one parameter list, by scope and places."""
 
     def __init__(self, params: ParameterList, reader: TensorReader) -> None:
         self._params, self._reader = params, reader

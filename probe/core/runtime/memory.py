@@ -10,7 +10,7 @@ import psutil
 
 @functools.lru_cache(1)
 def _reader(pid: int) -> Callable[[], int]:
-    """On Linux the file is kept open: psutil, which opens it each time, takes a tenth of a small model's step."""
+    """Keep Linux's file open, since psutil, which opens it each time, takes a tenth of a small model's step."""
     try:
         file, page = open(f"/proc/{pid}/statm", "rb", buffering=0), os.sysconf("SC_PAGE_SIZE")  # noqa: SIM115
     except OSError:

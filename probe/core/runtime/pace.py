@@ -46,7 +46,7 @@ class Stopwatch:
 
 @dataclass
 class _Costs:
-    """One optimizer's."""
+    """What the recorded steps of one optimizer have cost."""
 
     recorded: int = 0
     running: deque[Stopwatch] = field(default_factory=lambda: deque(maxlen=16))
@@ -99,7 +99,7 @@ class Pacer:
         return sum(statistics.median_low(costs.seconds) / statistics.median(costs.durations) for costs in measured)
 
     def _set_interval(self) -> None:
-        """It is a power of two, so that ranks which choose differently still have steps in common."""
+        """Choose a power of two, so that ranks which choose differently still have steps in common."""
         needed, interval = self._share() / BUDGET, self.pace.interval
         while interval < min(needed, LONGEST_INTERVAL):
             interval *= 2

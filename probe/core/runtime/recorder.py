@@ -278,7 +278,7 @@ class Recorder:
         raise error
 
     def read_learning_rates(self) -> None:
-        """It may be called again, since a wrapper or a closure may set them after the step began."""
+        """Note the rates. A later call wins, since a wrapper or a closure may set them after the step began."""
         if self.record is not None:
             self.record.later += ((_rate_columns, self.source.optimizer.learning_rates()),)
 
