@@ -16,7 +16,7 @@ class RawFile:
 
     def __init__(self, path: Path, overwrite: bool = False) -> None:
         self.path = path
-        self.size = self.crc = 0
+        self.size = self.crc = self._synced = 0
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = path.open("wb" if overwrite else "xb", buffering=0)
         self._pid = os.getpid()
@@ -36,6 +36,11 @@ class RawFile:
     def flush(self) -> None:
         """Nothing is buffered."""
 
+    def sync(self) -> None:
+        if self._synced != self.size:
+            os.fsync(self._file.fileno())
+            self._synced = self.size
+
     def truncate(self, size: int) -> None:
         self._file.truncate(size)
 
@@ -43,7 +48,7 @@ class RawFile:
         """False once the file has been removed or replaced, which writes to it would not show."""
         try:
             return os.path.samestat(os.fstat(self._file.fileno()), self.path.stat())
-        except FileNotFoundError:
+        except OSError:  # on NFS, a file that another machine has removed is stale
             return False
 
     def close(self) -> None:

@@ -2,12 +2,10 @@
 
 import re
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from trainprobe.core.errors import SettingsError
-from trainprobe.core.launch import current_launch
 
 MANIFEST = "manifest.json"
 ATTEMPTS = "attempts"
@@ -58,12 +56,6 @@ def rank_of(name: str) -> int | None:
 def unfinished(path: Path) -> Path:
     """The name of a file until it is whole. Globs and Parquet readers pass over it."""
     return path.with_name(f".{path.name}.tmp")
-
-
-def default_folder() -> Path:
-    """Ranks have no clock in common, so theirs is named after the job."""
-    launch = current_launch()
-    return Path("runs", time.strftime("%Y%m%d-%H%M%S") if launch.alone else f"job-{launch.job}").absolute()
 
 
 def unwritable(root: Path, error: OSError) -> SettingsError:

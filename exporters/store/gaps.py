@@ -15,7 +15,7 @@ class GapList:
         self.every = every
         self._gaps: list[Gap] = []
         self._latest: dict[tuple[str, str | None, str], int] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self.changes = 0
 
     def add(self, gap: Gap) -> None:

@@ -1,13 +1,13 @@
-"""The incidents in a run's folder. Each is a folder, which gets its name only once it is whole."""
+"""The incidents in a run's folder. Each is a folder, whose description is written once the rest is whole."""
 
 import json
 import shutil
-import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainprobe.exporters.layout import INCIDENTS, unfinished
+from trainprobe.exporters.files import replace_file
+from trainprobe.exporters.layout import INCIDENTS
 
 ABOUT = "incident.json"
 
@@ -17,7 +17,7 @@ def part_path(folder: Path, part: str) -> Path:
 
 
 def incident_folders(root: Path) -> Iterator[Path]:
-    return (path for path in sorted((root / INCIDENTS).glob("[!.]*")) if path.is_dir())
+    return (path for path in sorted((root / INCIDENTS).glob("[!.]*")) if (path / ABOUT).exists())
 
 
 class IncidentFolder:
@@ -32,13 +32,12 @@ class IncidentFolder:
     ) -> None:
         self._count += 1
         folder = self._root / INCIDENTS / f"a{self._attempt:04d}-step{step}-rank{self._rank}-{self._count}"
-        draft = unfinished(folder.with_name(uuid.uuid4().hex))
         keys = {"attempt": self._attempt, "rank": self._rank, "optimizer": optimizer, "step": step}
+        folder.mkdir(parents=True)  # under its own name, since a mounted object store cannot rename a folder
         try:
-            draft.mkdir(parents=True)
             for part, write in parts.items():
-                write(part_path(draft, part))
-            (draft / ABOUT).write_text(json.dumps(keys | about), encoding="utf-8")
-            draft.rename(folder)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+                write(part_path(folder, part))
+            replace_file(folder / ABOUT, json.dumps(keys | about).encode())
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise

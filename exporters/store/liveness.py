@@ -13,6 +13,7 @@ from trainprobe.exporters import layout
 
 HEARTBEAT_S = 5.0  # how often a writer touches its manifest
 SILENT_S = 120.0  # NFS may show that a minute late
+_TICK_S = 0.01  # to which the start of a process is rounded down
 
 
 class State(Enum):
@@ -38,18 +39,35 @@ def this_process() -> dict[str, Any]:
     return {"table": _process_table(), "pid": os.getpid(), "started": _start(psutil.Process())}
 
 
-def state_of(root: Path, manifest: dict[str, Any]) -> State:
+def start_of_this_process() -> float:
+    """Return it as Unix time. psutil's own figure rests on the time of the boot, which Linux gives in whole seconds."""
+    process = psutil.Process()
+    if not hasattr(time, "CLOCK_BOOTTIME"):
+        return float(process.create_time())
+    return float(time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + process.create_time() - psutil.boot_time())
+
+
+def state_of(root: Path, manifest: dict[str, Any], silent_s: float | None = None) -> State:
     if manifest.get("finished"):
         return State.FINISHED
     with contextlib.suppress(KeyError, TypeError, ValueError, psutil.AccessDenied):
         if manifest["process"]["table"] == (_process_table() or ""):
             return State.RUNNING if _is_alive(manifest["process"]) else State.KILLED
+    return State.SILENT if time.time() - _last_sign(root, manifest) > (silent_s or SILENT_S) else State.RUNNING
+
+
+def ended_before_this_process(root: Path, manifest: dict[str, Any]) -> bool:
+    has_ended = state_of(root, manifest, 3 * HEARTBEAT_S) is not State.RUNNING
+    return has_ended and _last_sign(root, manifest) < start_of_this_process() + _TICK_S
+
+
+def _last_sign(root: Path, manifest: dict[str, Any]) -> float:
     attempt, rank, newest = manifest["attempt"], manifest["rank"], 0.0
     journals = (root / layout.JOURNAL / f"rank={rank}").glob(f"a{attempt:04d}-*")
     for path in (layout.rank_manifest(root, attempt, rank), *journals):
         with contextlib.suppress(OSError):
             newest = max(newest, path.stat().st_mtime)
-    return State.SILENT if time.time() - newest > SILENT_S else State.RUNNING
+    return newest
 
 
 def _is_alive(writer: dict[str, Any]) -> bool:

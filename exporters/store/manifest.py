@@ -1,4 +1,4 @@
-"""Claiming an attempt, and the manifests that say what was recorded, how, and what is missing."""
+"""The manifests, which say what was recorded, how, and what is missing."""
 
 import contextlib
 import json
@@ -16,46 +16,22 @@ from trainprobe.core.config.settings import Settings
 from trainprobe.core.errors import SettingsError
 from trainprobe.core.launch import Launch
 from trainprobe.core.schema import FORMAT_VERSION
-from trainprobe.core.text import decode
+from trainprobe.core.schema.batch import Gap
+from trainprobe.core.sink import Start
 from trainprobe.exporters import layout
-from trainprobe.exporters.files import RawFile, replace_file
+from trainprobe.exporters.files import replace_file
 from trainprobe.exporters.store import liveness
+from trainprobe.exporters.store.attempts import attempts_in, claim
 from trainprobe.exporters.store.gaps import GapList
 from trainprobe.exporters.store.journal import NewerFormat
+from trainprobe.exporters.store.manifest_file import read_manifest
 
 _PACKAGES = (
     *("trainprobe", "torch", "torch_npu", "mindspore", "numpy", "numba", "pyarrow"),
     *("transformers", "lightning", "pytorch_lightning", "accelerate", "deepspeed", "megatron.core", "triton"),
 )
 _OF_ONE_RANK = ("writer", "rank", "world_size", "job", "process")
-_JOIN_WITHIN_S = 1800
-_MOST_BYTES = 16 << 20
 _MOST_CHANGES = 2000
-
-
-def read_manifest(path: Path) -> dict[str, Any]:
-    """Raises OSError or ValueError if it is missing or damaged, and `NewerFormat` if that is what it is."""
-    with path.open("rb") as file:
-        data = file.read(_MOST_BYTES)
-    try:
-        content = json.loads(decode(data))
-    except RecursionError:
-        content = None
-    version = content.get("format_version") if isinstance(content, dict) else None
-    if not isinstance(version, int):
-        raise ValueError("it has no format version")
-    if version > FORMAT_VERSION:
-        raise NewerFormat(version)
-    return dict(content)
-
-
-def attempts_in(root: Path) -> list[int]:
-    """Every attempt that has left a manifest or a file of rows."""
-    numbers = {int(path.name) for path in root.glob(f"{layout.ATTEMPTS}/*") if path.name.isdecimal()}
-    for pattern in ("steps/rank=*/a*", "csv/steps/rank=*/a*", f"{layout.JOURNAL}/rank=*/a*"):
-        parts = (layout.PartId.of(path, path.suffix[1:]) for path in root.glob(pattern))
-        numbers.update(part.attempt for part in parts if part is not None)
-    return sorted(numbers)
 
 
 class Manifest:
@@ -78,6 +54,8 @@ class Manifest:
         self.gaps = GapList(settings.selection.spacing)
         self.parts: dict[int, dict[str, int]] = {}
         self.changes: list[dict[str, Any]] = []  # of settings
+        self.starts: dict[str, Start] = {}  # by optimizer
+        self.unwritten: list[Gap] = []  # steps that wait for the disk, and would go with the process
         self.finished = False
         self._next_beat = 0.0
         self.silent = False  # whether it has made collectives, and none lately
@@ -90,53 +68,18 @@ class Manifest:
             if not attempts_in(root):  # else it is ours, and damaged
                 message = f"setting 'out': {root / layout.MANIFEST} is not a trainprobe manifest ({error})"
                 raise SettingsError(message) from None
-        self.attempt = self._claim()
+        self.attempt = claim(root, launch, self._encoded, asks_ranks=True)
         self.save()
 
     @property
     def path(self) -> Path:
         return layout.rank_manifest(self._root, self.attempt, self._launch.rank)
 
-    def _claim(self) -> int:
-        """Join the launch's attempt or open the next. The file system settles races: no rank waits for another."""
-        (self._root / layout.ATTEMPTS).mkdir(parents=True, exist_ok=True)
-        earlier = attempts_in(self._root)
-        attempt = earlier[-1] + 1 if earlier else 0
-        if not self._launch.alone:  # a launch may have several probes, and so several attempts
-            while attempt and self._may_join(attempt - 1):
-                attempt -= 1
-        while True:
-            try:
-                layout.attempt_folder(self._root, attempt).mkdir()
-                joinable = True
-            except FileExistsError:
-                joinable = not self._launch.alone and self._may_join(attempt, new=True)
-            with contextlib.suppress(FileExistsError):
-                if joinable:
-                    file = RawFile(layout.rank_manifest(self._root, attempt, self._launch.rank))
-                    file.write(self._encoded(attempt))
-                    file.close()
-                    return attempt
-            attempt += 1
-
-    def _may_join(self, attempt: int, new: bool = False) -> bool:
-        if layout.rank_manifest(self._root, attempt, self._launch.rank).exists():
-            return False
-        for path in layout.attempt_folder(self._root, attempt).glob("rank=*.json"):
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-                other = read_manifest(path)
-                same = (other["job"], other["world_size"]) == (self._launch.job, self._launch.world_size)
-                return same and abs(other["started"] - self._content["started"]) < _JOIN_WITHIN_S
-        # Its first rank has made the folder and is about to write its manifest.
-        with contextlib.suppress(OSError):
-            return new or time.time() - layout.attempt_folder(self._root, attempt).stat().st_mtime < 10
-        return False
-
     def is_ours(self) -> bool:
         """False if the folder was removed, and another job has since claimed the same attempt."""
         try:
             return bool(read_manifest(self.path).get("writer") == self._content["writer"])
-        except (FileNotFoundError, ValueError):
+        except (OSError, ValueError):
             return True
 
     def show_life(self) -> None:
@@ -153,10 +96,12 @@ class Manifest:
         self.save()
 
     def claim_anew(self) -> None:
-        self.attempt = self._claim()
+        self.attempt = claim(self._root, self._launch, self._encoded, asks_ranks=False)
 
     def _encoded(self, attempt: int) -> bytes:
-        state = {"finished": self.finished, "parts": self.parts, "gaps": [asdict(gap) for gap in self.gaps.snapshot()]}
+        gaps = list(map(asdict, self.gaps.snapshot() + self.unwritten))
+        state = {"finished": self.finished, "parts": self.parts, "gaps": gaps}
+        state["starts"] = {optimizer: start._asdict() for optimizer, start in list(self.starts.items())}
         state |= {"changes": self.changes[-_MOST_CHANGES:], "silent": self.silent}
         return json.dumps({**self._content, "attempt": attempt, **state}, indent=1, default=float).encode()
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,32 @@ from trainprobe.exporters.registry import ARCHIVES
 from trainprobe.exporters.store import journal, parquet_reader, pushdown
 from trainprobe.exporters.store.csv_reader import read_csv
 from trainprobe.exporters.store.journal import NewerFormat
-from trainprobe.exporters.store.manifest import read_manifest
+from trainprobe.exporters.store.manifest_file import read_manifest
 
 _DAMAGE = (OSError, ValueError, pa.ArrowException)
 _KINDS = tuple(ARCHIVES)
+
+
+def is_behind(path: Path, table: str, log: Path) -> bool:
+    """Return whether a part's journal has more of a table's rows than its file has.
+
+    Both hold a start of the same rows. In a copy that was made twice, either may be the older.
+    """
+    logged, steps = 0, set[tuple[str, int]]()
+    with contextlib.suppress(*_DAMAGE):
+        for frame in journal.frames(log, {table, journal.OPEN_STEPS} if table == "steps" else {table}):
+            for rows in frame.values():
+                if table == "steps":
+                    steps.update(zip(rows["optimizer"].to_pylist(), rows["step"].to_pylist(), strict=True))
+                logged = len(steps) or logged + rows.num_rows
+    return logged > rows_in(path, table)
+
+
+def rows_in(path: Path, table: str) -> int:
+    """Return how many rows a table's file holds, or 0 if it is damaged."""
+    with contextlib.suppress(*_DAMAGE):
+        return parquet_reader.count_rows(path) if path.suffix == ".parquet" else read_csv(path, table, 0, []).num_rows
+    return 0
 
 
 class Folder:
@@ -32,10 +54,12 @@ class Folder:
         self.root = root
         self.problems: dict[str, None] = {}  # an ordered set
 
-    def manifests(self) -> list[dict[str, Any]]:
-        """The sound manifest of each attempt and rank, in that order."""
+    def manifests(self, of: Iterable[PartId] | None = None) -> list[dict[str, Any]]:
+        """Return the sound manifest of each attempt and rank, or of those parts, in that order."""
         found = []
-        for path in sorted(self.root.glob(f"{layout.ATTEMPTS}/*/rank=*.json")):
+        own = {layout.rank_manifest(self.root, part.attempt, part.rank) for part in of or ()}
+        paths = self.root.glob(f"{layout.ATTEMPTS}/*/rank=*.json") if of is None else filter(Path.exists, own)
+        for path in sorted(paths):
             with self._reading(path):
                 content = read_manifest(path)
                 for key, kind in (("attempt", int), ("rank", int), ("parts", dict), ("gaps", list), ("settings", dict)):
@@ -49,12 +73,12 @@ class Folder:
                 found.append(content)
         return sorted(found, key=lambda content: (content["attempt"], content["rank"]))
 
-    def journals(self) -> dict[PartId, Path]:
-        return self._list(JOURNAL)
+    def journals(self, ranks: Container[int] | None = None) -> dict[PartId, Path]:
+        return self._list(JOURNAL, "", ranks)
 
-    def parts(self) -> set[PartId]:
-        listings = (self._list(kind, table) for kind in _KINDS for table in ("steps", "findings", "collectives"))
-        return set(self.journals()).union(*listings)
+    def parts(self, ranks: Container[int] | None = None) -> set[PartId]:
+        listings = (self._list(kind, table, ranks) for kind in _KINDS for table in ("steps", "findings", "collectives"))
+        return set(self.journals(ranks)).union(*listings)
 
     def inspect(self) -> dict[str, Any]:
         """Check what can be checked without reading rows. Returns the run's own manifest, if it is sound."""
@@ -76,7 +100,7 @@ class Folder:
                 with self._reading(path):
                     parquet_reader.count_rows(path)
         for attempt, rank in sorted(present - {(content["attempt"], content["rank"]) for content in manifests}):
-            self._report(f"attempt {attempt}, rank {rank} has no manifest, so any gaps in it are unknown")
+            self.report(f"attempt {attempt}, rank {rank} has no manifest, so any gaps in it are unknown")
         for content in manifests:
             self._check_against(content, files)
         self._check_ranks(manifests, present)
@@ -89,25 +113,25 @@ class Folder:
             for table, count in rows.items():
                 if table in SCHEMAS and not any(part in files[kind, table] for kind in _KINDS):
                     kind = "csv" if {*manifest["settings"].get("format", ())} & {*_KINDS} == {"csv"} else "parquet"
-                    self._report(f"{self._name(part.path(self.root, kind, table))} is missing, with {count} rows")
+                    self.report(f"{self._name(part.path(self.root, kind, table))} is missing, with {count} rows")
         for gap in manifest["gaps"][:5]:
             steps = f"steps {gap.first_step} to {gap.last_step}" + ("" if gap.name is None else f" of {gap.name}")
-            self._report(f"attempt {attempt}, rank {rank}: {steps} are missing: {gap.reason}")
+            self.report(f"attempt {attempt}, rank {rank}: {steps} are missing: {gap.reason}")
         if len(manifest["gaps"]) > 5:
-            self._report(f"attempt {attempt}, rank {rank} has {len(manifest['gaps']) - 5} more gaps: see run.gaps()")
+            self.report(f"attempt {attempt}, rank {rank} has {len(manifest['gaps']) - 5} more gaps: see run.gaps()")
 
     def _check_ranks(self, manifests: list[dict[str, Any]], present: set[tuple[int, int]]) -> None:
         known = present | {(content["attempt"], content["rank"]) for content in manifests}
         launches = {(content["attempt"], content.get("job"), content.get("world_size")) for content in manifests}
         for attempt, count in Counter(attempt for attempt, *_ in launches).items():
             if count > 1:
-                self._report(f"attempt {attempt} has ranks of {count} launches: give each launch a folder of its own")
+                self.report(f"attempt {attempt} has ranks of {count} launches: give each launch a folder of its own")
         for attempt, content in {content["attempt"]: content for content in manifests}.items():
             chosen = content["settings"].get("ranks")
             expected = (rank for rank in range(content.get("world_size") or 0) if chosen is None or rank in chosen)
             if missing := [str(rank) for rank in expected if (attempt, rank) not in known]:
                 listed = ", ".join(missing[:16]) + (f" and {len(missing) - 16} more" if len(missing) > 16 else "")
-                self._report(f"attempt {attempt}: rank {listed} of {content['world_size']} is missing")
+                self.report(f"attempt {attempt}: rank {listed} of {content['world_size']} is missing")
 
     def scan(
         self,
@@ -117,6 +141,7 @@ class Folder:
         columns: Collection[str] | None = None,
         ranks: Container[int] | None = None,
         globs: pushdown.Globs | None = None,
+        newest_first: bool = False,
     ) -> Iterator[pa.Table]:
         """The rows of `table` in chunks, in the order written. `steps` and `globs` are hints: other rows may come too.
 
@@ -127,10 +152,14 @@ class Folder:
         files = {kind: self._list(kind, table, ranks) for kind in _KINDS}
         counts = {
             PartId(content["attempt"], content["rank"], number): rows.get(table)
-            for content in (self.manifests() if files["csv"].keys() - files["parquet"].keys() else ())
+            for content in self.manifests(filter(wanted, files["csv"].keys() - files["parquet"].keys()))
             for number, rows in content["parts"].items()
         }
-        parts = sorted(filter(wanted, {*journals, *files["parquet"], *files["csv"]}))
+        parts = sorted(filter(wanted, {*journals, *files["parquet"], *files["csv"]}), reverse=newest_first)
+        for part in parts:
+            for kind in _KINDS if part in journals else ():
+                if part in files[kind] and is_behind(files[kind][part], table, journals[part]):
+                    del files[kind][part]
         sealed = [files["parquet"][part] for part in parts if part in files["parquet"]]
         picked = pushdown.pick(sealed, globs, columns) if globs and table in ("stats", "signals") and not steps else {}
         for part in parts:
@@ -138,15 +167,16 @@ class Folder:
             if paths.get("parquet") in picked:
                 yield with_rank(conform(picked[paths["parquet"]], table, columns), part.rank)
                 continue
-            for rows in self._scan_part(part, table, paths, journals.get(part), (steps, columns), counts.get(part)):
+            chunks = self._scan_part(part, table, paths, journals.get(part), (steps, columns), counts.get(part))
+            for rows in reversed(list(chunks)) if newest_first else chunks:
                 yield with_rank(rows, part.rank)
 
     def sealed(self, table: str) -> dict[PartId, Path]:
         """The Parquet files of a table that have no damage, which another reader might not notice."""
-        found = {}
+        found, journals = {}, self.journals()
         for part, path in sorted(self._list("parquet", table).items()):
             with self._reading(path):
-                if parquet_reader.is_sound(path):
+                if parquet_reader.is_sound(path) and not (part in journals and is_behind(path, table, journals[part])):
                     found[part] = path
         return found
 
@@ -175,7 +205,7 @@ class Folder:
                     yield conform(chunk, table, hints[1])
                 opened = True
             for fault in faults:
-                self._report(f"{self._name(path)}: {fault}")
+                self.report(f"{self._name(path)}: {fault}")
             if opened:
                 return
         if log is not None:
@@ -196,7 +226,7 @@ class Folder:
 
         def unlisted(error: OSError) -> None:
             if not isinstance(error, FileNotFoundError):
-                self._report(f"{self._name(Path(error.filename))} cannot be listed: {error.strerror}")
+                self.report(f"{self._name(Path(error.filename))} cannot be listed: {error.strerror}")
 
         for directory, folders, names in os.walk(top, onerror=unlisted, followlinks=True):
             nested = Path(directory) != top
@@ -205,7 +235,7 @@ class Folder:
                 if part is not None and part not in parts and path.is_file():
                     parts[part] = path
                 elif not path.name.startswith((".", "_")):
-                    self._report(f"{self._name(path)} is not a file of this run and is ignored")
+                    self.report(f"{self._name(path)} is not a file of this run and is ignored")
             if nested:
                 folders.clear()
             elif ranks is not None:
@@ -221,14 +251,14 @@ class Folder:
         except TextError as error:
             if path.suffix.lower() == ".csv":
                 raise RunError(f"{path}, {error}") from None
-            self._report(f"{self._name(path)}, {error}")
+            self.report(f"{self._name(path)}, {error}")
         except FileNotFoundError:
-            self._report(f"{self._name(path)} is missing")
+            self.report(f"{self._name(path)} is missing")
         except _DAMAGE as error:
-            self._report(f"{self._name(path)} is damaged and is left out ({describe(error).partition(': ')[2]})")
+            self.report(f"{self._name(path)} is damaged and is left out ({describe(error).partition(': ')[2]})")
 
     def _name(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()
 
-    def _report(self, problem: str) -> None:
+    def report(self, problem: str) -> None:
         self.problems[problem] = None

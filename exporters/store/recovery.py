@@ -15,32 +15,34 @@ from trainprobe.exporters.archive import ArchiveExporter
 from trainprobe.exporters.files import replace_file
 from trainprobe.exporters.registry import archives
 from trainprobe.exporters.store import journal
+from trainprobe.exporters.store.attempts import attempts_in
 from trainprobe.exporters.store.liveness import State, state_of
 from trainprobe.exporters.store.part import Archives
-from trainprobe.exporters.store.reader import Folder
+from trainprobe.exporters.store.reader import Folder, rows_in
 
 
 def seal_killed(root: Path, rank: int | None = None, progress: Callable[[], None] = lambda: None) -> None:
     """What cannot be sealed, as in a folder that is read-only or another user's, stays a journal and loses nothing."""
     folder = Folder(root)
-    journals = folder.journals()
-    manifests = folder.manifests() if journals else []
-    for manifest in manifests:
+    journals = folder.journals(None if rank is None else {rank})
+    for manifest in folder.manifests(journals):
         own = sorted(part for part in journals if (part.attempt, part.rank) == (manifest["attempt"], manifest["rank"]))
         # A manifest that names no process is of a writer that gave no sign of life either.
-        if not own or "process" not in manifest or rank not in (None, manifest["rank"]):
+        if not own or "process" not in manifest:
             continue
         state = state_of(root, manifest)
-        restarted = any(one["rank"] == manifest["rank"] and one["attempt"] > manifest["attempt"] for one in manifests)
-        if state is State.KILLED or (state is State.SILENT and restarted):
+        if state is State.KILLED or (state is State.SILENT and _has_restarted(root, own[0])):
             # It may have written more between our first look and its death.
-            manifest = next(
-                (one for one in folder.manifests() if one.get("writer") == manifest.get("writer")), manifest
-            )
+            manifest = next(iter(folder.manifests(own)), manifest)
             for part in own:
                 is_last = part.number == max([own[-1].number, *manifest["parts"]])
                 with contextlib.suppress(OSError, ValueError, pa.ArrowException):
                     _seal(root, part, manifest, state, _tables(journals[part], is_last, progress))
+
+
+def _has_restarted(root: Path, part: layout.PartId) -> bool:
+    later = (attempt for attempt in attempts_in(root, part.rank) if attempt > part.attempt)
+    return any(layout.rank_manifest(root, attempt, part.rank).exists() for attempt in later)
 
 
 def _seal(
@@ -49,12 +51,15 @@ def _seal(
     log, formats = part.path(root, layout.JOURNAL), archives(manifest["settings"].get("format", ()))
     if hasattr(os, "geteuid") and log.stat().st_uid != os.geteuid():  # its owner could not write to our folders
         return
-    if state is State.SILENT and _is_sealed(root, part, formats):
-        return
+    if part.number in manifest["parts"] or (state is State.SILENT and _is_sealed(root, part, formats)):
+        return  # in a copy, the journal may be an earlier one than that which the files were made from
     files = Archives(root, part, formats)
     try:
         for tables in frames:
             files.write(tables)
+        paths = [(part.path(root, kind.kind, table), table) for kind in formats for table in files.rows]
+        if any(path.exists() and rows_in(path, table) > files.rows[table] for path, table in paths):
+            return
         files.publish()
     finally:
         files.discard()
@@ -63,7 +68,7 @@ def _seal(
     manifest["parts"][part.number] = dict(files.rows)
     stored = manifest | {"gaps": list(map(asdict, manifest["gaps"]))}
     replace_file(layout.rank_manifest(root, part.attempt, part.rank), json.dumps(stored, indent=1).encode())
-    for path in (part.path(root, kind.kind, table) for kind in formats for table in files.rows):
+    for path, _ in paths:
         for leftover in path.parent.glob(f".{path.name}*.tmp"):
             leftover.unlink(missing_ok=True)
     log.unlink(missing_ok=True)

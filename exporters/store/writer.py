@@ -9,7 +9,7 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,20 +17,23 @@ from typing import Any
 import pyarrow as pa
 
 from trainprobe.core.config.settings import Settings
-from trainprobe.core.errors import describe, warn
+from trainprobe.core.errors import describe, say, warn
 from trainprobe.core.launch import Launch
 from trainprobe.core.schema.batch import Gap, StepBatch, Vocabulary
 from trainprobe.core.schema.details import CollectiveRow
 from trainprobe.core.schema.findings import Finding
+from trainprobe.core.schema.steps import MarkRow
 from trainprobe.core.schema.tensors import TensorRow
 from trainprobe.core.selection import Selection
+from trainprobe.core.sink import Start, StartingState
 from trainprobe.exporters.base import Destination
 from trainprobe.exporters.layout import unwritable
 from trainprobe.exporters.notify import Notifier
 from trainprobe.exporters.registry import other_exporters
 from trainprobe.exporters.store.export_queue import ExportQueue
+from trainprobe.exporters.store.gaps import GapList
 from trainprobe.exporters.store.recovery import seal_killed
-from trainprobe.exporters.store.resume import EarlierSteps
+from trainprobe.exporters.store.resume import find_start
 from trainprobe.exporters.store.store import CALLS_LOST, REMOVED, Store
 
 INTERVAL_S = 0.6
@@ -50,16 +53,16 @@ class RunWriter:
             self._store = Store(root, settings, launch, self.vocabulary, self._export)
         except OSError as error:
             raise unwritable(root, error) from error
-        self._earlier = EarlierSteps(root, self.attempt, launch.rank)
+        self._first_rank = min(settings.ranks or [0])
         self._strict, self._rank = settings.strict, launch.rank
         self._batches: deque[StepBatch] = deque()
         self._tensors: deque[TensorRow] = deque()
         # Only the writer's thread adds to the second, so that it shares no lock with the training threads.
         self._bytes_in, self._bytes_out = 0, 0
-        self._intake = threading.Lock()
+        self._intake = threading.RLock()  # a signal handler may stop the probe inside it
         # A SimpleQueue may be used from a signal handler or a finaliser, whatever they interrupt.
         self._wakeups: queue.SimpleQueue[queue.SimpleQueue[None] | None] = queue.SimpleQueue()
-        self._closing = self._given_up = self._warned = False
+        self._is_ending = self._closing = self._given_up = self._warned = False
         self._trouble: str | None = None
         self._failure: str | None = None
         self._progress = time.monotonic()
@@ -68,7 +71,7 @@ class RunWriter:
         destination = Destination(root, self.attempt, launch.rank, flush=self.flush)
         exporters = other_exporters(settings.format)
         if settings.notify is not None:
-            is_first = (launch.world_size or 1) > 1 and launch.rank == min(settings.ranks or [0])
+            is_first = (launch.world_size or 1) > 1 and launch.rank == self._first_rank
             exporters.append(Notifier(settings.notify, compares_ranks=is_first))
         self._queues = [ExportQueue(one, destination, self._export_failed) for one in exporters]
         self._thread = threading.Thread(target=self._run, name="trainprobe-writer", daemon=True)
@@ -127,11 +130,21 @@ class RunWriter:
         failure, self._failure = self._failure, None
         return failure
 
-    def resumed_step(self, optimizer: str, counter: int | None, checksum: Callable[[], int]) -> int | None:
-        return self._earlier.next_step(optimizer, counter, checksum)
+    def marked(self, row: MarkRow) -> None:
+        self._store.marks.append(row)
 
-    def flush(self) -> None:
+    def first_step(self, optimizer: str, given: int | None, state: StartingState) -> int:
+        ranks = self._first_rank, self._rank
+        start = find_start(self.root, self.attempt, ranks, optimizer, state) if given is None else Start(given)
+        self._store.manifest.starts[optimizer] = start
+        self._store.manifest_is_stale = True
+        if not start.is_sure:
+            say(f"nothing shows which step this resumes from, so it counts from {start.step}. Give first_step")
+        return start.step
+
+    def flush(self, is_ending: bool = False) -> None:
         """Wait, for a short time at most, until all rows so far are in the journal."""
+        self._is_ending = is_ending
         if self.writing and threading.current_thread() is not self._thread:
             done: queue.SimpleQueue[None] = queue.SimpleQueue()
             self._wakeups.put(done)
@@ -164,10 +177,12 @@ class RunWriter:
                 waiter = None
             closing = self._closing
             self._attempt(partial(self._before_writing, closing or waiter is not None))
-            self._attempt(self._drain)
+            self._note_unwritten(() if self._attempt(self._drain) else list(self._batches))
             self._attempt(self._store.tidy)
+            self._attempt(partial(self._store.sync, self._is_ending and waiter is not None))
             if waiter is not None:
                 waiter.put(None)
+        self._note_unwritten(())
         for row in (batch.row for batch in self._batches):
             self.note(Gap(row.optimizer, row.step, row.step, self._trouble or "the probe had stopped"))
         self._batches.clear()
@@ -183,6 +198,14 @@ class RunWriter:
         while not self._wakeups.empty():
             if (waiter := self._wakeups.get()) is not None:
                 waiter.put(None)
+
+    def _note_unwritten(self, batches: Sequence[StepBatch]) -> None:
+        """List them as gaps for as long as they wait, since the process may end meanwhile."""
+        gaps = GapList(self._store.manifest.gaps.every)
+        for row in (batch.row for batch in batches):
+            gaps.add(Gap(row.optimizer, row.step, row.step, self._trouble or ""))
+        if gaps.snapshot() != self._store.manifest.unwritten:
+            self._store.manifest.unwritten, self._store.manifest_is_stale = gaps.snapshot(), True
 
     def _export(self, tables: Mapping[str, pa.Table]) -> None:
         for one in self._queues:

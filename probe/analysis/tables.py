@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 from typing_extensions import Self
 
 from trainprobe.analysis import progress, unmatched
+from trainprobe.analysis.lineage import Lineage
 from trainprobe.analysis.memory import collected, require_free_memory
 from trainprobe.core.errors import RunError, nearest, warn
 from trainprobe.core.schema.frames import to_frame
@@ -151,11 +152,10 @@ class RunTables:
 
     def gaps(self) -> pd.DataFrame:
         """The steps, or single tensors, that were due but could not be recorded, and why."""
-        rows = [
-            {"attempt": manifest["attempt"], "rank": manifest["rank"], **asdict(gap)}
-            for manifest in self._folder.manifests()
-            for gap in manifest["gaps"]
-        ]
+        manifests = self._folder.manifests()
+        noted = [(manifest["attempt"], manifest["rank"], gap) for manifest in manifests for gap in manifest["gaps"]]
+        found = [*noted, *Lineage(self._folder).gaps()]
+        rows = [{"attempt": attempt, "rank": rank, **asdict(gap)} for attempt, rank, gap in found]
         return pd.DataFrame(rows, columns=_GAP_COLUMNS)
 
     def attempts(self) -> pd.DataFrame:
@@ -255,20 +255,10 @@ class RunTables:
         self._warn_of_problems()
 
     def _ends(self) -> dict[tuple[int, str], int]:
-        """For each attempt and optimizer, the first step that a later attempt has taken again."""
-        firsts: dict[tuple[int, str], int] = {}
-        several = len({part.attempt for part in self._folder.parts()}) > 1
-        for rows in map(decoded, self._folder.scan("steps", columns=list(STEP_KEYS))) if several else ():
-            for row in rows.group_by(["attempt", "optimizer"]).aggregate([("step", "min")]).to_pylist():
-                key = row["attempt"], row["optimizer"]
-                firsts[key] = min(firsts.get(key, row["step_min"]), row["step_min"])
-        ends: dict[tuple[int, str], int] = {}
-        earliest: dict[str, int] = {}
-        for (attempt, optimizer), first in sorted(firsts.items(), reverse=True):
-            if optimizer in earliest:
-                ends[attempt, optimizer] = earliest[optimizer]
-            earliest[optimizer] = min(first, earliest.get(optimizer, first))
-        return ends
+        lineage = Lineage(self._folder)
+        for doubt in lineage.doubts():
+            self._folder.report(doubt)
+        return lineage.ends()
 
     def _warn_of_problems(self) -> None:
         new, self._warned = self.problems[self._warned :], len(self._folder.problems)

@@ -17,7 +17,7 @@ from trainprobe.core.runtime.schedule import check_monitors
 from trainprobe.core.runtime.session import Session
 from trainprobe.core.source import Source
 from trainprobe.core.trial.trial import trial_of_this_process
-from trainprobe.exporters.layout import default_folder
+from trainprobe.exporters.store.attempts import default_folder
 from trainprobe.exporters.store.incidents import IncidentFolder
 from trainprobe.exporters.store.resume import earlier_run
 from trainprobe.exporters.store.writer import RunWriter

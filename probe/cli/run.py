@@ -15,7 +15,8 @@ from trainprobe.api import startup
 from trainprobe.api.settings import checked_settings
 from trainprobe.core.config.settings import Settings
 from trainprobe.core.errors import SettingsError, printable
-from trainprobe.exporters.layout import default_folder, require_writable
+from trainprobe.exporters.layout import require_writable
+from trainprobe.exporters.store.attempts import default_folder
 
 Many = list[str] | None
 Script = Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="The script and its arguments.")]

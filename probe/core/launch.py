@@ -3,7 +3,12 @@
 import hashlib
 import os
 import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
 
 # In order of precedence: torchrun, msrun, Open MPI, MPICH, srun.
 _LAUNCHERS = (
@@ -23,6 +28,8 @@ _JOB_VARIABLES = (
     "SLURM_STEP_ID",
     "PMIX_NAMESPACE",
 )
+_PATIENCE = timedelta(seconds=10)
+_asked = weakref.WeakKeyDictionary[Any, Counter[str]]()  # by process group
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,30 @@ class Launch:
     @property
     def alone(self) -> bool:
         return self.world_size == 1
+
+    def agree(self, question: str, answer: Callable[[], str]) -> str | None:
+        """Return what the first rank to ask has answered, or None if the ranks have no store that works.
+
+        No rank waits for another to come. It waits only, and briefly, for one that is working out the answer.
+        """
+        world = getattr(getattr(sys.modules.get("torch.distributed"), "group", None), "WORLD", None)
+        if self.alone or world is None or not hasattr(world, "get_group_store"):
+            return None
+        times = _asked.setdefault(world, Counter())
+        times[question] += 1
+        key = f"trainprobe/{self.job}/{hashlib.sha256(os.fsencode(question)).hexdigest()}/{times[question]}"
+        try:
+            store = world.get_group_store()
+            if store.add(f"{key}/asked", 1) == 1:
+                own = ""
+                try:
+                    own = answer()
+                finally:
+                    store.set(key, own)
+            store.wait([key], _PATIENCE)
+            return str(store.get(key).decode()) or None
+        except RuntimeError:
+            return None
 
 
 def current_launch() -> Launch:

@@ -1,11 +1,27 @@
 """Where a session's rows go."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from trainprobe.core.schema.batch import Gap, StepBatch, Vocabulary
 from trainprobe.core.schema.details import CollectiveRow
 from trainprobe.core.schema.findings import Finding
+from trainprobe.core.schema.steps import MarkRow
+
+
+class StartingState(NamedTuple):
+    """What shows where an optimizer's first step continues from. The functions may wait for a device."""
+
+    counter: int | None
+    checksum: Callable[[], int]
+    mark: Callable[[], int | None]
+    has_state: Callable[[], bool]
+
+
+class Start(NamedTuple):
+    step: int
+    parent: int | None = None  # the attempt that has left these very weights, if there is one
+    is_sure: bool = True
 
 
 class Sink(Protocol):
@@ -29,6 +45,12 @@ class Sink(Protocol):
 
     def changed(self, steps: Mapping[str, int | None], settings: Mapping[str, Any]) -> None: ...
     def take_failure(self) -> str | None: ...
-    def resumed_step(self, optimizer: str, counter: int | None, checksum: Callable[[], int]) -> int | None: ...
-    def flush(self) -> None: ...
+    def marked(self, row: MarkRow) -> None: ...
+
+    def first_step(self, optimizer: str, given: int | None, state: StartingState) -> int:
+        """Return the number of an optimizer's first step, and put it on record."""
+
+    def flush(self, is_ending: bool = False) -> None:
+        """If the process `is_ending`, also have the system store the rows."""
+
     def close(self, wait: bool = True) -> None: ...

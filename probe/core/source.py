@@ -245,6 +245,10 @@ class OptimizerView(ABC):
     def counter(self) -> int | None:
         """How many updates the optimizer itself says that it has made."""
 
+    def will_count(self) -> bool:
+        """Return whether it has no count only because it has yet to make an update."""
+        return False
+
     @abstractmethod
     def quick_count(self) -> Count:
         """A count that moves with that one, and is cheap enough to read around every step."""

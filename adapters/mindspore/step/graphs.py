@@ -206,7 +206,7 @@ class GraphWatch:
         if self._hooked.get(graph):
             return self._side.read()[:2]
         counter = self._view.counter()
-        return (0, self._recorder.checksum()) if counter is None else (counter, 0)
+        return (0, self._recorder.weights.checksum()) if counter is None else (counter, 0)
 
     def _after(self, begun: _Begun) -> None:
         graph, before, now = begun.graph, begun.progress, self._progress(begun.graph)

@@ -15,8 +15,9 @@ import torch
 from trainprobe.adapters.common.optimizer import count_column, diagnostics, group_columns, reference_to
 from trainprobe.adapters.torch import _compat, patches
 from trainprobe.adapters.torch.device.arrays import allocated_bytes
+from trainprobe.adapters.torch.device.tensors import local_part
 from trainprobe.adapters.torch.step.backward import BackwardWatch
-from trainprobe.adapters.torch.step.optimizer import TorchOptimizer
+from trainprobe.adapters.torch.step.optimizer import TorchOptimizer, gradients_of
 from trainprobe.adapters.torch.step.scaling import Scaling
 from trainprobe.adapters.torch.step.skipping import Skipping
 from trainprobe.adapters.torch.step.wrappers import attributes, has_hooks, own_groups
@@ -168,6 +169,9 @@ class TorchHooks(StepHooks):
         if REPLAY.is_running:  # a trial tries a step
             return args, kwargs
         with recorder:
+            if not recorder.numbers.ended and not self._open and self._is_idle(optimizer):
+                recorder.numbers.note_idle_update()
+                return args, kwargs
             if not self._open and recorder.has_users_monitors:  # its `before_step` may ask for gradients
                 self._scaling.before_update(optimizer, kwargs.get("grad_scaler"))
             level = self._enter(hooked)
@@ -184,7 +188,7 @@ class TorchHooks(StepHooks):
                 if self._inner_steps:
                     return args, kwargs
                 if self._weights is None and not self._wrapper_updates:
-                    self._weights = recorder.read_weights()
+                    self._weights = recorder.weights.read()
             if recorder.record is None and self.replays is None:
                 return args, kwargs
             scaler, closure = map(kwargs.get, ("grad_scaler", "closure"))
@@ -199,6 +203,14 @@ class TorchHooks(StepHooks):
             else:
                 kwargs = {**kwargs, "closure": _Closure(kwargs["closure"], partial(self._after_closure, level, part))}
         return args, kwargs
+
+    def _is_idle(self, optimizer: Any) -> bool:
+        """`torch.distributed.checkpoint` creates the state by a step with zeros for the gradients and the rates."""
+        groups = own_groups(optimizer)
+        if self.recorder.passes_begun or not groups or any(group.get("lr") != 0 for group in groups):
+            return False
+        gradients = [local_part(grad) for group in groups for grad in gradients_of(group["params"]) if grad is not None]
+        return bool(gradients) and not any(gradient.any() for gradient in gradients)
 
     def _after_closure(self, level: _Level, part: int) -> None:
         level.part, level.awaits_closure = None, False
@@ -231,7 +243,7 @@ class TorchHooks(StepHooks):
 
     def _see_if_wrapper_updated(self) -> None:
         """A call that reaches no inner optimizer is a step only if it changes the weights."""
-        if self._wrapper_updates or (self._weights is not None and self.recorder.have_changed(self._weights)):
+        if self._wrapper_updates or (self._weights is not None and self.recorder.weights.have_changed(self._weights)):
             if self._inner_steps:
                 self._read(WHOLE, late=True)
             self.updated, self._inner_steps, self._wrapper_updates = True, False, True

@@ -175,6 +175,11 @@ class TorchOptimizer(WeakOptimizerView):
     def counter(self) -> int | None:
         return now(self.count())
 
+    def will_count(self) -> bool:
+        """Nearly all do, and SGD does not. One that has state and no count has shown that it keeps none."""
+        inner = self.inner()
+        return bool(inner) and not any(isinstance(own, torch.optim.SGD) or getattr(own, "state", None) for own in inner)
+
     def quick_count(self) -> Count:
         """Read the counts of each inner optimizer's first group, and of the first parameter that it made state for."""
         counts, owners, instance = list[Any](), list[object](), self._reference()

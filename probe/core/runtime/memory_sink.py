@@ -9,7 +9,9 @@ from trainprobe.core.schema.arrow import Encoder
 from trainprobe.core.schema.batch import Gap, StepBatch, Vocabulary
 from trainprobe.core.schema.details import CollectiveRow
 from trainprobe.core.schema.findings import Finding
+from trainprobe.core.schema.steps import MarkRow
 from trainprobe.core.schema.tables import SCHEMAS, conform, with_rank
+from trainprobe.core.sink import StartingState
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,10 +52,13 @@ class MemorySink:
     def take_failure(self) -> str | None:
         return None
 
-    def resumed_step(self, optimizer: str, counter: int | None, checksum: Callable[[], int]) -> int | None:
-        return None
+    def marked(self, row: MarkRow) -> None:
+        """Nothing resumes from memory."""
 
-    def flush(self) -> None:
+    def first_step(self, optimizer: str, given: int | None, state: StartingState) -> int:
+        return (state.counter or 0) if given is None else given
+
+    def flush(self, is_ending: bool = False) -> None:
         """Rows are ready as soon as they are written."""
 
     def close(self, wait: bool = True) -> None:

@@ -1,13 +1,15 @@
 """The numbers of one optimizer's steps. Steps that were made unseen keep theirs, as gaps."""
 
 from collections.abc import Callable
+from functools import cache
 
 from trainprobe.core import unseen
 from trainprobe.core.lazy import now
 from trainprobe.core.runtime.failures import FailurePolicy
 from trainprobe.core.runtime.live_settings import LiveSettings
+from trainprobe.core.runtime.weights import WeightReads
 from trainprobe.core.schema.batch import Gap
-from trainprobe.core.sink import Sink
+from trainprobe.core.sink import Sink, StartingState
 from trainprobe.core.source import Source
 
 
@@ -22,7 +24,7 @@ class StepNumbers:
         )
         self._given_first = live.schedule.settings.first_step
         self.next = self._given_first  # of the step under way or to come; if None, the first step settles it
-        self.ended = 0
+        self.ended = self._idle_updates = 0
         self.late_checks: list[tuple[Callable[[], int], int | None]] = []  # counts still on a device, and the steps
         self._missed: list[tuple[int, str]] = []
         self._count: unseen.Count | None = None  # as the last step left it
@@ -37,18 +39,28 @@ class StepNumbers:
         if is_settled and not self._missed:
             self._count = self._optimizer.quick_count()
 
-    def begin(self, checksum: Callable[[], int]) -> bool:
-        """Settles `next`. Returns whether unseen steps have come since the last one that was seen."""
+    @property
+    def has_counter(self) -> bool:
+        return self._count is None or any(count is not None for count in self._count.updates)
+
+    def note_idle_update(self) -> None:
+        """The optimizer makes an update of nothing, only to create its state."""
+        self._idle_updates, self._count = self._idle_updates + 1, None
+
+    def begin(self, weights: WeightReads) -> bool:
+        """Settle `next`. Return whether unseen steps have come since the last one that was seen."""
         if self.ended:
             return self._catch_up()
         if self._count is not None and self._count.shows_loads:
             self.catch_up_now()
-        if self.next is None:
-            counter = self._optimizer.counter()
-            if counter:
-                counter -= now(unseen.between(self._count, self._optimizer.quick_count(), updating=False))
-            resumed = self._sink.resumed_step(self._label, counter, checksum)
-            self.next = (counter or 0) if resumed is None else resumed
+        counter = self._optimizer.counter() if self.next is None else None
+        if counter:
+            counter -= now(unseen.between(self._count, self._optimizer.quick_count(), updating=False))
+            counter *= counter != self._idle_updates
+        elif counter is None and self.next is None and self._optimizer.will_count():
+            counter = 0
+        state = StartingState(counter, cache(weights.checksum), weights.mark, weights.has_state)
+        self.next = self._sink.first_step(self._label, self.next, state)
         return False
 
     def abandon(self) -> None:

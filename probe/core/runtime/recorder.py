@@ -8,19 +8,16 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Protocol
 
-import numpy as np
-
 from trainprobe.core import schema
 from trainprobe.core.arrays import Flags
 from trainprobe.core.errors import RecordingError, describe
 from trainprobe.core.lazy import Backlog, T, Transfer, now
 from trainprobe.core.monitors.grad import GradMonitor, Unclipped
-from trainprobe.core.monitors.param import ParamMonitor
 from trainprobe.core.monitors.step import Reporting
 from trainprobe.core.parameters import ParameterList, TensorGroup
 from trainprobe.core.passes.tracker import PassTracker
 from trainprobe.core.plan.names import RowKeys
-from trainprobe.core.plan.reading import Reading, Recipes
+from trainprobe.core.plan.reading import Recipes
 from trainprobe.core.plan.record import UNSTORED_GRAD, WHOLE, StepRecord
 from trainprobe.core.runtime.descriptions import TensorDescriptions
 from trainprobe.core.runtime.failures import NOT_RECORDED, FailurePolicy, monitor_fault
@@ -32,9 +29,10 @@ from trainprobe.core.runtime.numbering import StepNumbers
 from trainprobe.core.runtime.pace import NOTICED_STEP_S, Stopwatch
 from trainprobe.core.runtime.records import RecordQueue
 from trainprobe.core.runtime.step_plan import StepPlan
-from trainprobe.core.scalars import global_norm, weights_checksum
+from trainprobe.core.runtime.weights import WeightReads
+from trainprobe.core.scalars import global_norm
 from trainprobe.core.schema.batch import Gap
-from trainprobe.core.schema.steps import OpenRow
+from trainprobe.core.schema.steps import MarkRow, OpenRow
 from trainprobe.core.sink import Sink
 from trainprobe.core.source import Source
 
@@ -82,6 +80,7 @@ class Recorder:
         self._backlog, self._policy, self._findings = backlog, policy, findings
         self.undo = ExitStack()
         self.numbers = StepNumbers(source, live, sink, policy)
+        self.weights = WeightReads(source, self._current_plan)
         self.warn = policy.warn
         self.last_row: OpenRow | None = None  # None also if the last step was not recorded
         self.thread: int | None = None
@@ -163,23 +162,6 @@ class Recorder:
         params, plan = self.source.optimizer.recorded_parameters(), self._plan
         return plan if plan.keys.params is params and plan.schedule is self._live.schedule else self._plan_for(params)
 
-    def read_weights(self, like: Reading | None = None) -> Reading:
-        """Read the recorded parameters as they are now: all of them, or those that an earlier reading has."""
-        keys = self._current_plan().keys
-        weights = TensorGroup.present(TensorGroup.WEIGHTS, self.source.optimizer.weights(keys.params))
-        wanted = keys.selected(self._live.schedule.selection_of(ParamMonitor.kind))
-        if like is not None:
-            wanted = np.isin(np.arange(len(wanted)), like.recipe.places)
-        return self._recipes.read(weights.where(wanted[weights.places]))
-
-    def checksum(self) -> int:
-        """Return that of the recorded parameters as they are now. This waits for the device."""
-        return weights_checksum(now(self.read_weights().stats))
-
-    def have_changed(self, weights: Reading) -> bool:
-        """Return whether those weights are no longer as they were read. This waits for the device."""
-        return weights_checksum(now(weights.stats)) != weights_checksum(now(self.read_weights(weights).stats))
-
     def begin(self, gradients_come_late: bool = False) -> None:
         self.thread, self.in_step, self.record, self.overlapped = threading.get_ident(), True, None, False
         if self.is_dropped or not self._events.step_begins():
@@ -193,13 +175,15 @@ class Recorder:
             if _stepping:
                 self._notice_overlap()
             _stepping[self] = None
-            if numbers.begin(self.checksum):
+            if numbers.begin(self.weights):
                 self.close_row()
                 self.last_row = None
             number, schedule = numbers.next or 0, self._live.schedule
             self._scheduled = schedule.records_all or schedule.records(number)
             if not numbers.ended:
-                self._resumed = self._scheduled and (number > 1 or self._events.continues_training(self.checksum))
+                self._resumed = self._scheduled and (
+                    number > 1 or self._events.continues_training(self.weights.checksum)
+                )
             if self._scheduled:
                 if stopwatch is not None:
                     stopwatch.start()
@@ -339,6 +323,8 @@ class Recorder:
             finally:
                 if record is not None:
                     self._backlog.add(partial(self._publish, record), transfers)
+            if (record is None or record.weights_before is None) and not numbers.has_counter:
+                self._mark((numbers.next or 1) - 1)
             if numbers.late_checks:
                 checks, numbers.late_checks = numbers.late_checks, []
                 self._backlog.add(partial(numbers.check_late, checks), self._events.seal())
@@ -349,6 +335,12 @@ class Recorder:
             self._events.step_ended(self, (numbers.next or 1) - 1)
         except Exception as error:  # noqa: BLE001 - the same
             self.failed(error)
+
+    def _mark(self, step: int) -> None:
+        """With no count of updates, only the weights show a resume which step it follows."""
+        if (mark := self.weights.lazy_mark()) is not None:
+            row = partial(MarkRow, self.source.label, step)
+            self._backlog.add(lambda: self._sink.marked(row(now(mark))), self._events.seal())
 
     def _keep_pace(self, record: StepRecord | None, duration_s: float) -> None:
         schedule, stopwatch, reader, log = (

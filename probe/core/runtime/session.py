@@ -264,7 +264,7 @@ class Session:
         if from_training_thread:
             with contextlib.suppress(Exception):
                 self._backlog.run(blocking=False)
-        self._sink.flush()
+        self._sink.flush(is_ending=True)
 
     # What recorders tell and ask.
 

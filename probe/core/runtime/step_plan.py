@@ -37,7 +37,7 @@ class StepPlan:
         reporting: Reporting,
         on_fault: Callable[[str, Exception], None],
     ) -> None:
-        self.keys, self.schedule, self._source, self._recipes, self._on_fault = (
+        self.keys, self.schedule, self._source, self.recipes, self._on_fault = (
             keys,
             schedule,
             source,
@@ -87,7 +87,7 @@ class StepPlan:
         if not record.gradient_reads:
             record.gradient_reads = [read]
         else:
-            read.stats = self._recipes.read(group).stats if late else None
+            read.stats = self.recipes.read(group).stats if late else None
             if not callable(read.stats) and read.cleared:
                 return
             record.gradient_reads = standing([*record.gradient_reads, read], waits=False)

@@ -83,6 +83,13 @@ class StepRow(NamedTuple):
         return self.grad_norm if self.grad_norm_before_clip is None else self.grad_norm_before_clip
 
 
+@table("marks")
+class MarkRow(NamedTuple):
+    optimizer: str
+    step: int
+    checksum: Annotated[int, "The sum of the checksums of one or two small weights after the update."]
+
+
 class OpenRow:
     """Holds a step's row. Values may be logged to it until its optimizer's next step ends, decoded or not."""
 
