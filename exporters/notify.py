@@ -12,7 +12,7 @@ import threading
 import time
 import urllib.error
 import urllib.request
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 import pyarrow as pa
 
 from trainprobe.core.errors import printable
-from trainprobe.core.schema.findings import Finding, finding_from
+from trainprobe.core.schema.findings import Finding, finding_from, without_source
 from trainprobe.exporters.base import Destination, Exporter
 
 _TIMEOUT_S, _PAUSES_S = 2.5, (0.0, 1.0, 1.0)
@@ -46,10 +46,16 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         return None
 
 
+def _inert(text: str) -> str:
+    """Chat services read markup, and some call everyone at a bare `@channel`. A space of no width prevents that."""
+    return html.escape(text, quote=False).replace("@", "@\u200b")
+
+
 def post(url: str, finding: Finding, run: Path) -> None:
+    finding = replace(finding, message=without_source(finding.message))
     text = f"trainprobe: {printable(run.name)}: {finding}. {printable(finding.advice)}".rstrip()
     figures = {key: value if math.isfinite(value) else None for key, value in finding.figures.items()}
-    body = asdict(finding) | {"figures": figures, "run": run.name, "text": html.escape(text, quote=False)}
+    body = asdict(finding) | {"figures": figures, "run": run.name, "text": _inert(text)}
     parts, headers = urlsplit(url), {"Content-Type": "application/json", "User-Agent": "trainprobe"}
     login, _, host = parts.netloc.rpartition("@")
     if login:

@@ -13,6 +13,7 @@ from trainprobe.adapters.common.catalog import Catalog
 from trainprobe.adapters.common.reader import Reader
 from trainprobe.core.arrays import Floats
 from trainprobe.core.errors import SettingsError
+from trainprobe.core.interrupts import own_faults
 from trainprobe.core.lazy import Lazy, then
 from trainprobe.core.parameters import ParameterList
 from trainprobe.core.scalars import number_or_none
@@ -71,7 +72,7 @@ def diagnostics(optimizers: Sequence[Any], warn: Callable[[str], None]) -> dict[
         try:
             if (offer := getattr(optimizer, "diagnostics", None)) is not None:
                 found.update(_numbers_in(offer() if callable(offer) else offer, "", 0))
-        except Exception as error:  # noqa: BLE001 - the user's code, which must not cost the step its rows
+        except own_faults() as error:  # the user's code, which must not cost the step its rows
             warn(f"{type(optimizer).__name__}.diagnostics raised {type(error).__name__} and is left out")
     return found
 

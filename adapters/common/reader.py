@@ -11,6 +11,7 @@ import numpy as np
 from trainprobe.adapters.common.devices import Devices
 from trainprobe.core.arrays import Int64s
 from trainprobe.core.errors import describe, warn
+from trainprobe.core.interrupts import own_faults
 from trainprobe.core.lazy import Lazy, now
 from trainprobe.core.source import LayoutCheck, Located, Sampling, TensorList, TensorReader
 from trainprobe.kernels.cpu.host import stats_of_one
@@ -72,7 +73,7 @@ class Reader(TensorReader):
                     is_lasting = False
                     try:
                         form, address, tensor = self.host_copy(tensor)
-                    except Exception as error:  # noqa: BLE001 - a subclass may raise anything, and loses only its row
+                    except own_faults() as error:  # a subclass may raise anything, and loses only its row
                         unreadable[position] = describe(error).partition(": ")[2]
                         continue
                     found = form, address

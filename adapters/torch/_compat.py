@@ -253,6 +253,10 @@ def is_first_run() -> bool:
     return not (_graph_task() != -1 or _is_traced() or _is_transformed() or is_fake())
 
 
+def is_only_transformed() -> bool:
+    return bool(_is_transformed()) and _graph_task() == -1 and not is_fake()
+
+
 def is_traced_or_transformed() -> bool:
     return bool(_is_traced() or _is_transformed())
 
@@ -277,6 +281,7 @@ NEXT_INDICES = "_next_index"
 _LOADERS = LoaderIterator, find(f"torch.utils.data.dataloader:_BaseDataLoaderIter.{NEXT_INDICES}")
 batches_yielded = attrgetter("_num_yielded")
 loader_parts = attrgetter("_dataset", "_index_sampler", "_auto_collation", "_num_workers")
+collate_function = attrgetter("_collate_fn")
 
 
 def batch_being_asked_for(iterator: Any) -> int:
@@ -439,6 +444,22 @@ def global_offset(tensor: Any) -> tuple[int, ...]:
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     return tuple(compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1])
+
+
+def wrapped_values(tensor: Any) -> Any:
+    """Look into a jagged tensor without holes, and a weight that torchao casts only as it is used."""
+    module, own = type(tensor).__module__, getattr(tensor, "__dict__", {})
+    if module.startswith("torch.nested.") and own.get("_lengths", ()) is None:
+        return own["_values"]
+    inner: Any = own.get("_tensor", own.get("_data")) if module.startswith("torchao.") else None
+    is_whole = type(inner) in (torch.Tensor, torch.nn.Parameter) and inner.itemsize > 1
+    return inner if is_whole and (inner.dtype, inner.shape) == (tensor.dtype, tensor.shape) else tensor
+
+
+def shape_inference_methods() -> list[tuple[type, str]]:
+    stage: Any = getattr(sys.modules.get("torch.distributed.pipelining.stage"), "PipelineStage", None)
+    names = "_shape_inference", "_forward_metadata_inference", "_backward_metadata_inference"
+    return [(stage, name) for name in names if hasattr(stage, name)]
 
 
 def pipeline_stage_class() -> type | None:

@@ -227,6 +227,12 @@ WORK_WAIT = Patch(
     "A result may be read only once the program has waited for it.",
     calls_of(lambda: [(torch.distributed.Work, "wait")]),
 )
+SHAPE_INFERENCE = Patch(
+    "The shape inference of `PipelineStage`",
+    "once pipelining is imported",
+    "It runs the model on uninitialised inputs, which is no pass of the training.",
+    calls_of(_compat.shape_inference_methods),
+)
 TRANSFORMERS_STEP = Patch(
     "`Trainer.training_step` of transformers",
     "with its callback",

@@ -59,7 +59,6 @@ class RunWriter:
         self._tensors: deque[TensorRow] = deque()
         # Only the writer's thread adds to the second, so that it shares no lock with the training threads.
         self._bytes_in, self._bytes_out = 0, 0
-        self._intake = threading.RLock()  # a signal handler may stop the probe inside it
         # A SimpleQueue may be used from a signal handler or a finaliser, whatever they interrupt.
         self._wakeups: queue.SimpleQueue[queue.SimpleQueue[None] | None] = queue.SimpleQueue()
         self._is_ending = self._closing = self._given_up = self._warned = False
@@ -86,13 +85,15 @@ class RunWriter:
         return self._thread.is_alive() and not self._given_up
 
     def write(self, batch: StepBatch) -> None:
-        self._tensors.extend(batch.tensors)
-        size = batch.nbytes
-        with self._intake:
-            queued = self._bytes_in - self._bytes_out
-            if fits := queued + size <= QUEUE_BYTES or len(self._batches) < 2:
-                self._bytes_in += size
-                self._batches.append(batch)
+        size, queued = batch.nbytes, self._bytes_in - self._bytes_out
+        fits = queued + size <= QUEUE_BYTES or len(self._batches) < 2
+        if batch.open_row.is_written:
+            return
+        batch.open_row.is_written = True  # no call until it is queued, so that no signal handler comes between
+        self._tensors += batch.tensors
+        if fits:
+            self._bytes_in += size
+            self._batches += (batch,)
         if not fits:
             reason = self._trouble or "the file system did not keep up"
             self.note(Gap(batch.row.optimizer, batch.row.step, batch.row.step, reason))

@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import logging
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -12,6 +13,10 @@ from collections.abc import Iterable
 
 class SettingsError(ValueError):
     """A setting or config file is wrong. Raised before anything is installed."""
+
+    def __init__(self, message: str) -> None:
+        """A webhook's URL is a secret, also where it has been given for another setting or as a key."""
+        super().__init__(re.sub(r"(?i)https?:/+[^\s'\"]+", "<URL>", message))
 
 
 class RecordingError(RuntimeError):

@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias, TypeVar
 
+from trainprobe.core.interrupts import own_faults
+
 T = TypeVar("T")
 U = TypeVar("U")
 Lazy: TypeAlias = T | Callable[[], T]  # to call one before its transfer is done waits for the device
@@ -74,7 +76,7 @@ class Backlog:
                             return
                         transfer.result()
                     action()
-                except Exception:  # after an interrupt, it is tried again
+                except own_faults():  # after an interrupt, it is tried again
                     self._pop()
                     raise
                 self._pop()

@@ -9,6 +9,7 @@ import numpy as np
 
 from trainprobe.core import schema
 from trainprobe.core.arrays import Floats, Int64s
+from trainprobe.core.interrupts import own_faults
 
 _LEAST_BITS, _MOST_BITS = np.array([1e-300, 1e300]).view(np.int64).tolist()
 
@@ -18,7 +19,7 @@ def number_or_none(value: Any) -> float | None:
     try:
         number = value.item() if hasattr(value, "item") else value
         return float(number) if isinstance(number, (float, int, numbers.Number)) else None  # type: ignore[arg-type]
-    except Exception:  # noqa: BLE001 - whatever the user's object raises, it is no number
+    except own_faults():  # whatever the user's object raises, it is no number
         return None
 
 

@@ -33,7 +33,9 @@ class Sink(Protocol):
     def writing(self) -> bool:
         """Whether it may hold rows that the end of the process would lose."""
 
-    def write(self, batch: StepBatch) -> None: ...
+    def write(self, batch: StepBatch) -> None:
+        """Take a batch once, though an interrupt may have it given twice. No two threads call this at once."""
+
     def note(self, gap: Gap) -> None: ...
     def found(self, finding: Finding) -> None: ...
 

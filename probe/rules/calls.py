@@ -18,7 +18,7 @@ class ModelCall(NamedTuple):
     @property
     def varies(self) -> bool:
         """Whether it holds enough that two batches will not be equal by chance."""
-        return any((row.numel or 0) >= 32 and row.min != row.max for row in self.fields)
+        return any((row.numel or 0) >= 32 and row.min != row.max and row.checksum is not None for row in self.fields)
 
     @property
     def identity(self) -> object:
@@ -28,14 +28,19 @@ class ModelCall(NamedTuple):
         return np.asarray(samples, np.int64).tobytes() if is_telling else self.checksum
 
 
+def _digest(row: BatchRow) -> int:
+    """A field that holds too little to have a checksum is told from others by its statistics."""
+    return hash((row.mean or 0.0, row.norm or 0.0)) if row.checksum is None else row.checksum
+
+
 def model_calls(rows: Sequence[BatchRow]) -> list[ModelCall]:
     if len(rows) == 1:
-        return [ModelCall(rows[0], rows, rows[0].checksum or 0, rows[0].phase == TRAINING)]
+        return [ModelCall(rows[0], rows, _digest(rows[0]), rows[0].phase == TRAINING)]
     calls: dict[int, list[BatchRow]] = {}
     for row in rows:
         calls.setdefault(row.call, []).append(row)
     return [
-        ModelCall(fields[0], fields, sum(row.checksum or 0 for row in fields), fields[0].phase == TRAINING)
+        ModelCall(fields[0], fields, sum(map(_digest, fields)), fields[0].phase == TRAINING)
         for fields in calls.values()
     ]
 

@@ -10,6 +10,7 @@ from itertools import islice
 import numpy as np
 
 from trainprobe.core.errors import describe, raised_at
+from trainprobe.core.interrupts import own_faults
 from trainprobe.core.schema.batch import StepBatch, Vocabulary
 from trainprobe.core.schema.findings import Finding
 from trainprobe.rules.block import LEAST_STEPS, StepBlock, ordinary_steps
@@ -181,7 +182,7 @@ class RuleEngine:
                 finding = None if said is None else rule.finding_of(view, said)
                 standing = stream.standing.get(rule.id)
                 disproof = None if standing is None or logged else rule.disproof(view, standing)
-            except Exception as error:  # noqa: BLE001 - reported; the other rules go on
+            except own_faults() as error:  # reported; the other rules go on
                 stream.retire(rule)
                 self._break(rule.id, error)
                 continue

@@ -119,7 +119,8 @@ def test_the_first_operation_that_differs(tmp_path, monitors, sound, other, phas
 def test_exact_names_the_first_other_bits(tmp_path):
     a, same = (train(tmp_path / name, FUSED, ["op"]) for name in "ab")
     assert trainprobe.compare(a, same, exact=True).agree
-    other = train(tmp_path / "c", FUSED | {"gelu": gelu}, ["op"])
+    nearly = functools.partial(gelu, cubic=0.04472)  # a few bits off, however a processor rounds
+    other = train(tmp_path / "c", FUSED | {"gelu": nearly}, ["op"])
     assert trainprobe.compare(a, other, exact=True).operation.a.operation == "aten.gelu"
 
 

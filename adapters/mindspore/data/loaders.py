@@ -10,7 +10,8 @@ import mindspore as ms
 from trainprobe.adapters.common.patch import Subscribers, Undo
 from trainprobe.adapters.mindspore import _compat, patches
 from trainprobe.adapters.mindspore.device.tensors import device_of
-from trainprobe.core.data.draws import DrawLog, Epoch, LoaderFacts, stride_for
+from trainprobe.core.data.draws import DrawLog, Epoch, LoaderFacts, fingerprint, stride_for
+from trainprobe.core.interrupts import own_faults
 from trainprobe.core.passes.autograd import tensors_in
 
 LOG = DrawLog()
@@ -38,8 +39,8 @@ def _note(iterator: Any, batch: Any) -> None:
     largest = max(tensors, key=lambda one: one.size, default=None)
     if largest is not None:
         is_readable = device_of(largest) == "CPU" and largest.dtype != ms.bfloat16
-        elements = largest.asnumpy().flat[:: stride_for(largest.size)].tobytes() if is_readable else b""
-        LOG.add(epoch, position, None, [one.shape for one in tensors], largest.size, elements, ())
+        prints = [fingerprint(largest.asnumpy().flat[:: stride_for(largest.size)])] if is_readable else []
+        LOG.add(epoch, position, None, [one.shape for one in tensors], largest.size, prints, ())
 
 
 def _around(call: Callable[..., Any], iterator: Any) -> Any:
@@ -50,7 +51,7 @@ def _around(call: Callable[..., Any], iterator: Any) -> Any:
         raise
     try:
         _note(iterator, batch)
-    except Exception as error:  # noqa: BLE001 - it becomes a gap
+    except own_faults() as error:  # it becomes a gap
         for failed in _watching.all:
             failed(error)
     return batch

@@ -22,6 +22,7 @@ from trainprobe.adapters.mindspore.replay.files import FILES, state_of
 from trainprobe.adapters.mindspore.replay.operations import ReplayMode, copy_of, looked_at, put, sandbox
 from trainprobe.adapters.mindspore.replay.subject import MindSporeSubject
 from trainprobe.core.errors import describe
+from trainprobe.core.interrupts import own_faults
 from trainprobe.core.launch import current_launch
 from trainprobe.core.lazy import now
 from trainprobe.core.monitors.base import MonitorContext
@@ -82,7 +83,7 @@ class MindSporeReplayer(Replayer):
             try:
                 with _compat.no_grad():
                     self._keep(self._open, (args, kwargs))
-            except Exception as error:  # noqa: BLE001 - the pass says so
+            except own_faults() as error:  # the pass says so
                 self._open.obstacle = f"keeping its pass raised {describe(error)}"
         return result
 
@@ -105,7 +106,7 @@ class MindSporeReplayer(Replayer):
             try:
                 if weights is not None:
                     self._add(one, getattr(operation, "sens_param", False), has_aux, given)
-            except Exception as error:  # noqa: BLE001 - the same
+            except own_faults() as error:  # the same
                 one.obstacle = f"keeping its pass raised {describe(error)}"
         return call(*args)
 
@@ -140,7 +141,7 @@ class MindSporeReplayer(Replayer):
             elif self._side_pass and function not in self._without_passes and tracker.awaits_module_calls:
                 try:
                     self._beside(function, args, kwargs)
-                except Exception as error:  # noqa: BLE001 - it becomes a gap
+                except own_faults() as error:  # it becomes a gap
                     _compat.executor.clear_res()
                     tracker.omit("*", f"the side pass was not run: {reason_of(error)}")
         self._compiled_depth += 1

@@ -73,6 +73,9 @@ class TorchData(DataAccess):
     def is_real_pass(self) -> bool:
         return not REPLAY.is_running and _compat.is_first_run() and not capturing()
 
+    def is_transformed(self) -> bool:
+        return not REPLAY.is_running and _compat.is_only_transformed()
+
     def quietly(self) -> AbstractContextManager[Any]:
         if not _compat.has_dispatch_modes():
             return _compat.without_function_modes()

@@ -1,6 +1,7 @@
 """Seeing the batches that `DataLoader`s hand out. The sampler is never asked twice, so the order stays as it is."""
 
 import math
+import types
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,7 +15,8 @@ from trainprobe.adapters.common.patch import Subscribers, Undo
 from trainprobe.adapters.torch import _compat, patches
 from trainprobe.adapters.torch.device.tensors import flat_view
 from trainprobe.core.arrays import Int64s
-from trainprobe.core.data.draws import DrawLog, Epoch, LoaderFacts, stride_for
+from trainprobe.core.data.draws import MOST_FINGERPRINTS, DrawLog, Epoch, LoaderFacts, fingerprint, stride_for
+from trainprobe.core.interrupts import own_faults
 from trainprobe.core.passes.autograd import tensors_in
 
 LOG = DrawLog()
@@ -45,11 +47,20 @@ def _length(sampler: Any) -> int | None:
     return len(sampler) if type(inner) in (*_RANDOM, data.SequentialSampler, data.DistributedSampler) else None
 
 
+def _keeps_order(collate: Any) -> bool:
+    """A program's own function may sort the samples, as by length, and what it was given cannot be seen."""
+    if type(collate).__name__ == "RemoveColumnsCollator":  # transformers puts it around any other
+        collate = collate.data_collator
+    maker = collate if isinstance(collate, types.FunctionType) else type(collate)
+    return collate is data.default_collate or maker.__module__ == "transformers.data.data_collator"
+
+
 def _begin(iterator: Any, position: int) -> Epoch:
     dataset, sampler, has_batches, workers = _compat.loader_parts(iterator)
     size = getattr(sampler, "batch_size", None) if has_batches else None
     facts = _length(sampler), size if type(size) is int else None, _shuffles(sampler)
     epoch = _epochs[iterator] = LOG.begin((id(dataset), *facts), position, LoaderFacts(*facts, workers))
+    epoch.keeps_order = bool(has_batches) and _keeps_order(_compat.collate_function(iterator))
     return epoch
 
 
@@ -86,11 +97,12 @@ def _note_batch(iterator: Any, batch: Any) -> None:
     with _compat.without_function_modes():
         tensors = [one for one in inside if type(one) in _PLAIN and not one.is_nested]
         shapes = [tuple(one.shape) for one in tensors]
-        sizes, elements = list(map(math.prod, shapes)), b""
-        if (numel := max(sizes, default=0)) and (view := flat_view(tensors[sizes.index(numel)])) is not None:
-            elements = view[:: stride_for(numel)].tobytes()
+        sizes = list(map(math.prod, shapes))
+        numel = max(sizes, default=0)
+        largest = [tensor for tensor, size in zip(tensors, sizes, strict=True) if size == numel][:MOST_FINGERPRINTS]
+        prints = [fingerprint(view[:: stride_for(numel)]) for view in map(flat_view, largest) if view is not None]
     samples = epoch.indices.pop(position, None)
-    LOG.add(epoch, position, samples, shapes, numel, elements, list(map(weakref.ref, tensors[:8])))
+    LOG.add(epoch, position, samples, shapes, numel, prints, list(map(weakref.ref, tensors[:8])))
 
 
 def _then(note: Callable[[Any, Any], None]) -> Callable[..., Any]:
@@ -98,7 +110,7 @@ def _then(note: Callable[[Any, Any], None]) -> Callable[..., Any]:
     def noted(iterator: Any, result: Any) -> None:
         try:
             note(iterator, result)
-        except Exception as error:  # noqa: BLE001 - it becomes a gap
+        except own_faults() as error:  # it becomes a gap
             for failed in _watching.all:
                 failed(error)
 

@@ -23,6 +23,7 @@ from trainprobe.adapters.torch.device.tensors import (
     values_of,
 )
 from trainprobe.core.errors import describe
+from trainprobe.core.interrupts import own_faults
 from trainprobe.core.parameters import Encoded
 from trainprobe.kernels.device.arrays import Arrays, Copy
 
@@ -201,7 +202,7 @@ class TorchDevices(Devices):
             try:
                 with torch.no_grad():
                     return values_of(tensor.decode())
-            except Exception as error:  # noqa: BLE001 - it costs only this tensor's row
+            except own_faults() as error:  # it costs only this tensor's row
                 return Unreadable(describe(error).partition(": ")[2])
         if type(tensor) in PLAIN_TYPES or not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
             return tensor

@@ -170,8 +170,11 @@ def _sparse(tensor: torch.Tensor, kind: int) -> tuple[Form, int, Any]:
 
 
 def local_part(tensor: Any) -> Any:
-    """This rank's part of a DTensor."""
-    return _compat.local_tensor(tensor) if hasattr(tensor, "placements") else tensor
+    """Return this rank's part of a DTensor, or the plain tensor that holds all values of another wrapper."""
+    if type(tensor) in PLAIN_TYPES:
+        return tensor
+    local = _compat.local_tensor(tensor) if hasattr(tensor, "placements") else tensor
+    return local if type(local) in PLAIN_TYPES else _compat.wrapped_values(local)
 
 
 def _type_name(tensor: torch.Tensor) -> str:

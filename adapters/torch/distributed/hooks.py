@@ -40,7 +40,7 @@ class EngineHooks(TorchHooks):
         return values
 
     def _around(self, call: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if optimizer is not self._engine.optimizer or self._reading:
+        if optimizer is not self._engine.optimizer or self._reading or self._is_captured():
             return call(optimizer, *args, **kwargs)
         self.enter()
         self._reading, calls = True, self.calls

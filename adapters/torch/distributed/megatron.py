@@ -26,7 +26,9 @@ class Megatron(TrainingEngine):
         return next((link.get_loss_scale() for link in _links(self.optimizer) if vars(link).get("grad_scaler")), None)
 
     def outcome(self, result: Any) -> tuple[bool, Any]:
-        return (not result[0], result[1] or None) if isinstance(result, tuple) else (not result, None)
+        has_updated, norm = result[:2] if isinstance(result, tuple) else (result, None)
+        # Without clipping it is the number 0. To test a tensor would wait for its device.
+        return not has_updated, None if isinstance(norm, int | float) and not norm else norm
 
     def slices(self) -> Iterator[FlatSlice]:
         before = 0

@@ -45,15 +45,27 @@ def _dim(placement: Any) -> int | None:
     return getattr(placement, "dim", None)
 
 
+def _one_of(shard: Shard, dim: int, index: int, count: int, is_plain_slice: bool) -> Shard:
+    """Return the shard within a tensor that is made of `count` such wholes along `dim`."""
+    full, offsets = list(shard.full_shape), list(shard.offsets)
+    offsets[dim] += index * full[dim]
+    full[dim] *= count
+    placement = f"Shard(dim={dim})" + ("" if shard.placement == REPLICATED else f", {shard.placement}")
+    coordinate = None if is_plain_slice and shard.coordinate is None else tuple(offsets)
+    return Shard(placement, tuple(full), tuple(offsets), shard.sizes, coordinate=coordinate)
+
+
 def _of_megatron(tensor: Any, state: Any) -> Shard:
     shard, expert = Shard.whole(tensor.shape, REPLICATED), not getattr(tensor, "allreduce", True)
     kind = "expert_tensor" if expert else "tensor_model"
     rank, size = (getattr(state, f"get_{kind}_parallel_{what}")() for what in ("rank", "world_size"))
+    if getattr(tensor, "is_gtp_weight_remat", False) and tensor.group.size() > 1:  # it cuts a rank's slice again
+        shard = _one_of(shard, 0, tensor.group.rank(), tensor.group.size(), not getattr(tensor, "pad_length", 0))
     if getattr(tensor, "tensor_model_parallel", False) and size > 1:
-        dim = tensor.partition_dim % tensor.ndim
-        full = tuple(length * (size if d == dim else 1) for d, length in enumerate(shard.sizes))
-        offsets = tuple(length * rank * (d == dim) for d, length in enumerate(shard.sizes))
-        shard = Shard(f"Shard(dim={dim})", full, offsets, shard.sizes)
+        # With a stride, as in SwiGLU's first layer, a rank has a slice of each of several blocks.
+        shard = _one_of(
+            shard, tensor.partition_dim % tensor.ndim, rank, size, getattr(tensor, "partition_stride", 1) == 1
+        )
     # Each stage numbers its layers from 0, and each rank its experts.
     parts = [f"stage {state.get_pipeline_model_parallel_rank()}"] * (state.get_pipeline_model_parallel_world_size() > 1)
     if expert and state.get_expert_model_parallel_world_size() > 1:

@@ -21,6 +21,7 @@ from trainprobe.adapters.torch.replay.tape import UNSEEN, Given, Made, Tape, Tap
 from trainprobe.adapters.torch.replay.watch import TapeWatch
 from trainprobe.core.data.draws import Draw
 from trainprobe.core.errors import describe
+from trainprobe.core.interrupts import own_faults
 from trainprobe.core.monitors.base import MonitorContext
 from trainprobe.core.parameters import same_objects
 from trainprobe.core.replay.passes import MOST_KEPT_BYTES, MOST_PASSES, Outcome, Pass, Ranks, Replayer
@@ -102,7 +103,7 @@ class TorchReplayer(Replayer):
         try:
             with _compat.without_function_modes():
                 one = None if _compat.is_traced_or_transformed() or capturing() else self._begin_pass(losses, seeds)
-        except Exception as error:  # noqa: BLE001 - the next pass says so
+        except own_faults() as error:  # the next pass says so
             self.failed(error)
         calls, before = list(self._watch.calls), self._context.loop.passes()
         self._watch.calls.clear()
@@ -111,7 +112,7 @@ class TorchReplayer(Replayer):
         try:
             if one is not None and (one.entries or calls or self._context.loop.passes() != before):
                 self._end_pass(one, calls)
-        except Exception as error:  # noqa: BLE001 - the same
+        except own_faults() as error:  # the same
             self.failed(error)
         return result
 

@@ -15,7 +15,7 @@ import torch
 
 from trainprobe.adapters.torch import _compat
 from trainprobe.adapters.torch.replay.model_state import RandomState
-from trainprobe.core.data.draws import stride_for
+from trainprobe.core.data.draws import fingerprint, stride_for
 from trainprobe.core.lazy import now
 from trainprobe.core.passes.autograd import tensors_in
 from trainprobe.core.replay.passes import MOST_KEPT_BYTES, Pass
@@ -83,10 +83,8 @@ class TapedPass(Pass):
             return None
         ours = sorted((given.value.cpu() for given in self.givens() if given.value.ndim), key=torch.numel, reverse=True)
         for value in (one for one in ours if one.numel() == draw.numel):
-            if (
-                value.reshape(-1)[:: stride_for(draw.numel)].contiguous().view(torch.uint8).numpy().tobytes()
-                == draw.elements
-            ):
+            elements = value.reshape(-1)[:: stride_for(draw.numel)].contiguous().view(torch.uint8).numpy()
+            if fingerprint(elements) in draw.fingerprints:
                 return row
         drawn = [tensor.cpu() for reference in draw.tensors if (tensor := reference()) is not None]
         for value, theirs in itertools.product(ours, drawn):

@@ -23,6 +23,7 @@ from trainprobe.adapters.torch.device.arrays import capturing
 from trainprobe.adapters.torch.framework import FRAMEWORK
 from trainprobe.adapters.torch.replay.model_state import RandomState
 from trainprobe.adapters.torch.replay.tape import Entry, Tape, results_of
+from trainprobe.core.interrupts import own_faults
 from trainprobe.core.passes.autograd import tensors_in
 from trainprobe.core.replay.state import REPLAY
 
@@ -145,7 +146,7 @@ class TapeWatch:
                 return None
             if callee.is_ours and torch.is_grad_enabled() and not _compat.in_backward():
                 self._listener.call_begins(callee.is_compiled)
-        except Exception as error:  # noqa: BLE001 - the pass says that it cannot run again
+        except own_faults() as error:  # the pass says that it cannot run again
             self._listener.failed(error)
             return None
         return inner, callee
@@ -158,7 +159,7 @@ class TapeWatch:
         try:
             if not (_compat.in_backward() or _compat.is_traced_or_transformed() or _compat.is_fake() or capturing()):
                 entry = self._call(module, callee, args, kwargs, had_mode)
-        except Exception as error:  # noqa: BLE001 - the same
+        except own_faults() as error:  # the same
             self._listener.failed(error)
         return entry, had_mode
 
@@ -191,7 +192,7 @@ class TapeWatch:
                 if tensor.grad_fn is not None:
                     keep = partial(_keep_gradient, weakref.ref(entry), index, tensor.output_nr)
                     patches.NODE_HOOK.apply(tensor.grad_fn, keep, True)
-        except Exception as error:  # noqa: BLE001 - the same
+        except own_faults() as error:  # the same
             self._listener.failed(error)
         if had_mode or (entry is not None and result is not None):
             self._resume()
@@ -208,7 +209,7 @@ class TapeWatch:
             result = func(*args, **kwargs)
             try:
                 self._after(func, name, args, kwargs, result, entry)
-            except Exception as error:  # noqa: BLE001 - the same
+            except own_faults() as error:  # the same
                 self._listener.failed(error)
             return result
         finally:
@@ -243,7 +244,7 @@ class TapeWatch:
             entry = self._tape.begin(func, args, kwargs)
             entry.is_prepared, entry.lines = is_prepared, calling_lines()
             entry.random = RandomState.now(self._tape.devices) if is_random else None
-        except Exception as error:  # noqa: BLE001 - the same
+        except own_faults() as error:  # the same
             self._listener.failed(error)
             return None
         return entry

@@ -19,6 +19,7 @@ from trainprobe.adapters.torch import _compat, patches
 from trainprobe.adapters.torch.device.tensors import is_in_memory, is_wrapper, local_part
 from trainprobe.adapters.torch.step.optimizer import TorchOptimizer, gradients_of
 from trainprobe.core import schema
+from trainprobe.core.interrupts import own_faults
 from trainprobe.core.lazy import Lazy, now
 from trainprobe.core.monitors.grad import GradMonitor
 from trainprobe.core.plan.record import UNSTORED_GRAD, StepRecord
@@ -147,7 +148,7 @@ class _Sentinel:
                 fills, storage = self._look(watch.careful_steps > 0 and self._adds is not True)
                 self.seen += ((self._adds, fills, watch.site),)
                 self._storage = None if storage is None else StorageWeakRef(storage)
-        except Exception as error:  # noqa: BLE001 - the failure policy decides
+        except own_faults() as error:
             watch.recorder.failed(error)
 
     def evidence(self, is_careful: bool) -> _Evidence:
@@ -246,3 +247,10 @@ class BackwardWatch:
             return True
         made = _nodes_made() - self._nodes.at_mark
         return True if 0 < 0.75 * self._nodes.per_pass <= made else None if made else False
+
+    def doubt_of_forward_pass(self) -> Callable[[], bool] | None:
+        """It was none of the step's if each of the step's backward passes has had a forward pass since."""
+        if self.passes > self._passes_at_mark:
+            return None
+        nodes, passes, per_pass = _nodes_made(), self.passes, self._nodes.per_pass
+        return lambda: _nodes_made() - nodes >= per_pass * max(self.passes - passes - 0.25, 0.75)

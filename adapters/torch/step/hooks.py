@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from trainprobe.adapters.common.optimizer import count_column, diagnostics, group_columns, reference_to
+from trainprobe.adapters.common.patch import Subscribers
 from trainprobe.adapters.torch import _compat, patches
 from trainprobe.adapters.torch.device.arrays import allocated_bytes
 from trainprobe.adapters.torch.device.tensors import local_part
@@ -22,6 +23,7 @@ from trainprobe.adapters.torch.step.scaling import Scaling
 from trainprobe.adapters.torch.step.skipping import Skipping
 from trainprobe.adapters.torch.step.wrappers import attributes, has_hooks, own_groups
 from trainprobe.core.arrays import Flags
+from trainprobe.core.interrupts import own_faults
 from trainprobe.core.plan.reading import Reading
 from trainprobe.core.plan.record import WHOLE, StepRecord
 from trainprobe.core.replay.state import REPLAY
@@ -30,6 +32,14 @@ from trainprobe.core.runtime.recorder import Recorder
 from trainprobe.core.runtime.replays import OptimizerReplays
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def _unrecorded(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with REPLAY.running():
+        return call(*args, **kwargs)
+
+
+_hiding_inference = Subscribers[object](lambda undo: undo.callback(patches.SHAPE_INFERENCE.apply(_unrecorded)))
 
 
 class _Closure:
@@ -80,6 +90,7 @@ class TorchHooks(StepHooks):
         self._scaling = Scaling(self._view, recorder, self)
         self._backward = BackwardWatch(self._view, recorder, self._on_backward)
         recorder.undo.callback(self._backward.close)
+        recorder.undo.callback(_hiding_inference.add(self))
         self._view.when_dropped(on_dropped, recorder.undo)
 
     @property
@@ -121,6 +132,12 @@ class TorchHooks(StepHooks):
 
     def busy(self) -> bool | None:
         return self._backward.busy()
+
+    def doubt_of_forward_pass(self) -> Callable[[], bool] | None:
+        return self._backward.doubt_of_forward_pass()
+
+    def close_failed_step(self) -> None:
+        self._depth()
 
     def _follow(self, undo: ExitStack) -> None:
         """May be called again, for the optimizers that a wrapper has made since."""
@@ -189,9 +206,11 @@ class TorchHooks(StepHooks):
                     return args, kwargs
                 if self._weights is None and not self._wrapper_updates:
                     self._weights = recorder.weights.read()
-            if recorder.record is None and self.replays is None:
-                return args, kwargs
             scaler, closure = map(kwargs.get, ("grad_scaler", "closure"))
+            if recorder.record is None:
+                recorder.unrecorded.overflow_flags = self._scaling.overflow_flags(optimizer, scaler)
+                if self.replays is None:
+                    return args, kwargs
             self._scaling.before_update(optimizer, scaler)
             by_position = args[1:] != () and callable(args[1]) and not isinstance(args[1], torch.nn.Module)
             level.part, level.awaits_closure = part, by_position or (closure is not None and callable(closure))
@@ -236,7 +255,7 @@ class TorchHooks(StepHooks):
                 self._read(self._open[-1].part or 0, late=True)
             if not self.updated and self.recorder.active and not self._by_hand:
                 self._see_if_wrapper_updated()
-        except Exception as error:  # noqa: BLE001 - the failure policy decides
+        except own_faults() as error:
             self.recorder.failed(error)
         finally:
             self._leave()
@@ -258,22 +277,27 @@ class TorchHooks(StepHooks):
                 self._leave()
         return len(self._open)
 
+    def _is_captured(self) -> bool:
+        if is_captured := self._view.reader.capturing():
+            self.recorder.warn("a step that is replayed from a graph is recorded only inside `with probe.step():`")
+        return is_captured
+
     def _enter(self, hooked: bool, gradients_come_late: bool = False) -> _Level | None:
         """None if it is no step that runs now, or if another thread is inside a step of the same optimizer."""
         thread = threading.get_ident()
-        if self._view.reader.capturing():
-            self.recorder.warn("a step that is replayed from a graph is recorded only inside `with probe.step():`")
+        if self._is_captured():
             return None
         if self._open and self._depth(hooked) and thread != self._thread:
             self.recorder.overlapped = True
             self.recorder.miss(1, "two threads stepped the same optimizer at once")
             return None
-        self._thread = thread
+        self._thread, self.depth = thread, len(self._open)  # an interrupt may have come between the two counts
         self.enter(gradients_come_late)
         self._open += (level := _Level(hooked),)
         return level
 
     def _leave(self) -> None:
+        self.depth = len(self._open)
         del self._open[-1]
         self.leave()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -10,11 +11,13 @@ from trainprobe.adapters.common.patch import Subscribers
 from trainprobe.adapters.torch import _compat, patches
 from trainprobe.adapters.torch.step.optimizer import TorchOptimizer, gradients_of
 from trainprobe.adapters.torch.step.wrappers import unwrapped
+from trainprobe.core.interrupts import own_faults
 from trainprobe.core.lazy import Lazy, now
 from trainprobe.core.monitors.grad import Unclipped
 from trainprobe.core.parameters import same_objects
 from trainprobe.core.plan.record import StepRecord
 from trainprobe.core.runtime.recorder import Recorder
+from trainprobe.core.runtime.unrecorded import OverflowFlags
 from trainprobe.kernels.device.backend import Scale
 
 
@@ -64,6 +67,15 @@ class Scaling:
         self._view.divisor = Scale(scale, value) if callable(value) else value or 1.0
         self._clipped_while_scaled |= self._clipped and scale is not None
 
+    def overflow_flags(self, optimizer: Any, scaler: Any) -> OverflowFlags:
+        """Return a way to the same flags that reads none of them yet."""
+        if isinstance(overflow := getattr(optimizer, "__dict__", {}).get("found_inf"), torch.Tensor):
+            return partial(iter, [overflow])
+        if scaler is None or not issubclass(type(scaler), tuple(patches.scaler_classes())) or not scaler.is_enabled():
+            return tuple
+        states = self._states_in(scaler)
+        return lambda: [flag for state in states for flag in state["found_inf_per_device"].values()]
+
     def _states_in(self, scaler: Any) -> list[dict[str, Any]]:
         states = _compat.scaler_states(scaler)
         return [states[id(one)] for one in self._view.optimizers() if id(one) in states]
@@ -111,7 +123,7 @@ class Scaling:
             if same_objects(held, clipped) or not {*map(id, clipped)}.isdisjoint(map(id, held)):
                 self._clipped = True
                 self._unclipped = self._recorder.before_clip(held, gradients_of(held), self._view.model.named)
-        except Exception as error:  # noqa: BLE001 - the failure policy decides
+        except own_faults() as error:
             self._recorder.failed(error)
 
 

@@ -91,6 +91,7 @@ def _look(result: Comparison, pair: Pair, steps: Sequence[int], noise: Noise | N
     pairs, exact = pair.rows(steps), result.mode == "exact"
     with np.errstate(all="ignore"):
         pairs = _comparable(pair, pairs, exact)
+        pair.count_moves(pairs)
         apart = distance.distances(pairs, pair.weight_precision, max(pair.a.resolution, pair.b.resolution))
         if noise is not None:
             limits = noise.allowed(pairs, steps)

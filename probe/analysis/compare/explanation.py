@@ -18,6 +18,7 @@ from trainprobe.core.replay.trace import FORWARD
 
 _FORWARD_SCOPES = (schema.INPUT, schema.OUTPUT)
 _OF_THE_PASSES = (*_FORWARD_SCOPES, BUFFER, schema.GRAD_INPUT, schema.GRAD_OUTPUT, schema.LOCAL_GRAD, schema.GRAD)
+_FEWEST_UNMOVED_STEPS = 5
 _ROUNDING_OF_SUMS = 2e-5  # in fp32
 
 
@@ -34,12 +35,28 @@ def explain(result: Comparison, pair: Pair, steps: Sequence[int], is_default: bo
     decisive = [one for one in settings if one.is_decisive]
     if result.first is None and is_default and decisive:
         _part(result, _at(pair, steps[0], decisive[0].module, SETTING, decisive[0].key))
-    if (first := result.first) is not None:
+    if result.first is None and is_default and (stuck := _stuck_weights(pair)):
+        name, side = stuck[0]
+        _part(result, _at(pair, steps[0], name, schema.PARAM_POST, "update_norm"))
+        more = f", as do {len(stuck) - 1:,} more weights" * bool(stuck[1:])
+        message = f"{name} stays as it is in the {side} run{more}, while it trains in the other."
+        advice = " Its updates are too small for its type: keep it in fp32." * (pair.weight_precision > 2.0**-23)
+        result.causes = [Cause("never_moves", name, message + advice)]
+    elif (first := result.first) is not None:
         before = [step for step in steps if step <= first.step]
         result.other_batch = first_other_batch(pair.a.run, pair.b.run, before, first.optimizer)
         with np.errstate(all="ignore"):
             has_rows = pair.a.has_stats and pair.b.has_stats
             result.causes = list(dict.fromkeys(_causes(result, pair, first, settings) if has_rows else ()))
+
+
+def _stuck_weights(pair: Pair) -> list[tuple[str, str]]:
+    """Return the weights that never move in one run, and which run that is. Each step alone is within rounding."""
+    return [
+        (name, "second" if moves_a else "first")
+        for name, (steps, moves_a, moves_b) in pair.moves.items()
+        if steps >= _FEWEST_UNMOVED_STEPS and not min(moves_a, moves_b) and 2 * max(moves_a, moves_b) > steps
+    ]
 
 
 def _at(pair: Pair, step: int, name: str, scope: str, statistic: str, *values: float) -> Difference:

@@ -49,6 +49,7 @@ class Pair:
         self.identical_steps = 0  # from the first on
         self.faint: set[str] = set()  # the parameters whose gradients are only rounding noise
         self.cut_unlike: set[int] = set()  # the steps that have other numbers of micro-batches
+        self.moves: dict[str, Any] = {}  # by weight: its steps, and in how many of them each run has changed it
         self._is_aligned = False
 
     def note_steps(self, steps: Sequence[int], reason: str) -> None:
@@ -100,6 +101,13 @@ class Pair:
         pairs = pairs.assign(**place).sort_values(["step", "round", "phase", "order"], ignore_index=True)
         with np.errstate(all="ignore"):
             return distance.unclipped(pairs)
+
+    def count_moves(self, pairs: pd.DataFrame) -> None:
+        updates = pairs.loc[pairs["scope"] == schema.PARAM_POST, ["name", "update_norm_a", "update_norm_b"]].dropna()
+        moved = (updates[["update_norm_a", "update_norm_b"]] > 0).groupby(updates["name"], sort=False, observed=True)
+        counts = moved.sum()
+        for name, *own in zip(counts.index, moved.size(), *counts.to_numpy().T, strict=True):
+            self.moves[name] = self.moves.get(name, 0) + np.array(own)
 
     def rows_again(self, step: int) -> pd.DataFrame:
         """They do not count a second time."""

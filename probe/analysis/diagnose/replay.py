@@ -56,7 +56,7 @@ def batches(scan: Scan, vocabulary: Vocabulary, has_ended: bool = False) -> Iter
         for key, rows_left in details[table].rest():
             left.setdefault(key, {})[table] = rows_left[0].tolist()
     for key, tables in left.items():
-        yield StepBatch.of_passes(StepRow(*key), NO_CALL_STATS, tables, has_ended)
+        yield StepBatch.of_passes(OpenRow.of(StepRow(*key)), NO_CALL_STATS, tables, has_ended)
 
 
 def _step_rows(scan: Scan) -> Iterator[StepRow]:

@@ -1,6 +1,5 @@
 """Reading a TOML, JSON or YAML config file into a dict."""
 
-import itertools
 import json
 import re
 from collections import Counter
@@ -34,7 +33,7 @@ def parse_config(path: Path, data: bytes) -> tuple[dict[str, Any], str]:
         text = re.sub(r"\r+\n?", "\n", decode(data)).rstrip("\x1a")
         parse = _PARSERS.get(path.suffix.lower()) or (_json if text.lstrip().startswith("{") else _toml)
         values = parse(text)
-        _check_size(values)
+        _check_nesting(values)
     except TextError as error:
         raise SettingsError(f"config file {path}, {error}") from None
     except RecursionError:
@@ -84,7 +83,9 @@ def _yaml(text: str) -> Any:
     loader = yaml.YAML(typ="safe", pure=True)
     loader.max_depth = MAX_NESTING + 1
     try:
-        values = loader.load(text)
+        root = loader.compose(text)
+        _expanded_size(root, {})
+        values = None if root is None else loader.constructor.construct_document(root)
     except yaml.composer.MaxDepthExceededError:
         raise ValueError(_TOO_DEEP) from None
     except (yaml.error.YAMLError, TypeError) as error:
@@ -93,16 +94,33 @@ def _yaml(text: str) -> Any:
     return {} if values is None else values
 
 
+def _expanded_size(node: Any, sizes: dict[int, int | None]) -> int:
+    """Aliases and merge keys can make a short file stand for any amount of text, so it is measured first."""
+    if id(node) not in sizes:
+        sizes[id(node)], kind = None, getattr(node, "id", None)
+        if kind == "mapping":
+            # The parser's own error would show both values.
+            keys = Counter(key.value for key, _ in node.value if key.id == "scalar")
+            for key, _ in reversed(node.value):
+                if key.id == "scalar" and keys[key.value] > 1:
+                    raise TextError(key.start_mark.line + 1, f"{key.value!r} is given twice")
+        inner = chain.from_iterable(node.value) if kind == "mapping" else node.value if kind == "sequence" else ()
+        own = len(node.value) if kind == "scalar" else 0
+        sizes[id(node)] = max(own, 1) + sum(_expanded_size(child, sizes) for child in inner)
+    if (size := sizes[id(node)]) is None:  # it holds itself
+        raise ValueError(_TOO_DEEP)
+    if size > MAX_BYTES:
+        raise ValueError(f"its aliases stand for more than the limit of {MAX_BYTES // 1024} KiB")
+    return size
+
+
 _PARSERS = {".json": _json, ".yaml": _yaml, ".yml": _yaml}
 
 
-def _check_size(values: Any) -> None:
-    """YAML's aliases can make a short file stand for any number of values."""
+def _check_nesting(values: Any) -> None:
     level = [values]
     for _ in range(MAX_NESTING + 1):
         inner = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
-        level = list(itertools.islice(chain.from_iterable(inner), MAX_BYTES + 1))
-        if len(level) > MAX_BYTES:
-            raise ValueError(f"its aliases stand for more than {MAX_BYTES:,} values")
+        level = list(chain.from_iterable(inner))
     if any(isinstance(one, dict | list) for one in level):
         raise ValueError(_TOO_DEEP)

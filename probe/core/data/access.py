@@ -58,6 +58,10 @@ class DataAccess(ABC):
     def is_real_pass(self) -> bool:
         """False while code is traced, captured in a graph, or run again by a backward pass."""
 
+    def is_transformed(self) -> bool:
+        """Return whether a real pass runs on tensors that a function transform has wrapped."""
+        return False
+
     @abstractmethod
     def quietly(self) -> AbstractContextManager[Any]:
         """For our own operations, which the program's modes must not see."""

@@ -1,25 +1,30 @@
 """The batches that loaders have handed out, and which of them a model has been given.
 
-The program may change a batch on its way, skip it, or fetch several ahead. A batch is taken to be a draw if a few of
-its elements are the same, or if nothing else was drawn since the model's last call and its loader has never run ahead.
+The program may change a batch on its way, skip it, or fetch several ahead. A batch is taken to be a draw if a thousand
+of its elements are the same, or if nothing else was drawn since the model's last call and its loader has never run
+ahead. Where several draws are alike, it gets sample indices only if they all have the same.
 """
 
+import contextlib
 import itertools
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from trainprobe.core.arrays import Int64s
 from trainprobe.core.data.access import DataAccess, Field
-from trainprobe.core.lazy import Lazy, now, then
+from trainprobe.core.lazy import Lazy, now, then, then_all
 
 _MOST_AHEAD = 256
 _MOST_LOADERS = 256
-_ELEMENTS = 16
+_ELEMENTS = 1024
+MOST_FINGERPRINTS = 4  # of a batch's largest tensors
 
 
 class LoaderFacts(NamedTuple):
@@ -37,6 +42,7 @@ class Epoch:
     number: int
     facts: LoaderFacts
     runs_ahead: bool = False
+    keeps_order: bool = False  # whether its batches are known to have the samples in the order of their indices
     indices: dict[int, Any] = field(default_factory=dict)  # of the batches that workers are making, by position
 
 
@@ -48,8 +54,17 @@ class Draw(NamedTuple):
     samples: Int64s | None
     shapes: Sequence[tuple[int, ...]]  # of its tensors
     numel: int  # of the largest
-    elements: bytes  # a few of that tensor's
+    fingerprints: Collection[int]  # of the tensors of that size
     tensors: Sequence[Callable[[], Any]]  # held weakly
+    is_unchanged: Lazy[bool] = False  # whether the model was given one of those as it was drawn
+
+    def sample_in(self, row: int, drawn_row: int | None) -> int | None:
+        """Return the index of the sample in that row of the model's batch, which may be known in the loader's order."""
+        if self.samples is None or len(self.samples) == 1:
+            return None if self.samples is None else int(self.samples[0])
+        if not self.epoch.keeps_order or (drawn_row is None and not now(self.is_unchanged)):
+            return None
+        return int(self.samples[row if drawn_row is None else drawn_row])
 
 
 def bad_row_as_drawn(draw: Lazy[Draw | None], numel: int, access: DataAccess) -> int | None:
@@ -68,6 +83,16 @@ def bad_row_as_drawn(draw: Lazy[Draw | None], numel: int, access: DataAccess) ->
 
 def stride_for(numel: int) -> int:
     return numel // _ELEMENTS | 1
+
+
+def fingerprint(elements: Any) -> int:
+    return hash(elements.tobytes())
+
+
+def _tells_apart(elements: Any) -> bool:
+    """Padding and masks are alike in many batches."""
+    low, high = elements.min(), elements.max()
+    return bool(low != high) and (elements.dtype.kind == "f" or (low, high) != (0, 1))
 
 
 def _may_come_from(shapes: Sequence[tuple[int, ...]], given: Field) -> bool:
@@ -125,23 +150,20 @@ class DrawMatcher:
         fresh = self._fresh()
         only = fresh[0] if len(fresh) == 1 and not fresh[0].epoch.runs_ahead else None
         only = only if only is not None and any(map(partial(_may_come_from, only.shapes), fields)) else None
-        for one in fields:
-            numel = math.prod(one.shape)
-            if only is not None and (numel != only.numel or not self._access.is_on_host(one.tensor)):
-                continue
-            if numel and (only is not None or any(draw.numel == numel for draw in list(recent))):
-                try:
-                    elements = self._access.values(one.tensor, stride_for(numel))
-                except (TypeError, ValueError):
-                    continue
-                if only is None:
-                    return then(elements, partial(self._alike, list(recent), numel))
-                known: Any = now(elements)
-                if known.tobytes() != only.elements and (earlier := self._alike(list(recent), numel, known)):
-                    return earlier  # the program replays it
-                break
-        self._matched = self._matched if only is None else only.serial
-        return only
+        sizes = {draw.numel for draw in list(recent)} if only is None else {only.numel}
+        fitting = [(numel, one) for one in fields if (numel := math.prod(one.shape)) in sizes and numel]
+        numels, elements = list[int](), list[Any]()
+        for numel, one in fitting[: MOST_FINGERPRINTS if only is None else 1]:
+            with contextlib.suppress(TypeError, ValueError):
+                elements.append(self._access.values(one.tensor, stride_for(numel)))
+                numels.append(numel)
+        if only is None:
+            return then_all(partial(self._alike, list(recent), numels), *elements)
+        is_unchanged = then(elements[0], lambda known: fingerprint(known) in only.fingerprints) if elements else False
+        if is_unchanged is False and elements and (earlier := self._alike(list(recent), numels, *elements)):
+            return earlier  # the program replays it
+        self._matched = only.serial
+        return only._replace(is_unchanged=is_unchanged)
 
     def number(self, epoch: Epoch) -> int:
         """Of its loader."""
@@ -163,12 +185,19 @@ class DrawMatcher:
         last.epoch.runs_ahead |= last.thread != thread
         return fresh
 
-    def _alike(self, draws: list[Draw], numel: int, elements: Any) -> Draw | None:
-        """Of several, the first that has not been used: workers may hand out equal batches."""
-        wanted = elements.tobytes()
-        alike = [draw for draw in draws if draw.elements == wanted and draw.numel == numel]
-        found = next((draw for draw in alike if draw.serial > self._matched), alike[-1] if alike else None)
-        if found is None or (len(alike) > 1 and (elements == elements[0]).all()):  # padding tells nothing apart
+    def _alike(self, draws: list[Draw], numels: list[int], *fields: Any) -> Draw | None:
+        """Return the draw that has those elements. Workers may hand out equal ones: then the first unused."""
+        alike: list[Draw] | None = None
+        for numel, elements in zip(numels, fields, strict=True):
+            wanted = fingerprint(elements)
+            own = [draw for draw in draws if wanted in draw.fingerprints and draw.numel == numel]
+            if own and _tells_apart(elements):
+                alike = own if alike is None else [draw for draw in alike if wanted in draw.fingerprints]
+        if not alike:
             return None
+        found = next((draw for draw in alike if draw.serial > self._matched), alike[-1])
         self._matched = max(self._matched, found.serial)
-        return found
+        has_own_samples = found.samples is not None and all(
+            draw.samples is not None and np.array_equal(draw.samples, found.samples) for draw in alike
+        )
+        return found._replace(samples=found.samples if has_own_samples else None, is_unchanged=True)

@@ -92,6 +92,9 @@ class Entries:
             module = self._modules.inner(module)
         return None
 
+    def takes_batches(self, module: Any) -> bool:
+        return id(module) in self.found or ((named := self.named(module)) is not None and self._is_root(named))
+
     def admit(self, module: Any, named: NamedModule, first: Any) -> Entry | None:
         """The program calls this module from outside any other. It may as well be one layer of many, or the loss."""
         if not self._is_root(named):

@@ -1,6 +1,6 @@
 """What a monitor is. The built-in ones and users' own have the same base."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -89,6 +89,9 @@ class Loop(Protocol):
 
     def passes_of_each(self) -> dict[str, int]:
         """The same by optimizer."""
+
+    def threads_of(self, optimizer: str) -> Collection[int]:
+        """Return the thread that steps it, and the latest in which its parameters have got gradients."""
 
     def in_step(self) -> bool: ...
 

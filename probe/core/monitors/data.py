@@ -2,14 +2,13 @@
 
 import math
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, count
+from operator import attrgetter
 from typing import Any
-
-import numpy as np
 
 from trainprobe.core import schema
 from trainprobe.core.arrays import Int64s
@@ -17,17 +16,20 @@ from trainprobe.core.data.access import Field
 from trainprobe.core.data.draws import Draw, DrawLog, DrawMatcher, bad_row_as_drawn
 from trainprobe.core.data.entries import Entries, Entry, ModuleAccess
 from trainprobe.core.data.labels import MOST_FETCHED
+from trainprobe.core.data.values import batch_values
+from trainprobe.core.interrupts import own_faults
 from trainprobe.core.lazy import Lazy, now
 from trainprobe.core.monitors.base import MonitorContext
 from trainprobe.core.monitors.feed import MOST_WAITING, FeedMonitor, Rows
 from trainprobe.core.monitors.step import Step
 from trainprobe.core.passes.autograd import tensors_in
-from trainprobe.core.schema.data import FEWEST_SHOWN, TRAINING, VALIDATION, BatchRow
+from trainprobe.core.schema.data import TRAINING, VALIDATION, BatchRow
 from trainprobe.core.selection import Selection, matches
 
 _MOST_FIELDS = 256
 _SEARCHES = 3  # for the modules that take batches, after steps that had none
 _CALLS_OF_A_PASS = 4  # more than these before a backward pass are not all part of it
+_passes_before = attrgetter("passes_before")
 
 
 @dataclass(slots=True)
@@ -38,6 +40,7 @@ class _Call:
     draw: Lazy[Draw | None]
     fields: list[tuple[str, tuple[int, ...], str, Lazy[Int64s] | None, Lazy[int | None]]]
     drawn_rows: dict[str, int | None] | None = None  # by field, `bad_row` in the loader's order
+    passes_before: dict[str, int] | None = None  # by optimizer, if it is given what another model has made
     is_near_a_pass: bool = False
     shows_a_training_loader: bool = False
 
@@ -53,6 +56,7 @@ class _Search:
 class _Thread(threading.local):
     entry: Entry | None = None  # that it is in
     given: dict[Hashable, Field] | None = None
+    has_outlasted_a_step = False  # as it does if an interrupt has cut `leave` short
 
 
 class DataMonitor(FeedMonitor):
@@ -76,6 +80,7 @@ class DataMonitor(FeedMonitor):
         self._since_pass: list[_Call] = []
         self._passes = self._passes_at_start = context.loop.passes()
         self._stored: dict[str, int] = {}  # by optimizer, the calls of its coming step that have their rows
+        self._kept_passes: dict[str, int | None] = {}  # by optimizer, of a last step that has not kept them all
         self._training_loaders: dict[int, None] = {}
         self._has_trained = False  # since the last step
         undo.callback(context.latest.clear)
@@ -95,6 +100,7 @@ class DataMonitor(FeedMonitor):
                 self._waiting = [call for call in self._waiting if optimizer not in call.entry.optimizers]
         search, has_trained, self._has_trained = self._search, self._has_trained, False
         self.context.latest.clear()
+        self._thread.has_outlasted_a_step = self._thread.entry is not None
         if search.steps_left:
             search.steps_left -= 1
             if not search.steps_left:
@@ -123,7 +129,13 @@ class DataMonitor(FeedMonitor):
         """Unless it returns None, `leave` must follow."""
         thread, entries = self._thread, self._entries
         try:
-            if (thread.entry is not None and thread.given is None) or not self.access.is_real_pass():
+            if thread.has_outlasted_a_step and entries.found.get(id(module), (None, None))[1] is thread.entry:
+                thread.entry, thread.given, thread.has_outlasted_a_step = None, None, False
+            if thread.entry is not None and thread.given is None:
+                return None
+            if not self.access.is_real_pass():
+                if self.due and thread.entry is None and self.access.is_transformed() and entries.takes_batches(module):
+                    self.context.loop.omit("*", "a batch cannot be read: it is given under a torch.func transform")
                 return None
             with self.access.quietly():
                 if thread.entry is not None:
@@ -135,7 +147,7 @@ class DataMonitor(FeedMonitor):
                     self._record(entry, module, args, kwargs)
                 elif entry is not None:
                     self._draws.skip()
-        except Exception as error:  # noqa: BLE001 - it becomes a gap
+        except own_faults() as error:  # it becomes a gap
             self.context.loop.failed(self.kind, error)
             return None
         thread.entry = entry
@@ -179,12 +191,13 @@ class DataMonitor(FeedMonitor):
 
     def _record(self, entry: Entry, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         access, fields = self.access, self._fields(entry, args, kwargs)
-        if not fields or (not entry.is_root and access.has_history(fields[0].tensor)):
+        if not fields or ((is_made := access.has_history(fields[0].tensor)) and not entry.is_root):
             return
         if self._waiting and len(self._waiting) >= MOST_WAITING:
             self.context.loop.store_without_step()
         mode = getattr(entry.named.module(), "training", True)
         call = _Call(entry, access.gives_gradients(), bool(mode), None, [*map(self._measure, fields)])
+        call.passes_before = self.context.loop.passes_of_each() if is_made else None
         if call.fields[0][3] is not None:
             call.draw = self._draws.match(fields)
         for name, shape, _, _, bad_row in call.fields:
@@ -239,7 +252,26 @@ class DataMonitor(FeedMonitor):
                 calls, self._waiting = self._waiting, []
         first = self._stored.get(optimizer, 0)
         self._stored[optimizer] = first + len(calls)
-        return partial(self._rows, calls, first) if calls else None
+        if not calls or not any(map(_passes_before, calls)):
+            return partial(self._rows, calls, first) if calls else None
+        columns = None if step is None else step.moment.record.columns
+        passes = self.context.loop.passes_of_each().get(optimizer, 0)
+        return lambda: self._rows(self._without_others(calls, optimizer, passes, columns), first)
+
+    def _without_others(
+        self, calls: list[_Call], optimizer: str, passes: int, columns: Mapping[str, Any] | None
+    ) -> list[_Call]:
+        """Drop the calls by which another model was trained through this one, as a GAN's generator is.
+
+        Their gradients are no part of the update. `columns` are the step's, if there is one.
+        """
+        if columns is not None:
+            kept = columns.get("passes_kept") if columns.get("passes_discarded") == 0 else None
+            self._kept_passes[optimizer] = kept if kept != columns.get("backward_passes") else None
+        if (kept := self._kept_passes.get(optimizer)) is None:
+            return calls
+        last = passes if columns is None else passes - kept
+        return [call for call in calls if call.passes_before is None or call.passes_before.get(optimizer, 0) >= last]
 
     def _take_own(self, optimizer: str) -> list[_Call]:
         if len(self._search.optimizers) > len(sources := self.context.sources()):  # the program has dropped one
@@ -277,21 +309,7 @@ class DataMonitor(FeedMonitor):
             fqn, mode = entry.named.fqn, (phase, call.training_mode, entry.mode_matters)
             for index, (name, shape, dtype, stats, bad_row) in enumerate(call.fields):
                 what = number, fqn.vpp_stage, fqn.name, name, *mode, shape, dtype, entry.layers.get(name)
-                own = samples if samples is not None and shape[:1] == samples.shape else None
-                values = _values(now(stats), now(bad_row), (call.drawn_rows or {}).get(name), own)
+                own = draw if samples is not None and shape[:1] == samples.shape else None
+                values = batch_values(now(stats), now(bad_row), (call.drawn_rows or {}).get(name), own)
                 rows.append(BatchRow._make((*what, *values, *drawn, None if index else samples)))
         return rows
-
-
-def _values(
-    stats: Int64s | None, bad_row: int | None, drawn_row: int | None, samples: Int64s | None
-) -> tuple[Any, ...]:
-    """The columns from `numel` to `bad_sample`."""
-    if stats is None:
-        return (None,) * 11
-    numel, _, _, _, _, nans, infs, zeros, checksum = stats.tolist()
-    shown = numel - nans - infs >= FEWEST_SHOWN
-    floats = stats[schema.MIN : schema.NANS].view(np.float64).tolist() if shown else (None,) * 4
-    bad_row = bad_row if nans + infs else None
-    sample = None if bad_row is None or samples is None else int(samples[bad_row if drawn_row is None else drawn_row])
-    return numel, *floats, nans, infs, zeros, checksum, bad_row, sample

@@ -15,6 +15,7 @@ from trainprobe.core.data.access import Field
 from trainprobe.core.data.draws import Draw, bad_row_as_drawn
 from trainprobe.core.data.labels import Columns, beside_input, label_columns, one_hot_columns
 from trainprobe.core.data.term import LossTerm
+from trainprobe.core.interrupts import own_faults
 from trainprobe.core.lazy import Lazy, now
 from trainprobe.core.monitors.base import MonitorContext
 from trainprobe.core.monitors.feed import MOST_WAITING, FeedMonitor, Rows
@@ -22,7 +23,7 @@ from trainprobe.core.monitors.step import Step
 from trainprobe.core.schema.data import LossRow
 
 _COMPARED_FIRST, _COMPARED_EVERY = 4, 256  # passes whose labels are compared with the input
-_is_claimed = attrgetter("is_claimed")
+_is_claimed, _thread = attrgetter("is_claimed"), attrgetter("thread")
 
 
 @dataclass(slots=True)
@@ -33,6 +34,7 @@ class _Pass:
     steps_before: int  # of all optimizers
     is_in_closure: bool
     follows_a_batch: bool  # else it may be another model's
+    thread: int
     columns: list[Lazy[Columns]] = field(default_factory=list)
     target_rows: int | None = None
     drawn_row: int | None = None  # `bad_row` in the loader's order
@@ -60,6 +62,7 @@ class LossMonitor(FeedMonitor):
         self._open: dict[int, tuple[_Pass, dict[str, int]]] = {}  # by thread, one that has yet to show what it reaches
         self._unplaced = _Queue()  # the latest passes that were seen to reach nothing, as under FSDP
         self._stepped: set[str] = set()
+        self._shows_threads: set[str] = set()  # the optimizers whose passes have come from threads known as theirs
         self._count = self._steps = 0
         self._last_columns: dict[str, Columns] = {}  # of each optimizer's last step
         context.latest.wants_fields = True
@@ -80,7 +83,7 @@ class LossMonitor(FeedMonitor):
             if self.access.is_real_pass():
                 with self.access.quietly():
                     self._record(losses, seeds, inspect, others)
-        except Exception as error:  # noqa: BLE001 - it becomes a gap
+        except own_faults() as error:  # it becomes a gap
             self.context.loop.failed(self.kind, error)
 
     def _record(
@@ -101,7 +104,8 @@ class LossMonitor(FeedMonitor):
         term.factors, term.divisors = [*map(access.number, term.factors)], [*map(access.number, term.divisors)]
         term.value = None if term.value is None else access.number(term.value)
         target, term.target = None if term.target is None else access.field("", term.target), None
-        one = _Pass(value, term, latest.draw, self._steps, self.context.loop.in_step(), latest.entry is not None)
+        in_step = self.context.loop.in_step()
+        one = _Pass(value, term, latest.draw, self._steps, in_step, latest.entry is not None, thread)
         if target is not None:
             one.columns, one.target_rows = self._of_labels(term, target), (*target.shape, None)[0]
         if type(value) is float and not math.isfinite(value):
@@ -165,9 +169,25 @@ class LossMonitor(FeedMonitor):
     def _place_for(self, optimizer: str) -> None:
         """The program may run its backward passes in other threads than its steps."""
         here, counts = threading.get_ident(), self.context.loop.passes_of_each()
+        if [*self._open] == [here]:
+            self._place(here, counts)
+            return
+        own = self.context.loop.threads_of(optimizer)
+        is_known = optimizer in self._shows_threads or not self._open.keys().isdisjoint(own)
         for thread, (_, before) in list(self._open.items()):
-            if thread == here or len(counts) == 1 or counts.get(optimizer) != before.get(optimizer):
+            may_have_reached = len(counts) == 1 or counts.get(optimizer) != before.get(optimizer)
+            if thread == here or thread in own or (may_have_reached and not is_known):
                 self._place(thread, counts)
+
+    def _own(self, optimizer: str, passes: list[_Pass]) -> list[_Pass]:
+        """While this optimizer's pass ran, another thread may have made one for another model.
+
+        A device's gradients arrive in a thread of the framework's. There, only the thread that steps is known.
+        """
+        threads = self.context.loop.threads_of(optimizer)
+        if own := [one for one in passes if one.thread in threads]:
+            self._shows_threads |= {optimizer}
+        return own if optimizer in self._shows_threads else passes
 
     def step_ended(self, optimizer: str) -> None:
         if self._open:
@@ -181,7 +201,11 @@ class LossMonitor(FeedMonitor):
             self._place_for(optimizer)
         with self._lock:
             queue = self._queues.get(optimizer) or self._unplaced
-            passes = list(queue.passes)
+            passes = [*queue.passes]
+            if step is not None and {*map(_thread, passes)} == {threading.get_ident()}:
+                self._shows_threads |= {optimizer}
+            else:
+                passes = self._own(optimizer, passes)
             if (
                 queue is self._unplaced
                 and passes
@@ -194,6 +218,8 @@ class LossMonitor(FeedMonitor):
                 queue.passes.clear()
                 return None
             if not passes:
+                if step is None:
+                    queue.passes.clear()
                 return None
             rows = partial(_rows, passes, [*map(_is_claimed, passes)], queue.stored, queue.stored_sum)
             if step is None:
@@ -249,9 +275,9 @@ def _row(one: _Pass, number: int, kept: bool | None, scale: float) -> LossRow:
     for some in one.columns:
         columns.update(now(some))
     if (row := columns.get("bad_row")) is not None:
-        row = row if one.drawn_row is None else one.drawn_row
-        samples = draw.samples if (draw := now(one.draw)) is not None else None
-        columns["bad_sample"] = int(samples[row]) if samples is not None and len(samples) == one.target_rows else None
+        draw = now(one.draw)
+        if draw is not None and draw.samples is not None and len(draw.samples) == one.target_rows:
+            columns["bad_sample"] = draw.sample_in(row, one.drawn_row)
     if value is not None:
         columns.update(_of_the_term(term, value, columns.get("counted"), scale))
     return LossRow(

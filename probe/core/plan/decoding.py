@@ -8,6 +8,7 @@ import numpy as np
 
 from trainprobe.core import schema
 from trainprobe.core.arrays import Floats, Int64s
+from trainprobe.core.interrupts import own_faults
 from trainprobe.core.lazy import now
 from trainprobe.core.plan.names import RowKeys
 from trainprobe.core.plan.reading import Recipe
@@ -79,10 +80,11 @@ def decode(records: Sequence[StepRecord], failed: Failed) -> list[StepBatch]:
         try:
             details = _details(record, failed)
             if record.keys is None:
-                batches[index] = StepBatch.of_passes(StepRow(record.optimizer, record.step), *details, record.is_last)
+                record.row.open(StepRow(record.optimizer, record.step))
+                batches[index] = StepBatch.of_passes(record.row, *details, record.is_last)
             else:
                 alike.setdefault(_layout_of(record, record.keys), []).append((index, record, details))
-        except Exception as error:  # noqa: BLE001 - it becomes a gap
+        except own_faults() as error:  # it becomes a gap
             failed(record, None, error)
     for layout, members in alike.items():
         try:
@@ -93,7 +95,7 @@ def decode(records: Sequence[StepRecord], failed: Failed) -> list[StepBatch]:
                 batches[index] = StepBatch(
                     record.row, record.tensors or (), *arrays, details[0], details[1], now(record.collective_stats)
                 )
-        except Exception as error:  # noqa: BLE001 - the same
+        except own_faults() as error:  # the same
             for index, record, _ in members:
                 batches[index] = None
                 failed(record, None, error)
@@ -113,7 +115,7 @@ def _details(record: StepRecord, failed: Failed) -> tuple[Any, dict[str, Any]]:
         try:
             if known := rows() if callable(rows) else rows:
                 tables[table] = [*tables.get(table, ()), *known]
-        except Exception as error:  # noqa: BLE001 - it costs only this monitor's rows
+        except own_faults() as error:  # it costs only this monitor's rows
             failed(record, monitor, error)
     return pass_stats, tables
 

@@ -73,7 +73,7 @@ class StepRecord:
 
     def settle(self) -> Mapping[str, Any]:
         """Fill in the columns that were left for later. This waits for the device, unless the results have arrived."""
-        later, self.later = self.later, []
-        for function, *values in later:
+        for function, *values in self.later:
             self.columns.update(function(*[value() if callable(value) else value for value in values]))
+        self.later = []
         return self.columns

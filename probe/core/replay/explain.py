@@ -10,6 +10,7 @@ from typing import NamedTuple
 from trainprobe.core.lazy import now
 from trainprobe.core.replay.passes import Outcome, Pass
 from trainprobe.core.replay.trace import Origin, Site, Trace
+from trainprobe.core.schema.findings import quoted_source
 
 LOSS, GRADIENT = "loss", "gradient norm"
 _STANDS_OUT = 4  # times the largest value without the sample
@@ -155,12 +156,11 @@ def _sample(one: Pass, row: int, found: Explanation) -> str:
     samples = None if (draw := now(one.draw)) is None else draw.samples
     if one.is_axis_guessed:
         return f"Index {row} along axis {one.axis} of the input"
-    if samples is None or len(samples) != one.rows:
+    fits = draw is not None and samples is not None and len(samples) == one.rows
+    if draw is None or not fits or (sample := draw.sample_in(row, one.drawn_row(row))) is None:
         return f"Row {row} of the batch"
-    if (drawn := one.drawn_row(row)) is None:
-        return f"Row {row} of the batch, which is sample {samples[row]} unless the program has reordered them,"
-    found.figures["sample"] = int(samples[drawn])
-    return f"Sample {samples[drawn]} of the data set, in row {row} of the batch,"
+    found.figures["sample"] = sample
+    return f"Sample {sample} of the data set, in row {row} of the batch,"
 
 
 def _at(site: Site, found: Explanation) -> Explanation:
@@ -177,10 +177,8 @@ def _of_origin(origin: Origin) -> str:
 
 def _words(site: Site) -> str:
     module = "outside the model" if site.module is None else f"of {site.module.name}"
-    lines = [f"{os.path.basename(file)}:{line}{_code(file, line)}" for file, line in site.lines]
+    lines = [
+        f"{os.path.basename(file)}:{line}{quoted_source(linecache.getline(file, line))}" for file, line in site.lines
+    ]
     words = f"{site.operation}, in the {site.phase} pass {module}"
     return f"{words}, at {', called at '.join(lines)}" if lines else words
-
-
-def _code(file: str, line: int) -> str:
-    return f" (`{text[:160]}`)" if (text := linecache.getline(file, line).strip()) else ""

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from trainprobe.core.errors import describe
+from trainprobe.core.interrupts import own_faults
 from trainprobe.core.replay.explain import GRADIENT, Explanation, Symptom, explain
 from trainprobe.core.replay.passes import NO_PASS, Outcome, Pass, Ranks, Replayer
 from trainprobe.core.replay.state import ReplayError
@@ -79,7 +80,7 @@ class BadStepCase:
         try:
             with runner:
                 own = explain(self.symptom, runner.passes, self.scale, runner, not self.ranks.shards)
-        except Exception as error:  # noqa: BLE001 - the finding says so
+        except own_faults() as error:  # the finding says so
             own = Explanation(f"It was not run again: {reason_of(error)}")
         place = f"rank {self.rank}, device {self.replayer.device(self.source)}"
         shared = self.ranks.share([asdict(own), place])
@@ -105,7 +106,7 @@ class BadStepCase:
         files, parts, lacking = self.replayer.files, dict[str, tuple[Any, dict[str, Any]]](), ""
         try:
             parts, lacking = self._parts(most_bytes - store.used_bytes() if is_lead else math.inf)
-        except Exception as error:  # noqa: BLE001 - the finding says so
+        except own_faults() as error:  # the finding says so
             lacking = f"It could not be saved: {describe(error)}"
         if self.ranks.any(STATE not in parts) and STATE in parts:
             del parts[STATE]
@@ -116,7 +117,7 @@ class BadStepCase:
                 about = about | {"framework": files.name} | {name: outline for name, (outline, _) in parts.items()}
                 writers = {name: partial(files.write, tensors=some) for name, some in tensors.items()}
                 store.save(self.source.label, self.step, about, writers)
-        except Exception as error:  # noqa: BLE001 - the same
+        except own_faults() as error:  # the same
             lacking = f"It could not be saved: {describe(error)}"
         self.ranks.any(False)
         return lacking

@@ -28,6 +28,10 @@ class BetweenSteps:
     def passes_of_each(self) -> dict[str, int]:
         return dict(map(_label_and_passes, self.recorders))
 
+    def threads_of(self, optimizer: str) -> set[int]:
+        own = [recorder for recorder in self.recorders if recorder.source.label == optimizer]
+        return {thread for recorder in own for thread in (recorder.thread, *recorder.pass_threads) if thread}
+
     def in_step(self) -> bool:
         return True in map(_in_step, self.recorders)
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from contextlib import ExitStack
 
+from trainprobe.core.interrupts import own_faults
 from trainprobe.core.monitors.base import ContinuousMonitor, MonitorContext
 from trainprobe.core.runtime.schedule import Schedule
 from trainprobe.core.selection import Selection
@@ -27,7 +28,7 @@ class ContinuousMonitors:
         for monitor, selection in self._wanted:
             try:
                 monitor.arm(selection, any(step is None or selection.records(step) for step in next_steps))
-            except Exception as error:  # noqa: BLE001 - it costs only this monitor's rows
+            except own_faults() as error:  # it costs only this monitor's rows
                 self._context.loop.failed(monitor.kind, error)
         self.is_settled = all(own.records_all and not monitor.is_armed_each_step for monitor, own in self._wanted)
 

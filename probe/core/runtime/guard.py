@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from trainprobe.core.errors import BadStep
+from trainprobe.core.interrupts import own_faults
 from trainprobe.core.lazy import Lazy, now
 from trainprobe.core.replay.explain import GRADIENT, LOSS, Explanation, Symptom
 from trainprobe.core.replay.incident import BadStepCase, IncidentStore, Runner
@@ -137,7 +138,7 @@ class Guard:
         try:
             with Runner(self._replayer, ranks, [self._recorder.source], scale) as runner:
                 overflows = not all(runner(one).is_finite for one in runner.passes)
-        except Exception:  # noqa: BLE001 - the scaler leaves the update out in any case
+        except own_faults():  # the scaler leaves the update out in any case
             overflows = False
         return ranks.any(overflows)
 

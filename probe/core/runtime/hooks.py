@@ -58,6 +58,16 @@ class StepHooks(ABC):
     def busy(self) -> bool | None:
         """Whether work on a next step has begun since `mark`, or None if that cannot be told."""
 
+    def doubt_of_forward_pass(self) -> Callable[[], bool] | None:
+        """Asked if it is `busy`. If only a forward pass shows that, return what says at the step's end that it was
+        none of the step's, as in a validation.
+        """
+        return None
+
+    def close_failed_step(self) -> None:
+        """Close a step that an exception has left open."""
+        return
+
     def why_unseen(self) -> str | None:
         """Asked when the probe stops with no step recorded: advice, if there is a sign that steps were made."""
         return None

@@ -20,6 +20,9 @@ class ValueLogger:
 
     def put(self, row: OpenRow, values: Values) -> None:
         if values:
+            if (store := row.store) is not None:
+                row.store = None
+                store(row)
             self._backlog.add(
                 lambda: row.log({key: value() if callable(value) else value for key, value in values.items()})
             )

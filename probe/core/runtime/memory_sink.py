@@ -32,7 +32,9 @@ class MemorySink:
         return to_frame(with_rank(conform(table, name), current_launch().rank), name)
 
     def write(self, batch: StepBatch) -> None:
-        self._batches.append(batch)
+        if not batch.open_row.is_written:
+            batch.open_row.is_written = True
+            self._batches += (batch,)
 
     def note(self, gap: Gap) -> None:
         """The session's warning is all the record there is."""

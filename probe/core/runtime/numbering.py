@@ -25,6 +25,7 @@ class StepNumbers:
         self._given_first = live.schedule.settings.first_step
         self.next = self._given_first  # of the step under way or to come; if None, the first step settles it
         self.ended = self._idle_updates = 0
+        self.is_ending = False  # whether the step has made its update, and has yet to be counted
         self.late_checks: list[tuple[Callable[[], int], int | None]] = []  # counts still on a device, and the steps
         self._missed: list[tuple[int, str]] = []
         self._count: unseen.Count | None = None  # as the last step left it
@@ -49,6 +50,8 @@ class StepNumbers:
 
     def begin(self, weights: WeightReads) -> bool:
         """Settle `next`. Return whether unseen steps have come since the last one that was seen."""
+        if self.is_ending:  # an interrupt has come between
+            self.end()
         if self.ended:
             return self._catch_up()
         if self._count is not None and self._count.shows_loads:
@@ -68,7 +71,7 @@ class StepNumbers:
             self.next = self._given_first
 
     def end(self) -> None:
-        self.next = (self.next or 0) + 1
+        self.next, self.is_ending = (self.next or 0) + 1, False
         if self._missed:
             self.next = self._pass_over_missed(self.next)
         self.ended += 1

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from trainprobe.core import schema
 from trainprobe.core.arrays import Flags
 from trainprobe.core.errors import RecordingError, describe
+from trainprobe.core.interrupts import is_interrupt, own_faults
 from trainprobe.core.lazy import Backlog, T, Transfer, now
 from trainprobe.core.monitors.grad import GradMonitor, Unclipped
 from trainprobe.core.monitors.step import Reporting
@@ -29,15 +30,17 @@ from trainprobe.core.runtime.numbering import StepNumbers
 from trainprobe.core.runtime.pace import NOTICED_STEP_S, Stopwatch
 from trainprobe.core.runtime.records import RecordQueue
 from trainprobe.core.runtime.step_plan import StepPlan
+from trainprobe.core.runtime.unrecorded import UnrecordedSteps
 from trainprobe.core.runtime.weights import WeightReads
 from trainprobe.core.scalars import global_norm
 from trainprobe.core.schema.batch import Gap
-from trainprobe.core.schema.steps import MarkRow, OpenRow
+from trainprobe.core.schema.steps import OpenRow
 from trainprobe.core.sink import Sink
 from trainprobe.core.source import Source
 
 Describe = Callable[[StepRecord], Mapping[str, Any]]  # adds what an adapter knows of a step, and returns values to log
 _ROWS_OF_A_PARAMETER = 6  # about
+_MOST_THREADS = 64
 _OF_GRADIENTS = schema.GRAD, UNSTORED_GRAD
 _stepping: dict["Recorder", None] = {}  # of the whole process
 
@@ -81,8 +84,9 @@ class Recorder:
         self.undo = ExitStack()
         self.numbers = StepNumbers(source, live, sink, policy)
         self.weights = WeightReads(source, self._current_plan)
+        self.unrecorded = UnrecordedSteps(source, sink, backlog, events.records, events.seal)
         self.warn = policy.warn
-        self.last_row: OpenRow | None = None  # None also if the last step was not recorded
+        self.last_row: OpenRow | None = None  # None also if the last step is a gap, or is not to be stored
         self.thread: int | None = None
         self.in_step, self.passes_begun = False, 0
         self.is_dropped = False  # by its session
@@ -91,7 +95,7 @@ class Recorder:
         self.record: StepRecord | None = None  # of the step under way, if that is recorded
         self.last_gradient = self._last_end = time.perf_counter()  # when a backward pass last made one, not yet reduced
         self.descriptions, self._logger = TensorDescriptions(), ValueLogger(backlog, policy)
-        self._pass_thread: int | None = None
+        self.pass_threads: tuple[int, ...] = ()  # in which its latest backward passes have run
         self._resumed = False  # whether the first update is yet to come, and follows those of an earlier optimizer
         self._scheduled = False  # whether the step under way is one to record
         self._basis: object = None
@@ -103,7 +107,7 @@ class Recorder:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
-        if error is None or not isinstance(error, Exception):
+        if not isinstance(error, Exception) or is_interrupt(error):
             return False
         self.failed(error)
         return True
@@ -127,6 +131,11 @@ class Recorder:
         """Whether the step under way, or else the next, may be one that is recorded."""
         schedule, number = self._live.schedule, self.numbers.next
         return self._events.active and (schedule.records_all or number is None or schedule.records(number))
+
+    @property
+    def keeps_values(self) -> bool:
+        """Whether values that are logged for the step under way, or else the next, may be stored."""
+        return self.due or (self._events.active and self._live.schedule.covers(self.numbers.next or 0))
 
     @property
     def may_read_gradients(self) -> bool:
@@ -185,6 +194,7 @@ class Recorder:
                     number > 1 or self._events.continues_training(self.weights.checksum)
                 )
             if self._scheduled:
+                self._events.records.owed[self.source.label, number] = None
                 if stopwatch is not None:
                     stopwatch.start()
                 plan, due = self._current_plan(), schedule.due(number)
@@ -194,7 +204,7 @@ class Recorder:
                 plan.begin(self.record, due, gradients_come_late)
                 if stopwatch is not None:
                     stopwatch.stop()
-        except Exception as error:  # noqa: BLE001 - the failure policy decides
+        except own_faults() as error:
             self.failed(error)
 
     def _notice_overlap(self) -> None:
@@ -206,7 +216,7 @@ class Recorder:
         if self.record is not None and self._plan.due.read_gradients:
             try:
                 self._timed(self._plan.gradients, part, within, late)
-            except Exception as error:  # noqa: BLE001 - the failure policy decides
+            except own_faults() as error:
                 self.failed(error)
 
     def _timed(self, work: Callable[..., T], *arguments: Any) -> T:
@@ -267,12 +277,13 @@ class Recorder:
             self.record.later += ((_rate_columns, self.source.optimizer.learning_rates()),)
 
     def pass_begins(self) -> None:
-        self._pass_thread = threading.get_ident()
+        if self.pass_threads[-1:] != (thread := (threading.get_ident(),)):
+            self.pass_threads = self.pass_threads[-_MOST_THREADS:] + thread
         self.passes_begun += 1
 
     def begun_elsewhere(self) -> bool:
         """Whether work on the first step is under way in another of the program's threads."""
-        worker = self.thread or self._pass_thread
+        worker = self.thread or (None, *self.pass_threads)[-1]
         if self.numbers.ended or worker in (None, threading.get_ident()):
             return False
         # A device's backward pass runs in a thread of the framework's, which says nothing of who asked for it.
@@ -281,6 +292,7 @@ class Recorder:
     def abandon(self) -> None:
         """What began was no step after all, or it raised."""
         self.in_step, self.record = False, None
+        self._events.records.owed.pop((self.source.label, self.numbers.next or 0), None)
         _stepping.pop(self, None)
         self._plan.release()
         self.numbers.abandon()
@@ -291,56 +303,56 @@ class Recorder:
         if not began or not self._events.active or self.is_dropped:
             return
         number, ended, record = self.numbers.next or 0, time.perf_counter(), self.record
+        self.numbers.is_ending = True
         transfers: Sequence[Transfer] | None = None  # once all has been read
         try:
-            self.numbers.note_count(is_settled=not self.overlapped)
-            if record is not None:
-                try:
+            try:
+                self.numbers.note_count(is_settled=not self.overlapped)
+                if record is not None:
                     transfers = self._timed(self._capture, record, skipped, ended, describe_step)
-                except (KeyboardInterrupt, SystemExit):  # the update is made, and may be the one that matters
-                    transfers = self._capture(record, skipped, ended, describe_step)
-                    raise
-        except Exception as error:  # noqa: BLE001 - the failure policy decides
+            except BaseException as error:
+                if is_interrupt(error) and self.active:  # the update is made, and may be the one that matters
+                    self.numbers.note_count(is_settled=not self.overlapped)
+                    transfers = None if record is None else self._capture(record, skipped, ended, describe_step)
+                raise
+        except own_faults() as error:
             self.failed(error)
         finally:
             if transfers is None and self._scheduled:
-                self._sink.note(Gap(self.source.label, number, number, self._fault or "it was interrupted"))
-            self._hand_over(None if transfers is None else record, transfers or (), ended)
+                self._events.records.give_up(self.source.label, number, self._fault or "it was interrupted")
+            self._hand_over(None if transfers is None else record, transfers or (), skipped, ended)
         if self._findings.undelivered:
             self._findings.deliver()
 
-    def _hand_over(self, record: StepRecord | None, transfers: Sequence[Transfer], ended: float) -> None:
+    def _hand_over(self, record: StepRecord | None, transfers: Sequence[Transfer], skipped: bool, ended: float) -> None:
         """Queue the record of the step that has ended, and get ready for the next."""
         numbers, duration_s, self._last_end = self.numbers, ended - self._last_end, ended
-        self.close_row()
-        self.last_row = None if record is None else record.row
+        number, previous, self.last_row = numbers.next or 0, self.last_row, None if record is None else record.row
         numbers.end()
         self.record = self._fault = None
         self._plan.release()
         try:
+            if not self._scheduled and self._live.schedule.covers(number):
+                self.last_row = self.unrecorded.row(self._keys, number, skipped, duration_s)
             try:
                 self._events.row_opened(self)
             finally:
+                if previous is not None:
+                    self._backlog.add(previous.close)
                 if record is not None:
                     self._backlog.add(partial(self._publish, record), transfers)
             if (record is None or record.weights_before is None) and not numbers.has_counter:
-                self._mark((numbers.next or 1) - 1)
+                self.unrecorded.mark(number, self.weights.lazy_mark())
             if numbers.late_checks:
                 checks, numbers.late_checks = numbers.late_checks, []
                 self._backlog.add(partial(numbers.check_late, checks), self._events.seal())
             self._keep_pace(record, duration_s)
-        except Exception as error:  # noqa: BLE001 - the failure policy decides
+        except own_faults() as error:
             self.failed(error)
         try:
             self._events.step_ended(self, (numbers.next or 1) - 1)
-        except Exception as error:  # noqa: BLE001 - the same
+        except own_faults() as error:
             self.failed(error)
-
-    def _mark(self, step: int) -> None:
-        """With no count of updates, only the weights show a resume which step it follows."""
-        if (mark := self.weights.lazy_mark()) is not None:
-            row = partial(MarkRow, self.source.label, step)
-            self._backlog.add(lambda: self._sink.marked(row(now(mark))), self._events.seal())
 
     def _keep_pace(self, record: StepRecord | None, duration_s: float) -> None:
         schedule, stopwatch, reader, log = (

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from trainprobe.core.errors import BadStep
+from trainprobe.core.interrupts import own_faults
 from trainprobe.core.lazy import Lazy
 from trainprobe.core.monitors.base import MonitorContext
 from trainprobe.core.replay.incident import Runner, reason_of
@@ -60,7 +61,7 @@ class Replays:
             with runner, REPLAY.running(is_side_pass=True):
                 for one in runner.passes:
                     runner(one)
-        except Exception as error:  # noqa: BLE001 - it becomes a gap
+        except own_faults() as error:  # it becomes a gap
             tracker.omit("*", f"the side pass was not run: {reason_of(error)}")
 
 

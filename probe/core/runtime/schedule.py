@@ -126,6 +126,10 @@ class Schedule:
             self._due[flags] = DueMonitors(list(compress(self.monitors, flags)))
         return self._due[flags]
 
+    def covers(self, step: int) -> bool:
+        """Return whether the step is between some monitor's `start` and `stop`."""
+        return any(own.start <= step and (own.stop is None or step < own.stop) for own in self._of_steps)
+
     def selection_of(self, kind: str) -> Selection:
         return next((one.selection for one in self.monitors if one.monitor.kind == kind), self.shared)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from trainprobe.core import schema
+from trainprobe.core import interrupts, schema
 from trainprobe.core.config.settings import Settings
 from trainprobe.core.errors import RecordingError
 from trainprobe.core.lazy import Backlog, Transfer, now
@@ -121,8 +121,9 @@ class Session:
         if not self.followed and not self._stays_open and self.active:
             self._live.close()
             self.active, self._orphaned = False, True
-            self._router.forget()
             with recorder:
+                self._router.settle()
+                self._router.forget()
                 self.records.catch_up()
             self._findings.finish()
             self._sink.close(wait=False)
@@ -136,9 +137,13 @@ class Session:
             recorders = [hooks.recorder for hooks in self.followed]
             unseen = [hooks for hooks in self.followed if not hooks.recorder.steps_ended]
             try:
+                for hooks in self.followed:
+                    with hooks.recorder:
+                        hooks.close_failed_step()
                 for recorder in recorders[:1]:
                     with recorder:
                         self._backlog.run(wait=True)
+                        self._router.settle()
                     self._rescue(recorder)
                     with recorder:
                         self._between.store(recorders, is_last=True)
@@ -149,7 +154,7 @@ class Session:
                 failure = error
             self._release()
         try:
-            self.records.catch_up()
+            self.records.close()
             self._findings.finish()
             self._router.close()
             for label, advice in ((hooks.source.label, hooks.why_unseen()) for hooks in unseen):
@@ -159,6 +164,7 @@ class Session:
             self._sink.close()
             process.unregister(self)
         self._findings.deliver()
+        interrupts.raise_swallowed()
         if failure is not None:
             raise failure
         if self._policy.strict and (message := self._sink.take_failure()):
@@ -197,6 +203,8 @@ class Session:
             values = None
         if self.active:
             self._router.log({**(values or {}), **named})
+            if interrupts.raised:
+                interrupts.raise_swallowed()
         elif self._orphaned:
             self._policy.report(
                 "orphaned", "recording ended when the program dropped its optimizer: attach the new one"
@@ -308,7 +316,9 @@ class Session:
                 self._apply_settings() if self._live.pending else self._arm()
         for hooks in in_this_thread(self.followed) if self.followed[1:] else self.followed:
             hooks.mark()
-        process.guard_termination()
+        process.SIGNALS.install()
+        if interrupts.raised:
+            interrupts.raise_swallowed()
         if self._trial is not None and self._trial.step_ended(recorder.source.label):
             self.stop()
             self._trial.finish()

@@ -10,6 +10,7 @@ import numpy as np
 from trainprobe.core import schema
 from trainprobe.core.arrays import Flags
 from trainprobe.core.errors import RecordingError
+from trainprobe.core.interrupts import own_faults
 from trainprobe.core.monitors.base import MONITOR_METHODS, Monitor
 from trainprobe.core.monitors.step import Moment, Reporting, Step
 from trainprobe.core.parameters import TensorGroup
@@ -137,6 +138,6 @@ class StepPlan:
                 call(step)
         except RecordingError:
             raise
-        except Exception as error:  # noqa: BLE001 - it becomes a gap
+        except own_faults() as error:  # it becomes a gap
             self._failed.append(monitor)
             self._on_fault(monitor.kind, error)

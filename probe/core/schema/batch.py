@@ -94,11 +94,9 @@ class StepBatch:
     is_last: bool = False  # nor will one
 
     @staticmethod
-    def of_passes(row: StepRow, pass_stats: CallStats, details: Details, is_last: bool = True) -> "StepBatch":
+    def of_passes(row: OpenRow, pass_stats: CallStats, details: Details, is_last: bool = True) -> "StepBatch":
         keys, stats = NO_CALL_STATS.keys[:3], NO_CALL_STATS.stats
-        return StepBatch(
-            OpenRow.of(row), (), keys, stats, *NO_SIGNALS, pass_stats, details, unfinished=True, is_last=is_last
-        )
+        return StepBatch(row, (), keys, stats, *NO_SIGNALS, pass_stats, details, unfinished=True, is_last=is_last)
 
     @property
     def row(self) -> StepRow:

@@ -33,10 +33,10 @@ class BatchRow(NamedTuple):
     norm: Annotated[float | None, "Their L2 norm."] = None
     nans: Annotated[int | None, "The count of NaN."] = None
     infs: Annotated[int | None, "The count of Inf."] = None
-    zeros: Annotated[int | None, "The count of zeros."] = None
-    checksum: Annotated[int | None, "Equal for equal tensors."] = None
+    zeros: Annotated[int | None, "The count of zeros. Null for fewer than 8 elements."] = None
+    checksum: Annotated[int | None, "Equal for equal tensors. Null if the elements could be worked out from it."] = None
     bad_row: Annotated[int | None, "The first index along the first axis that holds NaN or Inf."] = None
-    bad_sample: Annotated[int | None, "That sample's index in the loader's data set."] = None
+    bad_sample: Annotated[int | None, "That sample's index in the loader's data set, if that is certain."] = None
     loader: Annotated[int | None, "Which loader gave the batch, from 0. Null if none is known to have."] = None
     epoch: Annotated[int | None, "How often that loader had been started before."] = None
     position: Annotated[int | None, "Which of the epoch's batches it is, from 0."] = None
@@ -85,7 +85,7 @@ class LossRow(NamedTuple):
     label_max: Annotated[float | None, "The highest."] = None
     nonfinite_labels: Annotated[int | None, "The count of NaN and Inf in the target."] = None
     bad_row: Annotated[int | None, "The first sample in the batch whose label is not finite, or is no class."] = None
-    bad_sample: Annotated[int | None, "That sample's index in the loader's data set."] = None
+    bad_sample: Annotated[int | None, "That sample's index in the loader's data set, if that is certain."] = None
     input_field: Annotated[str | None, "The field that the labels were compared with. Null in most passes."] = None
     shift: Annotated[int | None, "The labels are that field's tokens, this many places on: 0, 1 or 2."] = None
     leak_column: Annotated[int | None, "The column of that field that is the target, up to scale and offset."] = None

@@ -1,5 +1,6 @@
 """The table `findings`."""
 
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -52,3 +53,12 @@ def finding_from(row: dict[str, Any]) -> Finding:
     """A row of the table. Arrow gives its figures as a list of pairs."""
     row = row | {"figures": dict(row["figures"] or ())}
     return Finding(**row)
+
+
+def quoted_source(line: str) -> str:
+    """Return a line of the user's code as a message shows it. It has no backtick, so that its end can be found."""
+    return f" (`{text}`)" if (text := line.strip()[:160].replace("`", "'")) else ""
+
+
+def without_source(message: str) -> str:
+    return re.sub(r"(?<=\d) \(`[^`]*`\)", "", message)

@@ -1,7 +1,7 @@
 """The table `steps`."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
 from trainprobe.core.schema.table import table
@@ -95,7 +95,8 @@ class OpenRow:
 
     _lock = threading.RLock()
     row: StepRow  # once it is decoded. It is replaced, never changed: the writer's thread reads it
-    is_decoded = closed = False
+    is_decoded = is_written = closed = False
+    store: "Callable[[OpenRow], None] | None" = None  # if it is stored only once it has a value, and has none yet
     reported = False  # whether a trainer has given its own number for the step
     _early: Mapping[str, Any] = {}  # what was set before it was decoded
 
@@ -107,7 +108,8 @@ class OpenRow:
 
     def open(self, row: StepRow) -> None:
         with self._lock:
-            self.row, self.is_decoded = row._replace(**self._early) if self._early else row, True
+            if not self.is_decoded:  # after an interrupt, a step may be decoded twice
+                self.row, self.is_decoded = row._replace(**self._early) if self._early else row, True
 
     def set(self, **columns: Any) -> None:
         with self._lock:
@@ -116,11 +118,15 @@ class OpenRow:
             else:
                 self._early = {**self._early, **columns}
 
+    @property
+    def logged(self) -> Mapping[str, float]:
+        logged: Mapping[str, float] = self.row.logged if self.is_decoded else self._early.get("logged", {})
+        return logged
+
     def log(self, values: Mapping[str, float]) -> None:
         columns: dict[str, Any] = {"loss": values["loss"], "loss_logged": True} if "loss" in values else {}
         with self._lock:
-            earlier = self.row.logged if self.is_decoded else self._early.get("logged", {})
-            columns["logged"] = {**earlier, **values}
+            columns["logged"] = {**self.logged, **values}
             columns["logged"].pop("loss", None)
             self.set(**columns)
 

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from trainprobe.core.errors import describe
+from trainprobe.core.interrupts import own_faults
 from trainprobe.core.launch import current_launch
 from trainprobe.core.replay.passes import Replayer
 from trainprobe.core.replay.state import ReplayError
@@ -66,7 +67,7 @@ class Trial:
             verdict, words = FAILED, str(failure)
         except (experiments.Unchecked, ReplayError) as reason:
             verdict, words = UNCHECKED, str(reason)
-        except Exception as error:  # noqa: BLE001 - the checklist says so
+        except own_faults() as error:  # the checklist says so
             verdict, words = UNCHECKED, f"the experiment raised {describe(error)}"
         with (self._folder / RESULTS.format(self._rank)).open("a", encoding="utf-8") as file:
             print(json.dumps(vars(Result(title, verdict, words, optimizer))), file=file)

@@ -8,6 +8,7 @@ import numpy as np
 
 from trainprobe.core import schema
 from trainprobe.core.errors import describe, warn
+from trainprobe.core.interrupts import own_faults
 from trainprobe.core.lazy import now
 from trainprobe.core.shards import AT_HOME, Position
 from trainprobe.core.source import Sampling, Signal
@@ -101,7 +102,7 @@ def faults(backend: Backend, dtype: str, full: bool = False) -> list[str]:
         if dtype == "float32":
             unscaled = [("unscaled values", _bits(bits.view(np.float32) / 1024, dtype), AT_HOME)]
             result += _of_reading(Uploaded(backend, ordinary, dtype, channel), unscaled, dtype, 1024.0)
-    except Exception as error:  # noqa: BLE001 - a device may lack any operation
+    except own_faults() as error:  # a device may lack any operation
         return [f"in {dtype} it raised {describe(error)}"]
     return result
 
@@ -113,7 +114,7 @@ def strided_faults(backend: Backend, dtype: str) -> list[str]:
     try:
         uploaded = Uploaded(backend, [("", bits[:9000], position)], dtype, Channel(backend.arrays), layout)
         return list(_of_reading(uploaded, in_order, dtype))
-    except Exception as error:  # noqa: BLE001 - the same
+    except own_faults() as error:  # the same
         return [f"on strided {dtype} it raised {describe(error)}"]
 
 
@@ -183,7 +184,7 @@ class Choice:
     def _sound(self, index: int, dtype: str) -> Backend | None:
         try:
             found = faults(self.made(index), dtype)
-        except Exception as error:  # noqa: BLE001 - the same
+        except own_faults() as error:  # the same
             found = [f"it raised {describe(error)}"]
         if not found:
             return self.made(index)

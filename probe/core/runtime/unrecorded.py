@@ -1,0 +1,43 @@
+"""What is kept of a step that the schedule leaves out: the values logged for it, and a mark to resume by."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from trainprobe.core.lazy import Backlog, Lazy, Transfer, now
+from trainprobe.core.plan.names import RowKeys
+from trainprobe.core.plan.record import StepRecord
+from trainprobe.core.runtime.records import RecordQueue
+from trainprobe.core.schema.steps import MarkRow, OpenRow
+from trainprobe.core.sink import Sink
+from trainprobe.core.source import Source
+
+OverflowFlags = Callable[[], Iterable[Any]]  # gives the tensors by which a fused optimizer has skipped its update
+
+
+class UnrecordedSteps:
+    def __init__(
+        self, source: Source, sink: Sink, backlog: Backlog, records: RecordQueue, seal: Callable[[], Sequence[Transfer]]
+    ) -> None:
+        self._source, self._sink, self._backlog, self._records, self._seal = source, sink, backlog, records, seal
+        self.overflow_flags: OverflowFlags = tuple  # of the step under way
+
+    def row(self, keys: RowKeys, step: int, skipped: bool, duration_s: float) -> OpenRow:
+        """Return a row for the step that has ended. It is stored only if a value is logged to it."""
+        columns = {"time": time.time(), "duration_s": duration_s, "skipped": skipped, "monitors": ()}
+        row, flags, self.overflow_flags = OpenRow(), self.overflow_flags, tuple
+        row.store = partial(self._store, keys, step, columns, flags)
+        return row
+
+    def _store(self, keys: RowKeys, step: int, columns: dict[str, Any], flags: OverflowFlags, row: OpenRow) -> None:
+        record = StepRecord(keys, self._source.label, step)
+        record.row, record.columns = row, record.columns | columns
+        if overflows := [self._source.reader.kernels.number(flag) for flag in flags()]:
+            record.later.append((lambda *values: {"skipped": any(values)}, *overflows))
+        self._backlog.add(partial(self._records.put, record, 0, False), self._seal())
+
+    def mark(self, step: int, mark: Lazy[int] | None) -> None:
+        """With no count of updates, only the weights show a resume which step it follows."""
+        if mark is not None:
+            self._backlog.add(lambda: self._sink.marked(MarkRow(self._source.label, step, now(mark))), self._seal())
