@@ -30,6 +30,8 @@ class Adapter:
     def follow(self, model: Any, optimizer: Any, exact: bool) -> list[StepHooks]:
         """For the first two arguments of `attach`. Nothing is installed yet."""
         catalog = Catalog(self.framework, model)
+        if isinstance(optimizer, Mapping) and all(isinstance(key, self.framework.tensor_type) for key in optimizer):
+            optimizer = self.framework.as_one([*optimizer.values()]) or [*optimizer.values()]
         followed = [hooks for label, one in _labelled(optimizer) for hooks in self.hooks_of(one, label, catalog, exact)]
         views = (hooks.source.optimizer for hooks in followed)
         if not any(view.recorded_parameters().parameters or view.groups() for view in views):

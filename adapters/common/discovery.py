@@ -25,6 +25,20 @@ def outermost(framework: Framework, optimizer: Any, objects: list[Any]) -> Any:
     return max(around, key=lambda pair: pair[0], default=(0, optimizer))[1]
 
 
+def with_siblings(framework: Framework, optimizer: Any, objects: list[Any]) -> Any:
+    """One that steps inside the backward pass, for a single parameter, stands with the model's others of that kind."""
+    if not framework.in_backward() or len(framework.held_by(optimizer)) != 1:
+        return optimizer
+    model = discover(framework, optimizer, objects)[0]
+    ids = {id(tensor) for tensor, _ in _parameters(framework, model)} if framework.is_module(model) else set()
+    siblings = [
+        other
+        for other in objects
+        if framework.is_optimizer(other) and len(held := framework.held_by(other)) == 1 and id(held[0]) in ids
+    ]
+    return framework.as_one(siblings) or optimizer
+
+
 def discover(framework: Framework, optimizer: Any, objects: list[Any]) -> tuple[Any, set[int]]:
     """The model as `attach` would take it, and the ids of the parameters that only other optimizers hold.
 

@@ -1,7 +1,7 @@
 """What differs between frameworks in reading a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from trainprobe.core.arrays import Floats
@@ -50,6 +50,14 @@ class Framework(ABC):
     @abstractmethod
     def members_of(self, optimizer: Any) -> list[Any]:
         """The optimizer and all that it wraps."""
+
+    def as_one(self, optimizers: Sequence[Any]) -> Any:
+        """Return what stands for several optimizers that each update one parameter, or None if they are not such."""
+        return None
+
+    def in_backward(self) -> bool:
+        """Return whether this thread is inside a backward pass, where optimizers can step there."""
+        return False
 
     @abstractmethod
     def held_by(self, optimizer: Any) -> list[Any]:

@@ -8,6 +8,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from operator import attrgetter, methodcaller
 from typing import Any, cast
 
@@ -421,6 +422,7 @@ DISPATCH_KEY = find("torch:_C.DispatchKey.BackendSelect")
 _keys_after = find("torch:_C._dispatch_keyset_full_after")
 LATER_KEYS = Missing("torch._C.DispatchKey") if lacking(DISPATCH_KEY, _keys_after) else _keys_after(DISPATCH_KEY)
 _REDISPATCH = find("torch._ops:OpOverload.redispatch"), find("torch.library:Library._destroy")
+BESIDE_COLLECTIVES = "wait_tensor", "_wrap_tensor_autograd"  # these operators involve no other rank
 FUNCTIONAL_COLLECTIVES = "_c10d_functional"
 destroy_library = methodcaller("_destroy")
 
@@ -429,9 +431,19 @@ def store_under(prefix: str) -> Any:
     return torch._C._distributed_c10d.PrefixStore(prefix, torch.distributed.distributed_c10d._get_default_store())
 
 
-def gloo_group(store: Any, rank: int, size: int, timeout: Any) -> Any:
-    """One that is in no registry, so the program's own groups keep their names and order."""
-    return torch._C._distributed_c10d.ProcessGroupGloo(store, rank, size, timeout)
+def gloo_group(store: Any, rank: int, size: int, connecting: timedelta, timeout: timedelta) -> Any:
+    """Make one that is in no registry, so the program's own groups keep their names and order."""
+    kind: Any = torch._C._distributed_c10d.ProcessGroupGloo
+    if not hasattr(kind, "_set_default_timeout"):  # before 2.2
+        return kind(store, rank, size, timeout)
+    (group := kind(store, rank, size, connecting))._set_default_timeout(timeout)
+    return group
+
+
+def group_timeout(group: Any) -> timedelta:
+    """Return the shortest that its backends show, or else NCCL's default."""
+    options = (getattr(group._get_backend(device), "options", None) for device in group._device_types)
+    return min(filter(None, (getattr(own, "_timeout", None) for own in options)), default=timedelta(minutes=10))
 
 
 # DDP, DTensor, pipelines and FSDP
@@ -475,6 +487,12 @@ def fsdp2_unsharded(module: Any) -> Iterator[tuple[Any, Any]]:
     state = vars(module._get_fsdp_state()) if is_fsdp2(module) else {}
     for group in filter(None, state.get("_fsdp_param_groups") or [state.get("_fsdp_param_group")]):
         yield from ((p.sharded_param, p._unsharded_param) for p in group.fsdp_params if hasattr(p, "_unsharded_param"))
+
+
+def fsdp2_recover(module: Any) -> None:
+    """Make FSDP forget a pass that has raised, if the module is its root."""
+    if is_fsdp2(module) and module._get_fsdp_state()._is_root and hasattr(module, "reset_iter_state"):
+        module.reset_iter_state()
 
 
 def is_fsdp1(parameter: Any) -> bool:

@@ -1,5 +1,6 @@
 """How PyTorch's modules are put together."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from trainprobe.adapters.torch import _compat
 from trainprobe.adapters.torch.device.tensors import TYPE_NAMES, is_in_memory
 from trainprobe.adapters.torch.distributed.engines import engine_of
 from trainprobe.adapters.torch.distributed.placement import is_stage
-from trainprobe.adapters.torch.step.wrappers import family, own_groups
+from trainprobe.adapters.torch.step.wrappers import ParameterOptimizers, family, groups_within
 
 _WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel, torch.optim.swa_utils.AveragedModel)
 
@@ -56,7 +57,14 @@ class _Torch(Framework):
     def held_by(self, optimizer: Any) -> list[Any]:
         if (engine := engine_of(optimizer)) is not None:
             return [flat_slice.parameter for flat_slice in engine.slices()]
-        return [tensor for group in own_groups(optimizer) for tensor in group["params"]]
+        return [tensor for group in groups_within(optimizer, family(optimizer)[1]) for tensor in group["params"]]
+
+    def in_backward(self) -> bool:
+        return _compat.in_backward()
+
+    def as_one(self, optimizers: Sequence[Any]) -> Any:
+        are_such = all(self.is_optimizer(own) and len(self.held_by(own)) == 1 for own in optimizers)
+        return ParameterOptimizers(optimizers) if are_such and len(optimizers) > 1 else None
 
     def sample(self, tensor: Any) -> Sample | None:
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not tensor.is_floating_point():

@@ -169,8 +169,9 @@ LOADER_INDICES = Patch(
 )
 BACKWARD = Patch(
     "`torch.autograd.backward`",
-    f"`loss`, `op`, {_REPLAYS}",
-    "`Tensor.backward` ends there. The loss's graph shows its kind and labels, so no loss function is patched.",
+    f"`loss`, `op`, {_REPLAYS}, an optimizer that holds several",
+    "`Tensor.backward` ends there. The loss's graph shows its kind and labels, so no loss function is patched. "
+    "Updates made inside the pass are one step, which ends with it.",
     calls_of(lambda: [(torch.autograd, "backward")]),
 )
 LOCAL_GRAD_HOOK = Patch(

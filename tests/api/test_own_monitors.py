@@ -76,7 +76,8 @@ def test_its_own_filters_and_schedule_win(out):
     assert seen["grad"] == ([0, 2, 4], ["0.weight", "3.weight"])
     assert seen["after"] == ([0, 1, 2], ["3.bias", "3.weight"])
     assert seen["output"] == ([1, 4], ["0"])
-    assert run.steps().monitors.tolist()[1:] == [["Copies", "activation"], ["grad", "Copies"], ["grad", "activation"]]
+    monitors = [["Copies", "activation"], ["grad", "Copies"], [], ["grad", "activation"], []]
+    assert run.steps().monitors.tolist()[1:] == monitors
     assert run.manifest["monitor_settings"]["activation"]["every"] == 3
 
 

@@ -88,16 +88,16 @@ def test_the_schedule_and_filters(out):
     run = record(out, 12, start=2, stop=9, every=3, include=["*.weight", "3.*"], exclude="3.weight", monitors=["grad"])
     stats = run.stats()
     assert (set(stats.step), set(stats.name), set(stats.scope)) == ({2, 5, 8}, {"0.weight", "3.bias"}, {"grad"})
-    whole = record(out / "whole", 12).steps([2, 5, 8])
-    assert run.steps().grad_norm.tolist() == whole.grad_norm.tolist()
-    assert run.steps().loss.tolist() == whole.loss.tolist()
+    whole = record(out / "whole", 12)
+    assert run.steps().grad_norm.dropna().tolist() == whole.steps([2, 5, 8]).grad_norm.tolist()
+    assert run.steps().loss.tolist() == whole.steps(range(2, 9)).loss.tolist()
 
 
-def test_a_step_that_the_schedule_leaves_out_reads_no_tensor(out, monkeypatch):
+def test_a_step_that_the_schedule_leaves_out_reads_only_what_is_logged(out, monkeypatch):
     import torch
 
     model = mlp()
-    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu")
+    optimizer, scaler = torch.optim.Adam(model.parameters(), 0.1), torch.amp.GradScaler("cpu")
     reads = []
 
     class Loss:
@@ -116,7 +116,7 @@ def test_a_step_that_the_schedule_leaves_out_reads_no_tensor(out, monkeypatch):
             scaler.step(optimizer)
             scaler.update()
             probe.log(after=Loss())
-            assert set(reads) == ({"kernel", "loss"} if step % 3 == 0 else set())
+            assert set(reads) == ({"kernel", "loss"} if step % 3 == 0 else {"loss"})
 
 
 def test_first_step_and_ranks(out, monkeypatch):

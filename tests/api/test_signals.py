@@ -4,6 +4,7 @@ import contextlib
 import random
 import signal
 import sys
+import traceback
 import warnings
 
 import pytest
@@ -99,6 +100,7 @@ def test_a_handlers_exception_reaches_the_loop_and_recording_goes_on(out, error,
             job.step()
         run = job.assert_whole()
     assert len(raised) > len(chosen) / 2
+    assert [traceback.format_exception(lost) for lost in raised if lost not in caught] == []
     assert caught == raised
     assert torch.is_grad_enabled()
     last = run.steps().iloc[-1]

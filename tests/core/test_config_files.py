@@ -30,7 +30,7 @@ ALIASES = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\
     ("text", "message"),
     [
         ("start: 1\nevry: 2\n", "line 2: unknown setting 'evry'"),
-        ("every: 1\nevery: 2\n", "line 2: not valid YAML.*duplicate key"),
+        ("every: 1\nevery: 2\n", "line 2: 'every' is given twice"),
         ("start: 1\nexclude: *.bias\n", "line 2: not valid YAML"),
         ("out: !!python/name:os.system\n", "line 1: not valid YAML"),
         ("- every\n", "expected a table"),

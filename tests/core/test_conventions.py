@@ -58,7 +58,7 @@ def test_private_names_are_only_in_compat():
 def test_only_the_lists_of_patches_install_anything():
     paths = *ADAPTERS, *ROOT.glob("probe/core/**/*.py")
     installing = {path.name for path in paths if re.search(rf"\b({INSTALLERS})\(", path.read_text(encoding="utf-8"))}
-    assert installing == {"patch.py", "patches.py", "process.py", "demo.py"}  # signals; the demo's own fault
+    assert installing == {"patch.py", "patches.py", "signals.py", "demo.py"}  # the last has a fault of its own
 
 
 def test_the_engine_knows_no_rule_by_name():

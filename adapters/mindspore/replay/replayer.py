@@ -27,7 +27,8 @@ from trainprobe.core.launch import current_launch
 from trainprobe.core.lazy import now
 from trainprobe.core.monitors.base import MonitorContext
 from trainprobe.core.replay.incident import reason_of
-from trainprobe.core.replay.passes import MOST_KEPT_BYTES, MOST_PASSES, Outcome, Pass, Ranks, Replayer, outcome
+from trainprobe.core.replay.passes import MOST_KEPT_BYTES, MOST_PASSES, Outcome, Pass, Replayer, outcome
+from trainprobe.core.replay.ranks import Ranks, Terms
 from trainprobe.core.replay.state import REPLAY, ReplayError
 from trainprobe.core.replay.subject import Subject
 from trainprobe.core.replay.trace import FORWARD, Lines, Site, Trace
@@ -231,7 +232,7 @@ class MindSporeReplayer(Replayer):
             origin = operations.gradient_origin(trace)
         return outcome(None if one.loss is None else float(total.item()), norms, origin, 1.0)
 
-    def forget(self, rewinds_random_state: bool) -> None:
+    def forget(self, source: Source, rewinds_random_state: bool) -> None:
         for buffer, values in self._buffers or ():
             put(buffer, values)
 
@@ -251,7 +252,7 @@ class MindSporeReplayer(Replayer):
     def device(self, source: Source) -> str:
         return device_of(source.model.parameters().parameters[0])
 
-    def ranks(self, source: Source, warn: Callable[[str], None], judges: bool) -> Ranks:
+    def ranks(self, source: Source, warn: Callable[[str], None], terms: Terms) -> Ranks:
         """The reduced gradient is the same on all ranks, so they need not talk."""
         return Ranks(has_strangers=not current_launch().alone)
 

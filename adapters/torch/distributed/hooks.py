@@ -62,7 +62,8 @@ class EngineHooks(TorchHooks):
         self.calls += 1
         with self.recorder:
             if self._reading and self.recorder.record:
-                within = self._view.owned_by({id(p): 1 for group in own_groups(inner) for p in group["params"]}, 1)
+                held = {id(p): 1 for group in own_groups(inner) for p in group["params"]}
+                within = self._view.parts_of(self._view.recorded_parameters(), held) == 1
                 self._view.divisor = 1 / kwargs.get("grad_scale", 1)  # DeepSpeed's CPU Adam multiplies by it
                 if within.any():
                     self.recorder.gradients(int(within.argmax()), within)

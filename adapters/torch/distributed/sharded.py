@@ -16,7 +16,7 @@ from trainprobe.adapters.torch.distributed.local_shards import LocalShard, Local
 from trainprobe.adapters.torch.step.optimizer import TorchOptimizer, decoupled, gradients_of
 from trainprobe.adapters.torch.step.wrappers import own_groups
 from trainprobe.core import schema
-from trainprobe.core.arrays import Flags, Int64s
+from trainprobe.core.arrays import Int64s
 from trainprobe.core.lazy import Lazy, then
 from trainprobe.core.parameters import Encoded, ParameterList, TensorGroup
 from trainprobe.core.source import Groups
@@ -96,8 +96,8 @@ class ShardedOptimizer(TorchOptimizer):
     def state_holders(self, params: ParameterList) -> tuple[ParameterList, Int64s | slice]:
         return self._shards.holders, self._shards.owners
 
-    def owned_by(self, owners: Mapping[int, int], part: int) -> Flags:
-        return np.array([owners.get(id(local.holder), 0) == part for local in self._shards.all], bool)
+    def parts_of(self, params: ParameterList, parts: Mapping[int, int]) -> Int64s:
+        return np.array([parts.get(id(local.holder), 0) for local in self._shards.all], np.int64)
 
     def count(self) -> Lazy[int | None]:
         idle = 0 if self.engine is None else self.engine.idle_updates

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,10 +73,10 @@ class ModelState:
             (own, None) for own in map(_compat.buffers_of, self.modules) if isinstance(own, dict) and own
         ]
         self._owners += _small_frozen_weights(self.modules)
-        self._generators = [one for module in self.modules for one in vars(module).values() if is_generator(one)]
+        self._generators = [(id(own), v) for own in self.modules for v in vars(own).values() if is_generator(v)]
         self._copies: dict[tuple[int, str], _Copy] = {}
         self._attributes: list[dict[str, Any]] = []
-        self._generator_states: list[Callable[[], object]] = []
+        self._generator_states: list[tuple[int, Callable[[], object]]] = []  # with the id of the module
 
     def keep(self) -> "ModelState":
         stale = []
@@ -92,7 +92,7 @@ class ModelState:
                         del self._copies[id(owner), name]
             if stale:
                 _compat.copy_all([one.values for one in stale], [one.tensor for one in stale])
-            self._generator_states = generator_states(self._generators)
+            self._generator_states = [(key, undo) for key, own in self._generators for undo in generator_states([own])]
         self._attributes = [vars(module).copy() for module in self.modules]
         return self
 
@@ -108,8 +108,20 @@ class ModelState:
             for name, value in earlier.items():
                 if (present := vars(module).get(name)) is not value and _holds_tensors(present, value):
                     vars(module)[name] = value
-        for put_back in self._generator_states:
+        for _, put_back in self._generator_states:
             put_back()
+
+    def without(self, module_ids: Collection[int]) -> "ModelState":
+        """Return what has been kept of the other modules, to be put back."""
+        if not module_ids:
+            return self
+        pairs = [pair for pair in zip(self.modules, self._attributes, strict=False) if id(pair[0]) not in module_ids]
+        rest = ModelState(module for module, _ in pairs)
+        owners = {id(_compat.buffers_of(own)) for own in rest.modules} | {id(owner) for owner, _ in rest._owners}
+        rest._copies = {key: copy for key, copy in self._copies.items() if key[0] in owners}
+        rest._attributes = [attributes for _, attributes in pairs]
+        rest._generator_states = [pair for pair in self._generator_states if pair[0] not in module_ids]
+        return rest
 
     def earlier(self) -> dict[int, torch.Tensor]:
         """By the id of the tensor that stands there now."""

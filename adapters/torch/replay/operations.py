@@ -11,6 +11,7 @@ from trainprobe.adapters.common.origins import flattened
 from trainprobe.adapters.torch import _compat
 from trainprobe.adapters.torch.autograd.operations import read_by
 from trainprobe.adapters.torch.device.tensors import is_in_memory, is_wrapper, local_part
+from trainprobe.core.replay.ranks import CollectiveGate
 from trainprobe.core.replay.state import ReplayError
 from trainprobe.core.replay.trace import BACKWARD, Seen, Site, Trace, nowhere
 
@@ -40,13 +41,16 @@ class ReplayMode(_compat.TorchDispatchMode):  # type: ignore[misc]
     def __init__(
         self,
         undo: ExitStack | None,
-        in_lockstep: bool,
+        gate: CollectiveGate | None,
         trace: Trace | None = None,
         site: Callable[[str], Site] = nowhere,
     ) -> None:
-        """There is no `undo` under FSDP, whose memory comes and goes. `site` is that of an operation that runs now."""
+        """There is no `undo` under FSDP, whose memory comes and goes, and no `gate` where this rank runs alone.
+
+        `site` gives that of an operation that runs now.
+        """
         super().__init__()
-        self._undo, self._in_lockstep, self._trace, self._site = undo, in_lockstep, trace, site
+        self._undo, self._gate, self._trace, self._site = undo, gate, trace, site
         self._fresh: set[Hashable] = set()  # the memory that the replay has made, and the tensors that it has saved
         self._sites: dict[int, Site] = {}  # by the sequence number of the node that each made
 
@@ -83,8 +87,10 @@ class ReplayMode(_compat.TorchDispatchMode):  # type: ignore[misc]
         return forward._replace(operation=f"{node.name()} (aten.{name})", phase=BACKWARD)
 
     def _collective(self, name: str, args: Any) -> None:
-        if not self._in_lockstep:
+        if self._gate is None:
             raise ReplayError("its pass has a collective, for which this rank would wait in vain")
+        if name not in _compat.BESIDE_COLLECTIVES:
+            self._gate.before_collective()
         sent = _compat.COLLECTIVES.get(name, (None, None, None))[1]
         if self._trace is not None and self._trace.sent is None and sent is not None:
             origin = self._trace.origin_of(looked_at([args[sent]]))

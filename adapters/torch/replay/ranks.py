@@ -3,9 +3,11 @@
 That goes over a Gloo group of our own, on the host: it adds no wait for a device, and nothing to the program's groups.
 """
 
+import contextlib
+import ctypes
 import json
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -15,73 +17,128 @@ from torch import distributed
 
 from trainprobe.adapters.torch import _compat
 from trainprobe.core.errors import describe
-from trainprobe.core.replay.passes import Ranks
+from trainprobe.core.interrupts import own_faults
+from trainprobe.core.replay.ranks import IN_AN_INCIDENT, Ranks, Terms
 from trainprobe.core.shards import ranks_text
 
 MEETING_PATIENCE_S = 30.0
-_PATIENCE = timedelta(minutes=30)  # a rank may be saving an incident
+_CONNECTING_PATIENCE_S = 120.0
+_SAVING_PATIENCE_S = 1800.0
+_FIRST_LOOK_S, _LONGEST_LOOK_S = 0.2, 2.0  # between looks at whether a rank has left
+_OBSTACLES = {b"some": "not every rank has this setting", b"unlike": "the ranks' bad_step or side_pass differ"}
 _meetings = Counter[str]()
+_retired = deque[Any](maxlen=16)  # to close a group would break the last sum of a rank that is still receiving it
 
 
 class _Together(Ranks):
-    def __init__(self, store: Any, index: int, size: int, warn: Callable[[str], None]) -> None:
+    """Each sum is a round. A rank that leaves notes in the store the first round that it will miss."""
+
+    def __init__(self, store: Any, index: int, size: int, timeout_s: float, warn: Callable[[str], None]) -> None:
         super().__init__()
         self.index, self.size, self._warn = index, size, warn
-        self._group: Any = _compat.gloo_group(store, index, size, _PATIENCE)
+        self._store, self._timeout_s, self._longest_s = store, timeout_s, max(timeout_s, _SAVING_PATIENCE_S)
+        self._group: Any = None
+        self._round, self._pending = 0, None
 
-    def sum(self, values: Sequence[float]) -> list[float]:
+    def connect(self) -> None:
+        connecting = timedelta(seconds=min(_CONNECTING_PATIENCE_S, self._timeout_s / 3))
+        try:
+            self._group = _compat.gloo_group(
+                self._store, self.index, self.size, connecting, timedelta(seconds=2 * self._longest_s)
+            )
+        except own_faults() as error:  # it warns
+            self.leave(f"the ranks could not connect: {describe(error)}")
+
+    def sum(self, values: Sequence[float], patience: float = IN_AN_INCIDENT) -> list[float]:
         total = torch.tensor(values, dtype=torch.float64, device="cpu")
-        return total.tolist() if self._attempt(lambda: self._group.allreduce([total])) else list(values)
+        return total.tolist() if self._take_part(lambda: self._group.allreduce([total]), patience) else list(values)
 
     def share(self, value: Any) -> list[Any]:
         text = json.dumps(value).encode()
         lengths = self.sum([len(text) * (index == self.index) for index in range(self.size)])
         own = torch.tensor(list(text.ljust(int(max(lengths)))), dtype=torch.uint8, device="cpu")
         each = [torch.empty_like(own) for _ in range(self.size)]
-        if not self._attempt(lambda: self._group.allgather([each], [own])):
+        if not self._take_part(lambda: self._group.allgather([each], [own]), IN_AN_INCIDENT):
             return [value]
-        return [json.loads(bytes(one.tolist())) for one in each]
+        return [json.loads(bytes(received.tolist())) for received in each]
 
-    def _attempt(self, start: Callable[[], Any]) -> bool:
-        if self._group is not None:
-            try:
-                start().wait()
-            except RuntimeError as error:
-                self._group, self.size, self.index, self.in_lockstep, self.shards = None, 1, 0, False, False
-                self.has_strangers = True
-                self.obstacle = f"another rank has stopped answering: {describe(error)}"
-                self._warn(f"bad_step only explains from here on, since {self.obstacle}")
+    def _take_part(self, start: Callable[[], Any], patience: float) -> bool:
+        """Return whether the round has ended with all ranks in it."""
+        if self._group is None:
+            return False
+        try:
+            with _compat.without_dispatch_modes():
+                self._pending = start()
+            if obstacle := self._wait(self._pending, min(patience * self._timeout_s, self._longest_s)):
+                self.leave(obstacle)
+            self._round, self._pending = self._round + 1, None
+        except own_faults() as error:  # it warns
+            self.leave(f"another rank has stopped answering: {describe(error)}")
         return self._group is not None
 
+    def _wait(self, work: Any, patience_s: float) -> str | None:
+        """Return why the wait was in vain, if it was. Signal handlers run between its parts."""
+        deadline, look_s = time.monotonic() + patience_s, _FIRST_LOOK_S
+        while not work.is_completed():
+            with contextlib.suppress(RuntimeError):  # it has not ended yet, or the last line raises this again
+                work.wait(timedelta(seconds=look_s))
+                return None
+            if not work.is_completed() and self._store.check([f"left/{self._round}"]):
+                return "another rank has stopped its probe, or has failed"
+            if not work.is_completed() and time.monotonic() > deadline:
+                return f"another rank has not answered for {patience_s:.3g} s"
+            look_s = min(2 * look_s, _LONGEST_LOOK_S)
+        work.wait()
+        return None
 
-def ranks_of(data_parallel: Any, sharded: Any, synchronises: bool, warn: Callable[[str], None]) -> Ranks:
-    """From the model's DDP wrapper and one of its DTensors, where it has them, and whether it has SyncBatchNorm."""
+    def leave(self, reason: str | None = None) -> None:
+        if self.obstacle is not None:
+            return
+        group, pending, self._group = self._group, self._pending, None
+        self.size, self.index, self.in_lockstep, self.shards, self.has_strangers = 1, 0, False, False, True
+        self.obstacle = reason or "this rank has stopped its probe"
+        _retired.append(group)
+        if pending is not None:  # the group's destructor would wait for it, also as the interpreter ends
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object((group, pending)))
+        with contextlib.suppress(RuntimeError):  # the store has ended with its rank, which the others notice too
+            # A round that has begun here may still end for the others.
+            for missed in range(self._round, self._round + 1 + (pending is not None)):
+                if distributed.is_initialized():
+                    self._store.set(f"left/{missed}", "")
+        if reason is not None:
+            self._warn(f"bad_step only explains from here on, since {reason}")
+
+
+def ranks_of(data_parallel: Any, sharded: Any, synchronises: bool, terms: Terms, warn: Callable[[str], None]) -> Ranks:
+    """Meet the ranks of the model's DDP wrapper or of one of its DTensors. It `synchronises` with SyncBatchNorm."""
     if not (distributed.is_available() and distributed.is_initialized()) or distributed.get_world_size() == 1:
         return Ranks()
     shards = sharded is not None
     group = distributed.group.WORLD if shards or data_parallel is None else data_parallel.process_group
-    members = distributed.get_process_group_ranks(group)
+    members, timeout_s = distributed.get_process_group_ranks(group), _compat.group_timeout(group).total_seconds()
     name = f"trainprobe/{ranks_text(members)}"
     _meetings[name] += 1
     store = _compat.store_under(f"{name}/{_meetings[name]}")
-    if not _all_have_come(store, len(members)):
-        obstacle = "not every rank has this setting"
+    if obstacle := _OBSTACLES.get(_verdict(store, len(members), terms, min(MEETING_PATIENCE_S, timeout_s / 3))):
         warn(f"no update is left out, and no sharded pass runs again, since {obstacle}")
         return Ranks(has_strangers=True, obstacle=obstacle)
     # Under `Join`, a rank that has run out of data makes no more steps. Without a wrapper, that may be so too.
     if not shards and (data_parallel is None or _compat.allows_uneven_inputs(data_parallel)):
         return Ranks(has_strangers=True)
-    ranks = _Together(store, members.index(distributed.get_rank()), len(members), warn)
+    ranks = _Together(store, members.index(distributed.get_rank()), len(members), timeout_s, warn)
     ranks.in_lockstep, ranks.shards = shards or synchronises, shards
     for axis, placement in enumerate(sharded.placements if shards else ()):
         ranks.replicas *= sharded.device_mesh.size(axis) if placement.is_replicate() else 1
+    ranks.connect()
     return ranks
 
 
-def _all_have_come(store: Any, size: int) -> bool:
-    """The first rank to make up its mind decides for all."""
-    count, deadline = store.add("count", 1), time.monotonic() + MEETING_PATIENCE_S
+def _verdict(store: Any, size: int, terms: Terms, patience_s: float) -> bytes:
+    """Return whether all have come, on the same terms. The first rank to make up its mind decides for all."""
+    if store.compare_set("terms", "", own := json.dumps(terms)) != own.encode():
+        store.compare_set("verdict", "", "unlike")
+    count, deadline = store.add("count", 1), time.monotonic() + patience_s
     while count < size and time.monotonic() < deadline and not store.check(["verdict"]):
         time.sleep(0.01)
         count = store.add("count", 0)
-    return bool(store.compare_set("verdict", "", "all" if count >= size else "some") == b"all")
+    return bytes(store.compare_set("verdict", "", "all" if count >= size else "some"))

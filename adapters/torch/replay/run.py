@@ -16,6 +16,7 @@ from trainprobe.adapters.torch.replay.model_state import ModelState, RandomState
 from trainprobe.adapters.torch.replay.operations import ReplayMode, looked_at, memory_of
 from trainprobe.adapters.torch.replay.tape import Entry, Given, Made, TapedPass, history, kinds_of, results_of
 from trainprobe.core.replay.passes import Outcome, outcome
+from trainprobe.core.replay.ranks import CollectiveGate
 from trainprobe.core.replay.state import REPLAY
 from trainprobe.core.replay.trace import FORWARD, Site, Trace
 from trainprobe.core.replay.trees import mapped
@@ -24,10 +25,14 @@ from trainprobe.core.source import Source
 
 class PassRun:
     def __init__(
-        self, taped: TapedPass, sources: Sequence[Source], devices: tuple[str, ...], in_lockstep: bool, shards: bool
+        self,
+        taped: TapedPass,
+        sources: Sequence[Source],
+        devices: tuple[str, ...],
+        gate: CollectiveGate | None = None,
+        shards: bool = False,
     ) -> None:
-        self._taped, self._devices, self._in_lockstep = taped, devices, in_lockstep
-        self._shards = shards
+        self._taped, self._devices, self._gate, self._shards = taped, devices, gate, shards
         self._names, self.parameters = module_names(sources), trained_parameters(sources)
         called = dict.fromkeys(entry.function for entry in taped.entries if entry.is_module)
         self.modules = list({id(one): one for module in called for one in module.modules()}.values())
@@ -60,12 +65,17 @@ class PassRun:
             self._give({given: self._of_rows(given.value, rows) for given in self._taped.givens()})
             if trace is not None:
                 self._introduce(trace)
-            with ReplayMode(None if self._shards else undo, self._in_lockstep, trace, self._site):
+            undo.push(self._recover)
+            with ReplayMode(None if self._shards else undo, self._gate, trace, self._site):
                 for entry in self._taped.entries:
                     self._execute(entry)
                 losses = [self._value(loss) for loss, _ in self._taped.losses]
                 gradients = self._backward(scale, rows)
             return self._outcome(losses, gradients, scale, trace)
+
+    def _recover(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        for module in () if error is None else self.modules:
+            _compat.fsdp2_recover(module)
 
     def results(self, last: Entry, given: Mapping[Given, Any], draws_anew: bool = False) -> list[torch.Tensor]:
         """Those of one entry, from other inputs. Only within `eagerly`, as is the next."""

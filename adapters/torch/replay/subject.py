@@ -62,7 +62,7 @@ class TorchSubject(Subject):
     def outputs(self, inputs: Sequence[Array], draws_anew: bool = False) -> list[Array]:
         given = {one: torch.from_numpy(values).to(one.value) for one, values in zip(self._givens, inputs, strict=True)}
         latest: deque[Any] = deque(maxlen=1)
-        with self._run.sandbox(self._before) as undo, ReplayMode(undo, False):
+        with self._run.sandbox(self._before) as undo, ReplayMode(undo, None):
             for entry in (entry for entry in self._taped.entries if entry.is_module):
                 entry.function.eval()
             undo.callback(watch(Watcher(_with_weights, lambda *_: True, lambda _, result: latest.append(result))))

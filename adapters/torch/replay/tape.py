@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from trainprobe.adapters.torch import _compat
+from trainprobe.adapters.torch.replay.followed_model import FollowedModel
 from trainprobe.adapters.torch.replay.model_state import RandomState
 from trainprobe.core.data.draws import fingerprint, stride_for
 from trainprobe.core.lazy import now
@@ -125,14 +126,20 @@ def history(ends: Iterable[Entry]) -> list[Entry]:
 class Tape:
     """An entry lasts as long as a tensor that rests on it, or a pass."""
 
-    def __init__(self, is_parameter: Callable[[Any], bool]) -> None:
-        self._is_parameter = is_parameter
+    def __init__(self, model: FollowedModel) -> None:
+        self._model = model
         self._known: dict[int, tuple[Callable[[], Any], Given | Made, int]] = {}  # by id, with the count of changes
         self._writers: dict[int, Entry] = {}  # the last to change each storage in place
         self._serials, self._steps = itertools.count(), 0
         self._bytes = self._entries = 0
         self._last_call: Callable[[], Entry | None] = lambda: None
-        self.devices: tuple[str, ...] = ("cpu",)  # those with a random generator
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return self._model.devices
+
+    def _is_parameter(self, tensor: torch.Tensor) -> bool:
+        return isinstance(tensor, torch.nn.Parameter) or id(tensor) in self._model.ids
 
     def made(self, tensor: Any) -> Made | None:
         known = self._known.get(id(tensor))

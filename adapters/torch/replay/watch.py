@@ -7,7 +7,6 @@ and be compiled, and from the start of the backward pass.
 import re
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
@@ -23,6 +22,7 @@ from trainprobe.adapters.torch.device.arrays import capturing
 from trainprobe.adapters.torch.framework import FRAMEWORK
 from trainprobe.adapters.torch.replay.model_state import RandomState
 from trainprobe.adapters.torch.replay.tape import Entry, Tape, results_of
+from trainprobe.adapters.torch.replay.thread_passes import ThreadPasses
 from trainprobe.core.interrupts import own_faults
 from trainprobe.core.passes.autograd import tensors_in
 from trainprobe.core.replay.state import REPLAY
@@ -36,14 +36,13 @@ _PREPARING = frozenset(
     | {"to", "cuda", "long", "float", "type", "type_as", "__getitem__"}
 )
 _PARALLEL = torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel
-_MOST_CALLS = 16  # that are kept while no backward pass comes
 
 
 class Listener(Protocol):
     def holds(self, module: Any) -> bool: ...
     def call_begins(self, is_compiled: bool) -> None: ...
     def backward(self, call: Callable[[], Any], losses: Any, seeds: Any) -> Any: ...
-    def failed(self, error: Exception) -> None: ...
+    def thread_passes(self) -> ThreadPasses: ...
 
 
 class _Callee(NamedTuple):
@@ -87,13 +86,16 @@ def _within(module: Any) -> list[Any]:
 
 
 class TapeWatch:
-    def __init__(self, tape: Tape, listener: Listener) -> None:
-        self._tape, self._listener = tape, listener
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
         self._thread, self._mode = _Thread(), _Mode(self._operation)
         self._callees = weakref.WeakKeyDictionary[Any, _Callee]()
         self._is_on = False
-        self.calls: deque[Entry] = deque(maxlen=_MOST_CALLS)  # of the model, with gradients, since the last pass
         self.data_parallel: Callable[[], Any] = lambda: None
+
+    @property
+    def _tape(self) -> Tape:
+        return self._listener.thread_passes().tape
 
     def install(self, undo: ExitStack) -> None:
         for function in (_Mode.__torch_function__, self._around_method, self._around_backward, self._classify):
@@ -147,7 +149,7 @@ class TapeWatch:
             if callee.is_ours and torch.is_grad_enabled() and not _compat.in_backward():
                 self._listener.call_begins(callee.is_compiled)
         except own_faults() as error:  # the pass says that it cannot run again
-            self._listener.failed(error)
+            self._listener.thread_passes().failed(error)
             return None
         return inner, callee
 
@@ -160,7 +162,7 @@ class TapeWatch:
             if not (_compat.in_backward() or _compat.is_traced_or_transformed() or _compat.is_fake() or capturing()):
                 entry = self._call(module, callee, args, kwargs, had_mode)
         except own_faults() as error:  # the same
-            self._listener.failed(error)
+            self._listener.thread_passes().failed(error)
         return entry, had_mode
 
     def _call(self, module: Any, callee: _Callee, args: Any, kwargs: Any, had_mode: bool) -> Entry | None:
@@ -179,7 +181,7 @@ class TapeWatch:
         entry.device = next(module.parameters()).device if callee.is_moved else None
         entry.doubt = "the step ran compiled, and the replay eagerly" if callee.is_compiled else None
         if trains:
-            self.calls.append(entry)
+            self._listener.thread_passes().calls.append(entry)
         return entry
 
     def _leave(self, frame: tuple[Entry | None, bool], result: Any) -> None:
@@ -188,12 +190,12 @@ class TapeWatch:
             results = [] if entry is None else results_of(result, ())
             if entry is not None:
                 self._tape.end(entry, results)
-            for index, tensor in enumerate(results) if entry in self.calls else ():
+            for index, tensor in enumerate(results) if entry in self._listener.thread_passes().calls else ():
                 if tensor.grad_fn is not None:
                     keep = partial(_keep_gradient, weakref.ref(entry), index, tensor.output_nr)
                     patches.NODE_HOOK.apply(tensor.grad_fn, keep, True)
         except own_faults() as error:  # the same
-            self._listener.failed(error)
+            self._listener.thread_passes().failed(error)
         if had_mode or (entry is not None and result is not None):
             self._resume()
 
@@ -210,7 +212,7 @@ class TapeWatch:
             try:
                 self._after(func, name, args, kwargs, result, entry)
             except own_faults() as error:  # the same
-                self._listener.failed(error)
+                self._listener.thread_passes().failed(error)
             return result
         finally:
             thread.is_inside = was_inside
@@ -245,7 +247,7 @@ class TapeWatch:
             entry.is_prepared, entry.lines = is_prepared, calling_lines()
             entry.random = RandomState.now(self._tape.devices) if is_random else None
         except own_faults() as error:  # the same
-            self._listener.failed(error)
+            self._listener.thread_passes().failed(error)
             return None
         return entry
 

@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress, count, repeat
-from operator import is_
 from typing import Any
 
 import torch
@@ -18,11 +16,11 @@ from trainprobe.adapters.torch import _compat, patches
 from trainprobe.adapters.torch.device.arrays import allocated_bytes
 from trainprobe.adapters.torch.device.tensors import local_part
 from trainprobe.adapters.torch.step.backward import BackwardWatch
+from trainprobe.adapters.torch.step.layerwise import LayerwiseStep
 from trainprobe.adapters.torch.step.optimizer import TorchOptimizer, gradients_of
 from trainprobe.adapters.torch.step.scaling import Scaling
 from trainprobe.adapters.torch.step.skipping import Skipping
 from trainprobe.adapters.torch.step.wrappers import attributes, has_hooks, own_groups
-from trainprobe.core.arrays import Flags
 from trainprobe.core.interrupts import own_faults
 from trainprobe.core.plan.reading import Reading
 from trainprobe.core.plan.record import WHOLE, StepRecord
@@ -82,6 +80,8 @@ class TorchHooks(StepHooks):
         self._weights: Reading | None = None  # as a wrapper's step found them
         self._by_hand = 0
         self._skipping: Skipping | None = None
+        self._layerwise: LayerwiseStep | None = None  # if it holds several optimizers
+        self._is_layerwise = self._wrapper_is_idle = False  # what the latest step, and its `step` since, have shown
 
     def install(self, recorder: Recorder, on_dropped: Callable[[], None]) -> None:
         self._view.reader.warn = recorder.warn
@@ -137,10 +137,14 @@ class TorchHooks(StepHooks):
         return self._backward.doubt_of_forward_pass()
 
     def close_failed_step(self) -> None:
+        if self._layerwise is not None:
+            self._layerwise.end()
         self._depth()
 
     def _follow(self, undo: ExitStack) -> None:
         """May be called again, for the optimizers that a wrapper has made since."""
+        if self._layerwise is None and len(self._view.parts) > 1 and not _compat.no_passes():
+            self._layerwise = LayerwiseStep(self, self._view)
         for optimizer in (*self._view.inner(), self._view.instance):
             if optimizer is not None and not any(known() is optimizer for known in self._followed):
                 self._followed = [*(known for known in self._followed if known() is not None), reference_to(optimizer)]
@@ -168,7 +172,7 @@ class TorchHooks(StepHooks):
             try:
                 args, kwargs = before(reference(), (None, *args) if own else args, kwargs, hooked=False)
                 result = call(*args[own:], **kwargs)
-                after(level)
+                after(reference(), level)
                 return result
             finally:
                 unwind(level)
@@ -186,6 +190,8 @@ class TorchHooks(StepHooks):
         if REPLAY.is_running:  # a trial tries a step
             return args, kwargs
         with recorder:
+            if self._layerwise is not None and self._passes_as_layerwise(self._layerwise, optimizer):
+                return args, kwargs
             if not recorder.numbers.ended and not self._open and self._is_idle(optimizer):
                 recorder.numbers.note_idle_update()
                 return args, kwargs
@@ -195,9 +201,10 @@ class TorchHooks(StepHooks):
             if level is None or not recorder.active:
                 return args, kwargs
             self.calls += 1
-            part = (*compress(count(), map(is_, self._view.inner(), repeat(optimizer))), WHOLE)[0]
+            part = self._view.parts.get(id(optimizer), WHOLE)
             if part != WHOLE:
                 self.updated, self._inner_steps, self._wrapper_updates = True, True, False
+                self._is_layerwise = self._wrapper_is_idle = False
             else:
                 self._view.look_inside()
                 self._follow(recorder.undo)
@@ -223,6 +230,25 @@ class TorchHooks(StepHooks):
                 kwargs = {**kwargs, "closure": _Closure(kwargs["closure"], partial(self._after_closure, level, part))}
         return args, kwargs
 
+    def _passes_as_layerwise(self, layerwise: LayerwiseStep, optimizer: Any) -> bool:
+        """Follow an update that is one of many in a step. Return whether there is no more to do about this call."""
+        if (part := self._view.parts.get(id(optimizer), WHOLE)) == WHOLE:
+            layerwise.end()
+            is_idle, self._wrapper_is_idle = self._wrapper_is_idle, self._is_layerwise
+            return is_idle
+        if not layerwise.takes_updates() or self._is_captured():
+            return False
+        with layerwise.lock:
+            self.calls += 1
+            layerwise.before_update(optimizer)
+            if self.depth:
+                self.updated = self._inner_steps = self._is_layerwise = True
+                self._read_part(part, late=False)
+                if self.replays is not None and self.replays.has_left_out and self._skipping is not None:
+                    self._skipping.begin(None)
+                self._judge()
+        return True
+
     def _is_idle(self, optimizer: Any) -> bool:
         """`torch.distributed.checkpoint` creates the state by a step with zeros for the gradients and the rates."""
         groups = own_groups(optimizer)
@@ -240,14 +266,28 @@ class TorchHooks(StepHooks):
         if self.replays is not None and self.leaves_out(*self._scaling.scale_and_norm()) and self._skipping is not None:
             self._skipping.begin(self._scaling.scaler)
 
-    def _after(self, depth: int) -> None:
+    def _after_layerwise(self, layerwise: LayerwiseStep, optimizer: Any) -> bool:
+        """Return whether the update that has ended was one of many in a step."""
+        if REPLAY.is_running or id(optimizer) not in self._view.parts or not layerwise.takes_updates():
+            return False
+        with layerwise.lock:
+            if self._skipping is not None and self.replays is not None:
+                self._skipping.hand_back(wipes=not self.replays.stops)
+            layerwise.after_update(optimizer)
+        return True
+
+    def _after(self, optimizer: Any, depth: int) -> None:
         """The patched call that opened the level at `depth` has returned."""
+        if self._layerwise is not None and self._after_layerwise(self._layerwise, optimizer):
+            return
         if not REPLAY.is_running and self._thread == threading.get_ident() and depth < len(self._open):
             self._unwind(depth + 1)
             self._after_hook()
 
-    def _after_hook(self, *_: Any) -> None:
+    def _after_hook(self, optimizer: Any = None, *_: Any) -> None:
         """The call that opened the innermost level has returned."""
+        if self._layerwise is not None and self._after_layerwise(self._layerwise, optimizer):
+            return
         if REPLAY.is_running or self._thread != threading.get_ident() or not self._open:
             return
         try:
@@ -266,6 +306,7 @@ class TorchHooks(StepHooks):
             if self._inner_steps:
                 self._read(WHOLE, late=True)
             self.updated, self._inner_steps, self._wrapper_updates = True, False, True
+            self._wrapper_is_idle = False
 
     def _depth(self, hooked: bool = False) -> int:
         """No hook runs when `step` raises, so see whether the levels that hooks opened are still on the stack."""
@@ -313,13 +354,15 @@ class TorchHooks(StepHooks):
                 self.recorder.read_learning_rates()
                 if part <= 0:
                     self._backward.before_update()
-            self.recorder.gradients(part, None if part == WHOLE or self._view.is_single else self._within(part), late)
+            if part == WHOLE or self._view.is_single:
+                self.recorder.gradients(part, None, late)
+            else:
+                self._read_part(part, late)
 
-    def _within(self, part: int) -> Flags:
-        """The parameters of one inner optimizer among several. The first also stands for those that none holds."""
-        inner = self._view.inner()
-        owners = {id(p): i for i, one in reversed(list(enumerate(inner))) for g in own_groups(one) for p in g["params"]}
-        return self._view.owned_by(owners, part)
+    def _read_part(self, part: int, late: bool) -> None:
+        if (record := self.recorder.record) is not None and record.keys is not None:
+            with self._view.one_part(part, record.keys.params) as within:
+                self.recorder.gradients(part, within, late)
 
     def skip(self) -> None:
         """A scaler has passed over the step."""

@@ -1,13 +1,14 @@
 """One PyTorch optimizer, or a wrapper around some: where its tensors are, and what it has counted."""
 
+import contextlib
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, compress, islice, repeat
 from operator import attrgetter, is_, is_not, itemgetter, methodcaller
-from typing import Any, SupportsFloat
+from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ from trainprobe.adapters.common.optimizer import (
 from trainprobe.adapters.torch.device.reader import TorchReader
 from trainprobe.adapters.torch.step.encodings import decoded
 from trainprobe.adapters.torch.step.state import StateFinder
-from trainprobe.adapters.torch.step.wrappers import family, has_hooks, own_groups, unwrapped
+from trainprobe.adapters.torch.step.wrappers import family, groups_within, has_hooks, own_groups, unwrapped
 from trainprobe.core import schema
 from trainprobe.core.arrays import Flags, Floats, Int64s
 from trainprobe.core.lazy import Lazy, now, then
@@ -49,6 +50,15 @@ def decoupled(gradients: list[Any], parameters: list[Any]) -> list[Any]:
     return [getattr(p, "decoupled_grad", grad) for p, grad in zip(parameters, gradients, strict=True)]
 
 
+def _is_optimizer(given: Any) -> bool:
+    """One that only holds several optimizers, as torchtune's does, need not have a `step`."""
+    if isinstance(given, torch.optim.lr_scheduler.LRScheduler | type):
+        return False
+    return callable(getattr(given, "step", None)) or (
+        not isinstance(given, torch.nn.Module) and len(family(given)[1]) > 1
+    )
+
+
 @dataclass(slots=True)
 class _Counts:
     """The counts of updates that parameters have, followed by those that groups have."""
@@ -59,25 +69,31 @@ class _Counts:
     groups: bytes  # whether each has one
 
 
+class _Owners(NamedTuple):
+    params: ParameterList
+    held: list[list[int]]  # the ids of each inner optimizer's tensors
+    parts: Int64s  # of each parameter
+
+
 class TorchOptimizer(WeakOptimizerView):
     reader: TorchReader
     # These are as they were read for the step's row, which is before the monitors ask.
     _counts: _Counts
     _constants: Lazy[tuple[GroupConstants, ...]] = ()
+    _owners: _Owners | None = None
+    _only: Any = None  # the inner optimizer that `one_part` looks at
     _counters: tuple[tuple[Any, ...], Any] = (None,), None  # what Adam's table rests on, and what makes it
 
     def __init__(self, optimizer: Any, label: str, catalog: Catalog, reader: TorchReader) -> None:
         optimizer = unwrapped(optimizer)
-        is_scheduler = isinstance(optimizer, torch.optim.lr_scheduler.LRScheduler)
-        if optimizer is not None and (
-            is_scheduler or isinstance(optimizer, type) or not callable(getattr(optimizer, "step", None))
-        ):
+        if optimizer is not None and not _is_optimizer(optimizer):
             raise not_an_optimizer(optimizer, "PyTorch")
         super().__init__(optimizer, label, catalog, reader)
         self.divisor: SupportsFloat = 1.0  # the loss scale that is still in the gradients
         self.follows_passes = True  # whether a parameter's `grad` is where its backward passes add up
         self._leaves: tuple[ParameterList | None, bool] = (None, False)
         self._held: tuple[list[Any], list[Any]] = [], []  # as listed, and each only once
+        self.parts: dict[int, int] = {}  # the place of each inner optimizer, by its id
         self._finder = StateFinder(catalog)
         self.look_inside()
 
@@ -92,6 +108,8 @@ class TorchOptimizer(WeakOptimizerView):
 
     def note_inner(self, inner: Sequence[Any]) -> None:
         self.is_single = len(inner) == 1
+        parts = dict(zip(map(id, inner), itertools.count()))
+        self._owners, self.parts = self._owners if parts == self.parts else None, parts
         # PyTorch's own optimizer, with nothing around it, is asked for its groups and state without more ado.
         self._is_bare = (
             self.is_single
@@ -115,19 +133,29 @@ class TorchOptimizer(WeakOptimizerView):
     def param_groups(self) -> list[Mapping[str, Any]]:
         if self._is_bare and (optimizer := self._reference()) is not None:
             return optimizer.param_groups  # type: ignore[no-any-return]
-        groups = own_groups(self._reference())
-        if self._wrappers:
-            known = {id(tensor) for group in groups for tensor in group["params"]}
-            inner = (group for one in self.inner() for group in own_groups(one))
-            groups += [group for group in inner if not known.issuperset(map(id, group["params"]))]
-        return groups
+        return groups_within(self._reference(), self.inner()) if self._wrappers else own_groups(self._reference())
 
     def groups(self) -> Groups:
         return [*map(_params, self.param_groups())]
 
-    def owned_by(self, owners: Mapping[int, int], part: int) -> Flags:
-        """The parameters whose tensors `owners` gives to `part`, by id. Part 0 also has those that it leaves out."""
-        return np.array([owners.get(id(tensor), 0) == part for tensor in self.recorded_parameters().parameters], bool)
+    @contextlib.contextmanager
+    def one_part(self, part: int, params: ParameterList) -> Iterator[Flags]:
+        """Look only at one inner optimizer, and give its parameters. The first also has those that none has."""
+        optimizer = self._inner[part]()
+        held = [id(tensor) for group in own_groups(optimizer) for tensor in group["params"]]
+        if self._owners is None or self._owners.params is not params or self._owners.held[part] != held:
+            each = [[id(p) for group in own_groups(inner()) for p in group["params"]] for inner in self._inner]
+            parts = {key: index for index, keys in reversed([*enumerate(each)]) for key in keys}
+            self._owners = _Owners(params, each, self.parts_of(params, parts))
+        self._only = optimizer
+        try:
+            yield self._owners.parts == part
+        finally:
+            self._only = None
+
+    def parts_of(self, params: ParameterList, parts: Mapping[int, int]) -> Int64s:
+        """Return each parameter's part, given those of the optimizers' tensors by id."""
+        return np.array([parts.get(id(tensor), 0) for tensor in params.parameters], np.int64)
 
     def held(self) -> list[Any]:
         """The parameters that the global gradient norm is over."""
@@ -151,7 +179,7 @@ class TorchOptimizer(WeakOptimizerView):
         return self._finder.all(self.optimizers(), params)
 
     def momentum(self, params: ParameterList) -> TensorGroup:
-        optimizers = self.optimizers()
+        optimizers = self.optimizers() if self._only is None else [self._only, *map(_call, self._wrappers)]
         group = self._finder.first_of(optimizers, params, (schema.EXP_AVG, "momentum_buffer"))
         if {*map(type, group.tensors)} != {torch.Tensor}:
             group = group.where(np.array([isinstance(value, torch.Tensor) for value in group.tensors], bool))

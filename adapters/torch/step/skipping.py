@@ -29,20 +29,24 @@ class Skipping:
         undo.callback(patches.SCALER_UPDATE.apply(self._around_update))
 
     def begin(self, scaler: Any) -> None:
-        self._aside = [(one, one.grad) for one in self._view.held() if one.is_leaf and one.grad is not None]
-        groups = (group for one in self._view.optimizers() for group in own_groups(one))
-        self._counters = [(one, {k: v for k, v in one.items() if isinstance(v, int | float)}) for one in groups]
+        self._aside += [(one, one.grad) for one in self._view.held() if one.is_leaf and one.grad is not None]
+        if not self._counters:
+            groups = (group for one in self._view.optimizers() for group in own_groups(one))
+            self._counters = [(one, {k: v for k, v in one.items() if isinstance(v, int | float)}) for one in groups]
         for parameter, _ in self._aside:
             parameter.grad = None
         self._scaler = (lambda: None) if scaler is None else weakref.ref(scaler)
 
     def step_ended(self, left_out: bool, wipes: bool) -> None:
-        """Gradients that are not wiped show the program what stopped it."""
-        aside, self._aside = self._aside, []
         self._hold.step_ended(left_out)
         while self._counters:
             group, numbers = self._counters.pop()
             group.update(numbers)
+        self.hand_back(wipes)
+
+    def hand_back(self, wipes: bool) -> None:
+        """Return the gradients to their parameters. Those that are not wiped show the program what stopped it."""
+        aside, self._aside = self._aside, []
         for parameter, gradient in aside:
             parameter.grad = gradient
             if wipes:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain, compress, repeat
-from operator import attrgetter, is_, itemgetter
+from operator import attrgetter, itemgetter
 from types import NoneType
 from typing import Any
 
@@ -19,7 +19,7 @@ from trainprobe.core.arrays import Int64s
 from trainprobe.core.parameters import ParameterList, QualifiedName, TensorGroup, places_of
 from trainprobe.core.schema import GRAD, PARAM_POST, PARAM_PRE
 
-_DEEPEST = 6
+_DEEPEST, _SPARE_INDEXES = 6, 16
 _WHOLE = QualifiedName("(optimizer)")
 _OPAQUE = (torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer, type, type(torch), str, bytes, int, float)
 _STANDARD = {"state", "param_groups", "defaults", "grad_scale", "found_inf"}
@@ -47,14 +47,15 @@ class StateFinder:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._indexes: dict[int, _StateIndex] = {}  # by the mapping's position
+        self._indexes: dict[int, _StateIndex] = {}  # by the mapping's id
 
     def _columns(
         self, optimizers: Sequence[Any], params: ParameterList, keys: Sequence[str] | None = None
     ) -> list[tuple[Any, Int64s, list[Any]]]:
         """Return each key of each mapping, or those keys, with the places that have it and their values."""
         columns: list[tuple[Any, Int64s, list[Any]]] = []
-        for number, state in enumerate(_states(optimizers)):
+        for state in _states(optimizers):
+            number = id(state)
             entries = [*state.values()]
             if {*map(type, entries)} != {dict}:
                 entries = [dict(entry) if isinstance(entry, Mapping) else {"state": entry} for entry in entries]
@@ -65,6 +66,8 @@ class StateFinder:
                 or index.owners != [*map(id, state)]
                 or index.keys != [*map(tuple, entries)]
             ):
+                if len(self._indexes) > len(params.parameters) + _SPARE_INDEXES:  # each load replaces the mappings
+                    self._indexes = {}
                 index = self._indexes[number] = _StateIndex(state, entries, params)
             for key in index.columns if keys is None else filter(index.columns.__contains__, keys):
                 if keys is not None or key != "step":  # that is a counter, which is in the `steps` table
@@ -124,11 +127,11 @@ def _scope(key: Any) -> str:
 
 
 def _states(optimizers: Sequence[Any]) -> list[Mapping[Any, Any]]:
-    states: list[Mapping[Any, Any]] = []
+    states: dict[int, Mapping[Any, Any]] = {}
     for state in map(getattr, optimizers, repeat("state"), repeat(None)):
-        if (type(state) is defaultdict or isinstance(state, Mapping)) and True not in map(is_, states, repeat(state)):
-            states += (state,)
-    return states
+        if type(state) is defaultdict or isinstance(state, Mapping):
+            states[id(state)] = state
+    return [*states.values()]
 
 
 def _kept_elsewhere(

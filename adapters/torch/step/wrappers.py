@@ -1,6 +1,7 @@
 """Looking through wrappers to the optimizers inside."""
 
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,14 @@ from trainprobe.adapters.torch import _compat
 # Their wrappers add nothing to a step, and refuse hooks.
 _TRANSPARENT = ("accelerate.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
 _DEEPEST = 5
+
+
+class ParameterOptimizers:
+    """Stands for optimizers that hold one parameter each. It keeps none alive, and lasts as long as the first."""
+
+    def __init__(self, optimizers: Sequence[Any]) -> None:
+        self.references = tuple(map(weakref.ref, optimizers))
+        weakref.finalize(optimizers[0], id, self).atexit = False
 
 
 def unwrapped(optimizer: Any) -> Any:
@@ -54,6 +63,8 @@ def family(optimizer: Any) -> tuple[list[Any], list[Any]]:
 
 
 def _steppers(holder: Any) -> Iterator[Any]:
+    if isinstance(holder, ParameterOptimizers):
+        yield from (optimizer for reference in holder.references if (optimizer := reference()) is not None)
     for value in attributes(holder).values():
         items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
         for item in list(items):
@@ -72,3 +83,19 @@ def own_groups(optimizer: Any) -> list[Mapping[str, Any]]:
         if isinstance(tensors, list | tuple) and all(isinstance(tensor, torch.Tensor) for tensor in tensors):
             return [{"params": tensors, "lr": getattr(optimizer, "lr", None)}]
     return []
+
+
+def groups_within(wrapper: Any, inner: Sequence[Any]) -> list[Mapping[str, Any]]:
+    """Return a wrapper's groups, and then the others of the optimizers inside it.
+
+    A wrapper that does no work may have a group with a dummy tensor, only to pass for an `Optimizer`.
+    """
+    theirs = [group for optimizer in inner for group in own_groups(optimizer)]
+    held = {id(tensor) for group in theirs for tensor in group["params"]}
+    own = [
+        group
+        for group in own_groups(wrapper)
+        if not (held and group["params"]) or any(p.requires_grad or id(p) in held for p in group["params"])
+    ]
+    known = {id(tensor) for group in own for tensor in group["params"]}
+    return own + [group for group in theirs if not known.issuperset(map(id, group["params"]))]

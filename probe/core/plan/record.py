@@ -35,12 +35,15 @@ class GradientRead:
 def standing(reads: Sequence[GradientRead], waits: bool = True) -> list[GradientRead]:
     """Return the reads that no later one replaces. Without a wait, one that may yet prove cleared replaces none."""
     kept: list[GradientRead] = []
-    for read in reads:
-        if callable(read.stats) and not waits:
+    replaced: set[int] = set()  # the parts
+    for read in reversed(reads):
+        if not (is_open := callable(read.stats) and not waits) and read.cleared:
+            continue
+        if read.part not in replaced:
             kept.append(read)
-        elif not read.cleared:
-            kept = [*(earlier for earlier in kept if earlier.part not in (WHOLE, read.part)), read]
-    return kept
+        if not is_open:
+            replaced |= {WHOLE, read.part}
+    return kept[::-1]
 
 
 class StepRecord:

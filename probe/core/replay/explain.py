@@ -57,6 +57,14 @@ def explain(symptom: Symptom, passes: Sequence[Pass], scale: float, run: Run, ha
     return _spike(symptom, passes, scale, run, searches=has_own_gradient or symptom.what == LOSS)
 
 
+def weight_without_replay(symptom: Symptom, passes: Sequence[Pass], scale: float, failed_elsewhere: bool) -> float:
+    """Tell from its loss alone how near a rank is to the cause. Only a rank that has found the cause is nearer."""
+    loss = sum(now(kept.loss) or 0.0 for kept in passes) / scale
+    if symptom.is_spike and symptom.what == LOSS:
+        return loss
+    return 2.5 * (not math.isfinite(loss)) + 0.25 * (not failed_elsewhere)
+
+
 def _nonfinite(passes: Sequence[Pass], scale: float, run: Run) -> Explanation:
     spoilt = [one for one in passes if not math.isfinite(now(one.loss) or 0.0)]
     outcomes = {}

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from trainprobe.core.errors import describe
-from trainprobe.core.interrupts import own_faults
-from trainprobe.core.replay.explain import GRADIENT, Explanation, Symptom, explain
-from trainprobe.core.replay.passes import NO_PASS, Outcome, Pass, Ranks, Replayer
+from trainprobe.core.interrupts import is_interrupt, own_faults
+from trainprobe.core.replay.explain import GRADIENT, Explanation, Symptom, explain, weight_without_replay
+from trainprobe.core.replay.passes import NO_PASS, Outcome, Pass, Replayer
+from trainprobe.core.replay.ranks import WHILE_SAVING, FailedElsewhere, Ranks
 from trainprobe.core.replay.state import ReplayError
 from trainprobe.core.replay.trace import Trace
 from trainprobe.core.replay.trees import encoded
@@ -32,7 +33,7 @@ class Runner:
 
     def __init__(self, replayer: Replayer, ranks: Ranks, sources: Sequence[Source], scale: float) -> None:
         self._replayer, self._ranks, self._sources, self._scale = replayer, ranks, sources, scale
-        self.passes = replayer.passes()
+        self.passes = replayer.passes_of(sources)
         obstacles = [one.obstacle for one in self.passes] or [NO_PASS]
         obstacle = next(filter(None, obstacles), None)
         self.obstacle = next(filter(None, ranks.share(obstacle)), None) if ranks.in_lockstep else obstacle
@@ -42,9 +43,12 @@ class Runner:
             raise ReplayError(self.obstacle)
         return self
 
-    def __exit__(self, *_: object) -> None:
-        while self._ranks.in_lockstep and self._ranks.any(False):
-            self._run(self.passes[0], None, None)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        while self._ranks.in_lockstep and (error is None or not is_interrupt(error)) and self._ranks.any(False):
+            try:
+                self._run(self.passes[0], None, None)
+            except own_faults():  # the rank that asked for this pass has learnt of it
+                continue
 
     def __call__(self, one: Pass, trace: Trace | None = None, rows: Sequence[int] | None = None) -> Outcome:
         if self._ranks.in_lockstep:
@@ -73,26 +77,21 @@ class BadStepCase:
     replayer: Replayer
     ranks: Ranks
     rank: int
+    is_summed: bool  # whether the symptom is that of several ranks together
 
     def explained(self) -> tuple[Explanation, bool]:
-        """The explanation nearest the cause, and whether it is this rank's."""
-        runner = Runner(self.replayer, self.ranks, [self.source], self.scale)
-        try:
-            with runner:
-                own = explain(self.symptom, runner.passes, self.scale, runner, not self.ranks.shards)
-        except own_faults() as error:  # the finding says so
-            own = Explanation(f"It was not run again: {reason_of(error)}")
+        """Return the explanation nearest the cause, and whether it is this rank's."""
         place = f"rank {self.rank}, device {self.replayer.device(self.source)}"
-        shared = self.ranks.share([asdict(own), place])
-        each = [Explanation(**one) for one, _ in shared]
+        shared = self.ranks.share([asdict(self._own_explanation(place)), place])
+        each = [Explanation(**fields) for fields, _ in shared]
         lead = max(range(len(each)), key=lambda index: math.inf if math.isnan(w := each[index].weight) else w)
         found, place = each[lead], shared[lead][1]
         is_of_gradient = self.symptom.what == GRADIENT
         if found.repeats is False:
             is_known = len(each) == 1 or not is_of_gradient
-            doubts = [one.doubt for one in ([found] if is_known else each)]
-            if self.ranks.has_strangers and is_of_gradient:
-                doubts.append("the gradient may have come from another rank")
+            doubts = [other.doubt for other in each if other is found or other.repeats is None or not is_known]
+            if self.ranks.has_strangers and (is_of_gradient or self.is_summed):
+                doubts.append(f"the {'gradient' if is_of_gradient else 'loss'} may have come from another rank")
             doubt = next(filter(None, doubts), None)
             found = replace(found, words=_not_repeated(place if is_known else None, doubt), doubt=doubt)
         elif found.repeats and self.ranks.shards and is_of_gradient and self.symptom.is_spike:
@@ -101,6 +100,16 @@ class BadStepCase:
             found.words += f". It began on {place}"
         return found, lead == self.ranks.index
 
+    def _own_explanation(self, place: str) -> Explanation:
+        runner = Runner(self.replayer, self.ranks, [self.source], self.scale)
+        try:
+            with runner:
+                return explain(self.symptom, runner.passes, self.scale, runner, not self.ranks.shards)
+        except own_faults() as error:  # the finding says so
+            words = f"not run again{f' on {place}' * self.is_summed}: {reason_of(error)}"
+            weight = weight_without_replay(self.symptom, runner.passes, self.scale, isinstance(error, FailedElsewhere))
+            return Explanation(f"It was {words}", None, weight, doubt=f"it was {words}")
+
     def save(self, store: IncidentStore, is_lead: bool, most_bytes: float, about: dict[str, Any]) -> str:
         """Returns words on what was not saved, if anything. No rank goes on before the lead has finished."""
         files, parts, lacking = self.replayer.files, dict[str, tuple[Any, dict[str, Any]]](), ""
@@ -108,7 +117,8 @@ class BadStepCase:
             parts, lacking = self._parts(most_bytes - store.used_bytes() if is_lead else math.inf)
         except own_faults() as error:  # the finding says so
             lacking = f"It could not be saved: {describe(error)}"
-        if self.ranks.any(STATE not in parts) and STATE in parts:
+        was_sharded = self.ranks.shards  # the weights are then gathered by all
+        if (self.ranks.any(STATE not in parts) or was_sharded != self.ranks.shards) and STATE in parts:
             del parts[STATE]
             lacking = "The weights were not saved, since another rank could not take part"
         try:
@@ -119,13 +129,13 @@ class BadStepCase:
                 store.save(self.source.label, self.step, about, writers)
         except own_faults() as error:  # the same
             lacking = f"It could not be saved: {describe(error)}"
-        self.ranks.any(False)
+        self.ranks.any(False, WHILE_SAVING)
         return lacking
 
     def _parts(self, room: float) -> tuple[dict[str, tuple[Any, dict[str, Any]]], str]:
         """Each that can be saved, as an outline with its tensors, and words on the others."""
         files, parts = self.replayer.files, dict[str, tuple[Any, dict[str, Any]]]()
-        batches = [self.replayer.batch(one) for one in self.replayer.passes() if one.obstacle is None]
+        batches = [self.replayer.batch(one) for one in self.replayer.passes_of([self.source]) if one.obstacle is None]
         for name, what in ((BATCHES, "It was"), (STATE, "The weights were")):
             try:
                 value = batches if name == BATCHES else self.replayer.state(self.source)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from trainprobe.core.data.draws import Draw
 from trainprobe.core.lazy import Lazy
 from trainprobe.core.parameters import QualifiedName
+from trainprobe.core.replay.ranks import Ranks, Terms
 from trainprobe.core.replay.state import ReplayError
 from trainprobe.core.replay.subject import Subject
 from trainprobe.core.replay.trace import Origin, Trace
@@ -30,6 +31,7 @@ class Pass:
     rows: int = 0  # the samples of its batch, if they can be told apart
     axis: int = 0  # of those in the model's input
     is_axis_guessed: bool = False
+    reached: Collection[str] = ()  # the labels of the optimizers that it gave gradients, where that has shown
     is_left_out: bool = False
     may_be_dropped: bool = False  # whether the program may have thrown its gradients away unseen
     obstacle: str | None = None  # why it cannot run again
@@ -51,33 +53,6 @@ class Outcome(NamedTuple):
     @property
     def is_finite(self) -> bool:
         return math.isfinite(self.loss or 0.0) and math.isfinite(self.norm)
-
-
-class Ranks:
-    """The ranks that make one update together. This base is a rank that decides by itself."""
-
-    size, index = 1, 0
-    in_lockstep = False  # a pass has collectives, so that each rank must run as many as the others
-    shards, replicas = False, 1  # whether each has only a part of the gradient, and how many have that part
-
-    def __init__(self, has_strangers: bool = False, obstacle: str | None = None) -> None:
-        self.has_strangers = has_strangers  # whether there are other ranks, which this one cannot ask
-        self.obstacle = obstacle  # why the others would not leave an update out
-
-    @property
-    def judges_loss(self) -> bool:
-        """Not where an update may be left out, and the others would never learn of this rank's loss."""
-        return not self.has_strangers or self.obstacle is not None
-
-    def sum(self, values: Sequence[float]) -> list[float]:
-        return list(values)
-
-    def share(self, value: Any) -> list[Any]:
-        """Each rank's value, which JSON can hold."""
-        return [value]
-
-    def any(self, flag: bool) -> bool:
-        return self.sum([flag])[0] > 0
 
 
 class TensorFiles(ABC):
@@ -115,7 +90,12 @@ class Replayer(ABC):
 
     @abstractmethod
     def passes(self) -> Sequence[Pass]:
-        """Those behind the update that is about to be made. Optimizers that share passes get the same object."""
+        """Return those behind the updates that this thread is about to make."""
+
+    def passes_of(self, sources: Sequence[Source]) -> list[Pass]:
+        """Leave out those that reached only other optimizers. Optimizers that share a pass get the same object."""
+        labels = {source.label for source in sources}
+        return [kept for kept in self.passes() if not kept.reached or not labels.isdisjoint(kept.reached)]
 
     @abstractmethod
     def step_ended(self) -> None: ...
@@ -132,8 +112,8 @@ class Replayer(ABC):
         """Run it eagerly, and leave the program as it was. With `rows`, those samples stand in for the batch's."""
 
     @abstractmethod
-    def forget(self, rewinds_random_state: bool) -> None:
-        """Undo what the passes did to the model's buffers."""
+    def forget(self, source: Source, rewinds_random_state: bool) -> None:
+        """Undo what the passes of that optimizer did to the model's buffers."""
 
     @abstractmethod
     def batch(self, one: Pass) -> tuple[tuple[Any, ...], dict[str, Any], list[Any]]:
@@ -159,8 +139,8 @@ class Replayer(ABC):
     @abstractmethod
     def device(self, source: Source) -> str: ...
 
-    def ranks(self, source: Source, warn: Callable[[str], None], judges: bool) -> Ranks:
-        """Asked by each rank at its first step. Unless it `judges` steps, it only needs to run passes again."""
+    def ranks(self, source: Source, warn: Callable[[str], None], terms: Terms) -> Ranks:
+        """Meet the other ranks. Each asks at its first step."""
         return Ranks()
 
 

@@ -10,7 +10,8 @@ from trainprobe.core.interrupts import own_faults
 from trainprobe.core.lazy import Lazy, now
 from trainprobe.core.replay.explain import GRADIENT, LOSS, Explanation, Symptom
 from trainprobe.core.replay.incident import BadStepCase, IncidentStore, Runner
-from trainprobe.core.replay.passes import Pass, Ranks, Replayer
+from trainprobe.core.replay.passes import Pass, Replayer
+from trainprobe.core.replay.ranks import IN_A_STEP, Ranks, leaving_on_failure
 from trainprobe.core.runtime.recorder import Recorder
 from trainprobe.core.schema.findings import BAD_STEP, Finding
 from trainprobe.core.spikes import Series
@@ -43,6 +44,8 @@ class _Readings(NamedTuple):
     norms: float = 0.0
     tensors: float = 0.0
     scalers: float = 0.0
+    left_out: float = 0.0  # 1 if another optimizer has left out the update from the same pass
+    unjudged: float = 0.0  # 1 if it has made its update already
 
 
 class _Decision(NamedTuple):
@@ -51,12 +54,12 @@ class _Decision(NamedTuple):
     raises: bool = False
 
 
-def _decide(action: str, symptom: Symptom, in_a_row: int, limit: int) -> _Decision:
+def _decide(action: str, symptom: Symptom, is_past_limit: bool, limit: int) -> _Decision:
     if action == "explain":
         return _Decision()
     if action == "stop":
         return _Decision("Training stopped before the update", leaves_out=True, raises=True)
-    if in_a_row <= limit:
+    if not is_past_limit:
         return _Decision("The update was left out", leaves_out=True)
     after = f"After {limit} updates in a row were left out"
     if symptom.is_spike:
@@ -76,16 +79,20 @@ class Guard:
 
     def leaves_out(self, ranks: Ranks, scale: Lazy[float | None], unclipped: Lazy[float | None]) -> bool:
         """The gradients are as the optimizer takes them. Here is the step's one wait for the device."""
-        passes, settings = self._replayer.passes(), self._incidents.settings
-        if passes and passes[-1].is_left_out:  # by another optimizer
-            return True
+        passes: Sequence[Pass] = ()
         own, factor = _Readings(), 1.0
         with self._recorder:  # whatever happens, the other ranks wait for this one
-            own, factor = self._read(passes, scale, unclipped, ranks.judges_loss)
-        total = _Readings(*ranks.sum(own))
+            passes = self._replayer.passes_of([self._recorder.source])
+            if passes and passes[-1].is_left_out:
+                own = _Readings(left_out=True)
+            else:
+                own, factor = self._read(passes, scale, unclipped, ranks.judges_loss)
+        total = _Readings(*ranks.sum(own, IN_A_STEP))
+        if total.left_out or total.unjudged:
+            return not total.unjudged
         loss = total.loss / total.losses if total.losses else None
         norm = math.sqrt(total.squares / (ranks.replicas if ranks.shards else total.norms)) if total.norms else None
-        symptom = self._symptom(loss, norm, total.tensors)
+        symptom, is_summed = self._symptom(loss, norm, total.tensors), ranks.size > 1
         is_overflow = symptom is not None and total.scalers and symptom.what == GRADIENT and not symptom.is_spike
         if is_overflow and not self._overflows_unscaled(ranks, factor):
             symptom = None
@@ -93,15 +100,16 @@ class Guard:
         self._in_a_row = 0 if symptom is None else self._in_a_row + 1
         decision = _Decision()
         if symptom is not None:
-            action = "explain" if ranks.obstacle else settings["action"]
-            decision = _decide(action, symptom, self._in_a_row, settings["in_a_row"])
-            if action != "explain" or last is None or (last.is_spike and not symptom.is_spike):
-                is_untouched = (
-                    total.scalers or now(unclipped) is not None or not self._replayer.gradients_were_changed()
-                )
-                for one in () if is_untouched or symptom.what == LOSS else passes:
-                    one.doubt = "the program has changed the gradients since the backward pass"
-                self._report(symptom, ranks, factor, decision)
+            action, decision, is_saved = self._agree(symptom, ranks)
+            with self._recorder, leaving_on_failure(ranks):  # the others act on the decision, so it stands
+                if action != "explain" or last is None or (last.is_spike and not symptom.is_spike):
+                    if symptom.what == GRADIENT and not total.scalers and now(unclipped) is None:
+                        self._doubt_if_changed(passes)
+                    source, step, rank = self._recorder.source, self._recorder.next_step or 0, self._incidents.rank
+                    case = BadStepCase(symptom, source, step, factor, self._replayer, ranks, rank, is_summed)
+                    self._report(case, decision, is_saved)
+            if decision.raises and self.error is None:
+                self.error = BadStep(f"step {self._recorder.next_step}: {_sentences(str(symptom), decision.words)}")
             if action == "skip" and not decision.leaves_out:
                 self._losses, self._norms = Series(), Series()
         if decision.leaves_out:
@@ -109,6 +117,29 @@ class Guard:
         else:
             self._remember(loss, norm)
         return decision.leaves_out
+
+    def passed_unjudged(self, ranks: Ranks) -> None:
+        """Answer the ranks that are waiting to judge a step which this one has made without a look."""
+        ranks.sum(_Readings(unjudged=True), IN_A_STEP)
+
+    def _agree(self, symptom: Symptom, ranks: Ranks) -> tuple[str, _Decision, bool]:
+        """Return the action, what follows from it, and whether to save an incident. The lowest limits hold for all.
+
+        This second sum also shows that every rank has had the first.
+        """
+        incidents, settings = self._incidents, self._incidents.settings
+        own = self._in_a_row > settings["in_a_row"], incidents.count >= settings["incidents"]
+        is_past_limit, is_full = map(bool, ranks.sum(own))
+        action = "explain" if ranks.obstacle else settings["action"]
+        return (
+            action,
+            _decide(action, symptom, is_past_limit, min(settings["in_a_row"], self._in_a_row - 1)),
+            not is_full,
+        )
+
+    def _doubt_if_changed(self, passes: Sequence[Pass]) -> None:
+        for kept in passes if self._replayer.gradients_were_changed() else ():
+            kept.doubt = "the program has changed the gradients since the backward pass"
 
     def _read(
         self, passes: Sequence[Pass], scale: Lazy[float | None], unclipped: Lazy[float | None], with_loss: bool
@@ -148,21 +179,20 @@ class Guard:
                 series.add(value)
 
     def _forget(self, passes: Sequence[Pass]) -> None:
-        # The same random numbers again and again would repeat a fault that they cause.
-        self._replayer.forget(rewinds_random_state=self._in_a_row == 1)
-        for one in passes:
-            one.is_left_out = True
+        for kept in passes:
+            kept.is_left_out = True
+        with self._recorder:
+            # The same random numbers again and again would repeat a fault that they cause.
+            self._replayer.forget(self._recorder.source, rewinds_random_state=self._in_a_row == 1)
 
-    def _report(self, symptom: Symptom, ranks: Ranks, scale: float, decision: _Decision) -> None:
-        incidents, source, step = self._incidents, self._recorder.source, self._recorder.next_step or 0
-        case = BadStepCase(symptom, source, step, scale, self._replayer, ranks, incidents.rank)
-        incidents.count += 1
-        limit = incidents.settings["incidents"]
-        if is_saved := incidents.count <= limit:
+    def _report(self, case: BadStepCase, decision: _Decision, is_saved: bool) -> None:
+        incidents, symptom, source, step = self._incidents, case.symptom, case.source, case.step
+        if is_saved:
+            incidents.count += 1
             found, is_lead = case.explained()
         else:
-            found = Explanation(f"It was not run again or saved: bad_step keeps to {limit} incidents")
-            is_lead = not ranks.index
+            found = Explanation(f"It was not run again or saved: bad_step keeps to {incidents.count} incidents")
+            is_lead = not case.ranks.index
         message, lacking = _sentences(str(symptom), found.words, decision.words), ""
         if is_saved:
             about = {"message": message, "repeats": found.repeats}

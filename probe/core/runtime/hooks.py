@@ -107,6 +107,8 @@ class StepHooks(ABC):
                 self.recorder.raise_into_loop(error)
         elif not self.depth:
             self.recorder.abandon()
+            if self.replays is not None:
+                self.replays.step_abandoned()
 
 
 def in_this_thread(followed: Sequence[StepHooks]) -> list[StepHooks]:

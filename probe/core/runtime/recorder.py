@@ -168,6 +168,8 @@ class Recorder:
         return self._plan
 
     def _current_plan(self) -> StepPlan:
+        if self.record is not None:  # a step keeps the plan that it began with
+            return self._plan
         params, plan = self.source.optimizer.recorded_parameters(), self._plan
         return plan if plan.keys.params is params and plan.schedule is self._live.schedule else self._plan_for(params)
 
@@ -245,7 +247,7 @@ class Recorder:
 
     def gradient_norm(self) -> tuple[float | None, int]:
         """Return the norm of all gradients that the optimizer takes now, and their count. This waits for the device."""
-        record, keys = self.record, self._keys if self.record is not None else self._current_plan().keys
+        record, keys = self.record, self._current_plan().keys
         whole = [] if record is None else [read for read in record.gradient_reads[-1:] if read.is_of_all]
         found = [
             block[2:]

@@ -10,7 +10,8 @@ from trainprobe.core.interrupts import own_faults
 from trainprobe.core.lazy import Lazy
 from trainprobe.core.monitors.base import MonitorContext
 from trainprobe.core.replay.incident import Runner, reason_of
-from trainprobe.core.replay.passes import Ranks, Replayer
+from trainprobe.core.replay.passes import Replayer
+from trainprobe.core.replay.ranks import IN_A_STEP, Ranks, Terms, leaving_on_failure
 from trainprobe.core.replay.state import REPLAY
 from trainprobe.core.runtime.guard import Guard, Incidents
 from trainprobe.core.runtime.recorder import Recorder
@@ -42,7 +43,8 @@ class Replays:
         incidents = self._plan.incidents
         guard = None if incidents is None else Guard(incidents, self._replayer, recorder, self._tell)
         side_pass = self._side_pass if self._plan.side_pass else None
-        return OptimizerReplays(self._replayer, recorder, guard, side_pass, self._plan.trial)
+        terms = Terms(None if incidents is None else incidents.settings["action"], self._plan.side_pass)
+        return OptimizerReplays(self._replayer, recorder, terms, guard, side_pass, self._plan.trial)
 
     def close(self) -> None:
         self._replayer = None
@@ -50,9 +52,11 @@ class Replays:
 
     def _side_pass(self, replayer: Replayer, ranks: Ranks) -> None:
         tracker = self._context.passes
-        is_due = tracker.follows_side_pass and tracker.awaits_module_calls
         last = next(reversed(replayer.passes()), None)
-        if (last is not None and last is self._shown()) or not (ranks.any(is_due) if ranks.in_lockstep else is_due):
+        is_due = (
+            tracker.follows_side_pass and tracker.awaits_module_calls and (last is None or last is not self._shown())
+        )
+        if not (ranks.any(is_due, IN_A_STEP) if ranks.in_lockstep else is_due):
             return
         runner = Runner(replayer, ranks, self._context.sources(), 1.0)
         self._shown = (lambda: None) if last is None else weakref.ref(last)
@@ -70,11 +74,12 @@ class OptimizerReplays:
         self,
         replayer: Replayer,
         recorder: Recorder,
+        terms: Terms,
         guard: Guard | None,
         side_pass: Callable[[Replayer, Ranks], None] | None,
         trial: Trial | None,
     ) -> None:
-        self._trial = trial
+        self._terms, self._trial = terms, trial
         self.replayer, self._recorder, self._guard, self._side_pass = replayer, recorder, guard, side_pass
         self._ranks: Ranks | None = None
         self.has_looked = self.has_left_out = False  # in the step under way
@@ -86,21 +91,32 @@ class OptimizerReplays:
             return False
         self.has_looked = True
         if self._ranks is None:
-            self._ranks = self.replayer.ranks(self._recorder.source, self._recorder.warn, self._guard is not None)
-        if self._side_pass is not None:
-            self._side_pass(self.replayer, self._ranks)
-        if self._trial is not None:
-            self._trial.before_update(self.replayer, self._recorder.source)
-        self.has_left_out = self._guard is not None and self._guard.leaves_out(self._ranks, scale, unclipped)
+            self._ranks = Ranks(has_strangers=True, obstacle="the ranks could not meet")
+            self._ranks = self.replayer.ranks(self._recorder.source, self._recorder.warn, self._terms)
+            self._recorder.undo.callback(self._ranks.leave)
+        with leaving_on_failure(self._ranks):
+            if self._side_pass is not None:
+                self._side_pass(self.replayer, self._ranks)
+            if self._trial is not None:
+                self._trial.before_update(self.replayer, self._recorder.source)
+            self.has_left_out = self._guard is not None and self._guard.leaves_out(self._ranks, scale, unclipped)
         return self.has_left_out
 
     @property
     def stops(self) -> bool:
         return self._guard is not None and self._guard.error is not None
 
-    def step_ended(self) -> BadStep | None:
+    def step_abandoned(self) -> None:
         self.has_looked = self.has_left_out = False
+
+    def step_ended(self) -> BadStep | None:
+        has_looked, self.has_looked, self.has_left_out = self.has_looked, False, False
         self.replayer.step_ended()
+        if not has_looked and (ranks := self._ranks) is not None:
+            if self._side_pass is not None and ranks.in_lockstep:
+                ranks.leave("this rank has made a step without its side pass")
+            elif self._guard is not None:
+                self._guard.passed_unjudged(ranks)
         if self._guard is None:
             return None
         error, self._guard.error = self._guard.error, None

@@ -4,6 +4,7 @@ It is made when the parameters or the settings change. A step only checks it, an
 """
 
 from collections.abc import Callable
+from operator import attrgetter
 
 import numpy as np
 
@@ -16,10 +17,11 @@ from trainprobe.core.monitors.step import Moment, Reporting, Step
 from trainprobe.core.parameters import TensorGroup
 from trainprobe.core.plan.names import RowKeys
 from trainprobe.core.plan.reading import Recipes
-from trainprobe.core.plan.record import GradientRead, StepRecord, standing
+from trainprobe.core.plan.record import WHOLE, GradientRead, StepRecord, standing
 from trainprobe.core.runtime.schedule import DueMonitors, Schedule
 from trainprobe.core.source import Source
 
+_part = attrgetter("part")
 _Call = tuple[Callable[[Step], None], Step, Monitor, bool]  # the last says whether the monitor is built in
 
 
@@ -87,6 +89,8 @@ class StepPlan:
         group = group if within is None else group.where(within[group.places])
         if not record.gradient_reads:
             record.gradient_reads = [read]
+        elif not late and {WHOLE, part}.isdisjoint(map(_part, record.gradient_reads)):
+            record.gradient_reads.append(read)
         else:
             read.stats = self.recipes.read(group).stats if late else None
             if not callable(read.stats) and read.cleared:

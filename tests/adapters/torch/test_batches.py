@@ -74,7 +74,8 @@ def test_each_field_has_the_oracles_statistics(out, monkeypatch, backend, form):
     assert rows.field.tolist() == ["batch.image", "batch.extras.ids", "1.0", "mask"] * 4
     assert rows.layer.dropna().tolist() == ["body.0"] * 4
     for row, tensor in zip(rows.to_dict("records"), itertools.chain(*given), strict=True):
-        oracle.assert_stats(row, oracle.stats(tensor))
+        is_guessable = row["field"] != "batch.image"  # it has so few bits that a checksum would give it away
+        oracle.assert_stats(row, oracle.stats(tensor) | ({"checksum": None} if is_guessable else {}))
         assert (row["shape"], row["phase"], row["name"]) == (list(tensor.shape), "training", "Nested")
 
 
