@@ -1,7 +1,9 @@
 """The program's own signal handlers, at each point of a step at which Python may run them."""
 
 import contextlib
+import gc
 import random
+import threading
 import signal
 import sys
 import traceback
@@ -107,6 +109,31 @@ def test_a_handlers_exception_reaches_the_loop_and_recording_goes_on(out, error,
     assert (last.step, last.seen, last.backward_passes) == (job.updates - 1, 1, 1)
     assert len(run.stats("param_post", steps=int(last.step))) == 4
     assert len(run.batches(steps=int(last.step))) == 1
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_one_that_a_collection_of_garbage_loses_in_the_probes_code_is_raised_again(out):
+    def handler(*_):
+        raise Preempted
+
+    def collecting(*_):
+        is_in_loop = threading.current_thread() is threading.main_thread()
+        if is_in_loop and sys._getframe(1).f_globals["__name__"].startswith("trainprobe."):
+            gc.callbacks.remove(collecting)
+            signal.raise_signal(signal.SIGUSR1)
+
+    threshold = gc.get_threshold()
+    with handling(handler):
+        job = Job(out)
+        job.step()
+        gc.callbacks.append(collecting)
+        gc.set_threshold(1, 10**6, 10**6)
+        try:
+            with pytest.raises(Preempted):
+                job.step()
+        finally:
+            gc.set_threshold(*threshold)
+            job.probe.stop()
 
 
 @pytest.mark.parametrize("exits", [False, True])

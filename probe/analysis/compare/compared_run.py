@@ -33,6 +33,8 @@ class ComparedRun:
         self.run = run.history()
         self.shard_map = ShardMap(run)
         steps = self.run.steps()
+        is_only_logged = steps["monitors"].map(lambda kinds: isinstance(kinds, list) and not kinds).astype(bool)
+        steps = steps if is_only_logged.all() else steps[~is_only_logged]  # the schedule has left those out
         self.steps = steps.drop_duplicates(["optimizer", "step"]).set_index(["optimizer", "step"]).sort_index()
         self.ranks = int(steps["rank"].nunique())
         table = self.shard_map.table
