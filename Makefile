@@ -111,6 +111,7 @@ zoo-pretrained: .venv/both/ready
 
 soak: .venv/latest/ready
 	TRAINPROBE_KILLS=200 $(LATEST)/pytest -q tests/exporters/test_death.py -k a_kill
+	OMP_NUM_THREADS=1 $(LATEST)/python tests/engines/soak.py 0 200
 
 clean:
 	rm -rf .venv build runs *.egg-info

@@ -121,6 +121,12 @@ STEP_HOOKS = Patch(
     "They see each step. Hooks are not pickled, and schedulers ignore them.",
     _step_hooks,
 )
+STATE_DICT_HOOK = Patch(
+    "A hook on the optimizer's `state_dict`",
+    _ALWAYS,
+    "It writes the latest steps before a checkpoint, so that a resume finds the step that it follows.",
+    lambda optimizer, hook: optimizer.register_state_dict_pre_hook(hook).remove,
+)
 WRAPPER_STEP = Patch(
     "`step` of a wrapper's class",
     "if the wrapper has no hooks",

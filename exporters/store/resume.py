@@ -64,6 +64,8 @@ def find_start(root: Path, attempt: int, ranks: tuple[int, int], optimizer: str,
     if not attempt:
         return Start(state.counter or 0)
     first, own = (_Earlier(root, attempt, rank) for rank in ranks)
+    if (found := _by_checkpoint(first, optimizer, state)) is not None:
+        return found
     found, seen = _by_weights(first, optimizer, state)
     if found is None and ranks[0] != ranks[1] and not _are_replicas(seen, own.steps(optimizer)):
         found, own_seen = _by_weights(own, optimizer, state)
@@ -77,6 +79,20 @@ def find_start(root: Path, attempt: int, ranks: tuple[int, int], optimizer: str,
     below = [row for row in seen if 0 < (row.optimizer_steps or 0) <= state.counter]
     near = max(below, key=lambda row: (row.optimizer_steps, row.attempt, -row.step), default=None)
     return Start(state.counter + (0 if near is None else near.step + 1 - (near.optimizer_steps or 0)))
+
+
+def _by_checkpoint(earlier: _Earlier, optimizer: str, state: StartingState) -> Start | None:
+    """Return the start after a checkpoint with this count and these weights. With a count, other shards will do."""
+    if state.counter == 0 or (state.counter is None and not state.has_state()):
+        return None
+    found, mark = None, state.mark()
+    columns = "attempt", "step", "checksum", "is_checkpoint", "optimizer_steps"
+    for attempt, step, checksum, is_checkpoint, count in earlier.latest("marks", optimizer, columns):
+        if is_checkpoint and count == state.counter:
+            if mark is not None and checksum == mark:
+                return Start(step + 1, attempt)
+            found = found or (None if count is None else Start(step + 1))
+    return found
 
 
 def _by_weights(earlier: _Earlier, optimizer: str, state: StartingState) -> tuple[Start | None, list[_Step]]:

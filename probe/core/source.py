@@ -8,7 +8,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, SupportsFloat
 
 from trainprobe.core.arrays import Floats, Int64s
-from trainprobe.core.lazy import Lazy, Transfer
+from trainprobe.core.lazy import Lazy, Transfer, now
 from trainprobe.core.parameters import ParameterList, QualifiedName, TensorGroup
 from trainprobe.core.schema.model import ModuleRow
 from trainprobe.core.unseen import Count
@@ -242,8 +242,12 @@ class OptimizerView(ABC):
         """Each group's, for the update that is about to be made."""
 
     @abstractmethod
+    def count(self) -> Lazy[int | None]:
+        """Return how many updates the optimizer itself says that it has made."""
+
     def counter(self) -> int | None:
-        """How many updates the optimizer itself says that it has made."""
+        """Return the same at once. This waits for a count that is on a device."""
+        return now(self.count())
 
     def will_count(self) -> bool:
         """Return whether it has no count only because it has yet to make an update."""

@@ -258,3 +258,15 @@ def tied(out, ties=True, clears=True, passes=1, shift=0.0, **options):
 )
 def test_faults_of_the_loop_are_named(tmp_path, change, words):
     assert words in trainprobe.compare(tied(tmp_path / "a"), tied(tmp_path / "b", **change)).headline
+
+
+def test_a_weight_that_never_moves_in_bf16_is_no_agreement(tmp_path):
+    for dtype in (torch.float32, torch.bfloat16):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.LayerNorm(32), torch.nn.Linear(32, 4)).to(dtype)
+        optimizer = torch.optim.AdamW(model.parameters(), 5e-4)
+        with trainprobe.attach(model, optimizer, out=tmp_path / str(dtype)):
+            for x in torch.randn(8, 64, 16).to(dtype):
+                optimizer.zero_grad(), model(x).float().square().mean().backward(), optimizer.step()
+    result = trainprobe.compare(tmp_path / "torch.float32", tmp_path / "torch.bfloat16")
+    assert (result.agree, [cause.name for cause in result.causes]) == (False, ["1.weight"])

@@ -98,3 +98,19 @@ def test_a_forward_pass_of_varying_length(loop):
         loss.backward()
         optimizer.step()
     assert steps_of(probe)["index"].tolist() == list(range(6))
+
+
+@pytest.mark.parametrize("every", [1, 4])
+@pytest.mark.parametrize("validates_with_gradients", [False, True])
+def test_a_value_stays_with_its_step_whatever_the_schedule(out, every, validates_with_gradients):
+    optimizer = torch.optim.Adam((model := mlp()).parameters())
+    with trainprobe.attach(model, optimizer, out=out, every=every, strict=True) as probe:
+        for step in range(12):
+            train(model.train(), optimizer, 1)
+            if step % 5 == 2:
+                with torch.set_grad_enabled(validates_with_gradients):
+                    loss_of(model.eval())
+                probe.log(validated_after=step)
+    steps = trainprobe.load(out).steps()
+    assert steps.dropna(subset="validated_after")[["step", "validated_after"]].values.tolist() == [[2, 2], [7, 7]]
+    assert steps.step.tolist() == sorted({2, 7, *range(0, 12, every)})

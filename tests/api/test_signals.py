@@ -3,9 +3,9 @@
 import contextlib
 import gc
 import random
-import threading
 import signal
 import sys
+import threading
 import traceback
 import warnings
 

@@ -1,3 +1,4 @@
+import traceback
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,18 @@ def test_yaml(name, newline, encoding):
 
 
 ALIASES = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9))
+MERGES = "a0: &a0 {k: v}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(12))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["notify: URL\nnotify: URL\n", "notify: [URL\n", "notify: URL: 1\n", "every: URL\n", "URL: 1\n", "notify URL\n"],
+)
+def test_no_error_shows_a_url(text):
+    Path("a.yaml").write_text(text.replace("URL", "https://example.org/hunter2"))
+    with pytest.raises(SettingsError) as caught:
+        Settings.of("a.yaml")
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))
 
 
 @pytest.mark.parametrize(
@@ -38,6 +51,8 @@ ALIASES = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\
         ("[" * 100_000, "nested deeper"),
         ("a: &a [*a]\n", "nested deeper"),
         (ALIASES, "aliases stand for more than"),
+        (MERGES, "aliases stand for more than"),
+        (f"out: &s {'x' * 100_000}\nevery: [{'*s, ' * 400}]\n", "aliases stand for more than"),
     ],
     ids=lambda value: value[:24],
 )

@@ -1,5 +1,7 @@
 """Rank 1 meets a bad sample. Each program returns its state with the probe, and that of its twin without."""
 
+import datetime
+import itertools
 import warnings
 
 import torch
@@ -10,6 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import trainprobe
 from trainprobe.adapters.torch.replay import ranks
+from trainprobe.adapters.torch.step.scaling import Scaling
+from trainprobe.core.replay.state import REPLAY
+from trainprobe.core.runtime import process
+from trainprobe.core.runtime.guard import Guard
 
 
 def _own(fault, without=(), **options):
@@ -101,10 +107,11 @@ def under_lightning(out):
 
 
 def one_rank_only(out, wrap=DistributedDataParallel):
-    ranks.MEETING_PATIENCE_S = 0.2
+    patience, ranks.MEETING_PATIENCE_S = ranks.MEETING_PATIENCE_S, 0.2
     settings = {"out": out, "bad_step": "skip"} if distributed.get_rank() == 1 else {}
     with warnings.catch_warnings(record=True) as caught:
         explained = train(_own("forward"), wrap=wrap, **settings)
+    ranks.MEETING_PATIENCE_S = patience
     assert not settings or any("not every rank has this setting" in str(one.message) for one in caught)
     return explained, train(_own("forward"), wrap=wrap)
 
@@ -121,3 +128,103 @@ def reduced_by_hand(out):
         return model
 
     return _skipped(out, "forward", wrap=by_hand)
+
+
+def _is_second():
+    return distributed.get_rank() == 1
+
+
+def _short_of_memory(model, where):
+    """Make a replay raise on rank 1, in the middle of its forward or its backward pass."""
+
+    def fail(*_):
+        if REPLAY.is_running and _is_second():
+            raise torch.OutOfMemoryError("out of memory")
+
+    def hook(module, args, result):
+        fail() if where == "forward" else result.register_hook(fail)
+
+    model.body[2].register_forward_hook(hook)
+    return model
+
+
+def replay_raises(out, wrap=DistributedDataParallel, where="forward"):
+    return _skipped(out, "forward", wrap=lambda model: wrap(_short_of_memory(model, where)))
+
+
+def sharded_replay_raises(out):
+    return replay_raises(out, _sharded)
+
+
+def sharded_replay_raises_in_backward(out):
+    return replay_raises(out, _sharded, "backward")
+
+
+def unlike_actions(out):
+    settings = {"out": out, "bad_step": "skip" if _is_second() else "explain"}
+    explained = train(_own("forward"), wrap=DistributedDataParallel, **settings)
+    return explained, train(_own("forward"), wrap=DistributedDataParallel)
+
+
+def unlike_limits(out):
+    batches = _own("forward")
+    settings = {"out": out, "bad_step": {"action": "skip", "incidents": 1 if _is_second() else 5}}
+    skipped = train([batches[BAD_BATCH], *batches], wrap=DistributedDataParallel, **settings)
+    return skipped, train(_own(None, [BAD_BATCH]), wrap=DistributedDataParallel)
+
+
+def one_stops_its_probe(out, wrap=DistributedDataParallel):
+    def stopping(batches):
+        for index, batch in enumerate(batches):
+            if index == 2 and _is_second():
+                process._stop_all()
+            yield batch
+
+    return train(stopping(_own("forward")), wrap=wrap, out=out, bad_step="skip"), train(_own("forward"), wrap=wrap)
+
+
+def one_sharded_rank_stops_its_probe(out):
+    return one_stops_its_probe(out, _sharded)
+
+
+def _with_a_bug(owner, name, call, program):
+    """Our own code fails once, on rank 1."""
+    real, calls = getattr(owner, name), itertools.count()
+    setattr(owner, name, lambda *given: 1 / 0 if next(calls) == call and _is_second() else real(*given))
+    try:
+        return program()
+    finally:
+        setattr(owner, name, real)
+
+
+def _skipped_despite(out, owner, name, call, lost):
+    loop = {"wrap": _sharded}
+    recorded = _with_a_bug(owner, name, call, lambda: train(_own("forward"), **loop, out=out, bad_step="skip"))
+    return recorded, train(_own(None, lost) if lost else _own("forward"), **loop)
+
+
+def a_bug_before_judging(out):
+    return _skipped_despite(out, Scaling, "before_update", 1, [BAD_BATCH])
+
+
+def a_bug_in_judging(out):
+    return _skipped_despite(out, Guard, "_symptom", BAD_BATCH, [])
+
+
+def a_bug_in_explaining(out):
+    return _skipped_despite(out, Guard, "_report", 0, [BAD_BATCH])
+
+
+def one_rank_stalls(out):
+    """The other must go on to the program's own collective, whose timeout is the one that counts."""
+    group = distributed.new_group(timeout=datetime.timedelta(seconds=3))
+    distributed.barrier()
+    optimizer = torch.optim.Adam((model := DistributedDataParallel(Net(nn.Identity), process_group=group)).parameters())
+    with warnings.catch_warnings(record=True) as caught, trainprobe.attach(model, optimizer, out=out, bad_step="skip"):
+        for step, (x, _) in enumerate(_own(None)[:2]):
+            model(x).sum().backward()
+            if step and _is_second():
+                distributed.barrier()
+            optimizer.step()
+        _is_second() or distributed.barrier()
+    return _is_second() or any("has not answered for 1.5 s" in str(warning.message) for warning in caught), True

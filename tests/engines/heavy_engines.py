@@ -2,10 +2,12 @@
 
 import oracle
 import pytest
+import torch
 from ranks import assert_merged, environment, free_port, launch
 from torch_runs import command, script
 
 import trainprobe
+from trainprobe.adapters.torch.distributed.megatron import Megatron
 
 ZERO = ["zero1", "zero1_fp32_sums", "zero2", "zero2_fp32", "zero3"]
 SCALED = ["zero0_fp16", "zero2_fp16", "zero3_fp16"]
@@ -27,7 +29,7 @@ def deepspeed(tmp_path_factory):
 @pytest.fixture(scope="module")
 def megatron(tmp_path_factory):
     folder = tmp_path_factory.mktemp("megatron")
-    return folder, launch(folder, 4, "heavy_programs", *MEGATRON)
+    return folder, launch(folder, 4, "heavy_programs", *MEGATRON, "megatron_strided", "megatron_rematerialised")
 
 
 @pytest.mark.parametrize("name", ZERO)
@@ -62,6 +64,27 @@ def test_megatron(megatron, name):
     witness.assert_equals(rows.assign(name=stages + " " + rows.vpp_stage.astype(str) + " " + rows["name"]))
     assert not (rows.partial | rows.replicas_differ).any()
     assert run.findings().empty
+
+
+def test_strided_shards_have_the_wholes_statistics_and_no_checksum_of_a_wrong_order(megatron):
+    run = trainprobe.load(megatron[0] / "megatron_strided")
+    (row,) = run.stats("param_post", "2.weight", 2, merged=True).to_dict("records")
+    expected = megatron[1]["megatron_strided"][0][2, "0 0 2.weight", "param_post"]
+    oracle.assert_stats(row, expected | {"checksum": None})
+    assert (row["partial"], row["replicas_differ"], len(run.findings())) == (False, False, 0)
+
+
+def test_rematerialised_shards_are_no_replicas(megatron):
+    run = trainprobe.load(megatron[0] / "megatron_rematerialised")
+    (row,) = run.stats("param_pre", merged=True).to_dict("records")
+    oracle.assert_stats(row, oracle.stats(megatron[1]["megatron_rematerialised"][0]))
+    assert not row["replicas_differ"]
+
+
+def test_a_norm_on_a_device_is_not_waited_for():
+    """To ask anything of a meta tensor's value raises."""
+    norm = torch.empty((), device="meta")
+    assert Megatron.outcome(None, (True, norm, 0)) == (False, norm)
 
 
 def test_trainprobe_run(deepspeed):

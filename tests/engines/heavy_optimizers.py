@@ -6,8 +6,10 @@ import pytest
 import torch
 import torchao.optim
 from torch_runs import train
+from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
 import trainprobe
+from trainprobe.adapters.torch.step import encodings
 
 
 def recorded(out, kind):
@@ -46,3 +48,16 @@ def test_bitsandbytes_gives_codes_that_are_marked_raw(out):
     assert sorted((row["name"], row["scope"]) for row in rows) == [("0.weight", "raw.state1"), ("2.bias", "state1")]
     for row in rows:
         oracle.assert_stats(row, oracle.stats(state[row["name"]]["state1"]))
+
+
+def test_float8_training_weights_are_read_as_they_are(out, monkeypatch):
+    monkeypatch.setattr(encodings, "MOST_DECODED_WEIGHTS", 1)
+    model = torch.nn.Sequential(*(torch.nn.Linear(32, 32, bias=False) for _ in range(2)))
+    convert_to_float8_training(model, config=Float8LinearConfig(emulate=True, enable_fsdp_float8_all_gather=True))
+    optimizer = torch.optim.AdamW(model.parameters())
+    with trainprobe.attach(model, optimizer, out=out, strict=True):
+        model(torch.randn(16, 32)).square().mean().backward()
+        optimizer.step()
+    run = trainprobe.load(out)
+    oracle.assert_stats(run.stats("param_post", "1.weight").iloc[0], oracle.stats(model[1].weight._tensor))
+    assert run.gaps().empty

@@ -115,7 +115,7 @@ def megatron_on_cpu():
     return OnCpu()
 
 
-def _megatron(attach, distributed=False, bf16=True, tensor=1, stages=1):
+def _megatron(attach, distributed=False, bf16=True, tensor=1, stages=1, stride=1):
     from megatron.core import parallel_state as state
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
@@ -132,7 +132,7 @@ def _megatron(attach, distributed=False, bf16=True, tensor=1, stages=1):
             model[3].float()  # a group then has parameters of both types
             model[3].register_forward_pre_hook(lambda _, args: args[0].float())
             model[3].register_forward_hook(lambda _, args, result: result.to(dtype))
-            set_tensor_model_parallel_attributes(model[2].weight, True, 1, 1)
+            set_tensor_model_parallel_attributes(model[2].weight, True, 1, stride)
             model[4].weight.allreduce = False  # an expert's, which gets an optimizer of its own in a chain
             model.config = config
         wrapping = DistributedDataParallelConfig(use_distributed_optimizer=distributed, grad_reduce_in_fp32=True)
@@ -194,3 +194,23 @@ megatron_mixed = witnessed(_megatron)
 megatron_distributed = witnessed(functools.partial(_megatron, distributed=True))
 megatron_tensor_parallel = witnessed(functools.partial(_megatron, distributed=True, tensor=2))
 megatron_virtual_pipeline = witnessed(functools.partial(_megatron, distributed=True, stages=2))
+megatron_strided = witnessed(functools.partial(_megatron, tensor=2, stride=2))
+
+
+def megatron_rematerialised(out):
+    """Since 0.21, ranks may cut their slice of a weight again. These are the attributes that say so."""
+    from megatron.core import parallel_state as state
+    from megatron.core.optimizer import OptimizerConfig
+    from megatron.core.optimizer.optimizer import FP32Optimizer
+
+    state.destroy_model_parallel()
+    state.initialize_model_parallel(1, 1)
+    whole, model = torch.arange(64.0).view(16, 4), torch.nn.Linear(4, 4, bias=False)
+    model.weight.data = whole.chunk(4)[dist.get_rank()].clone()
+    vars(model.weight).update(is_gtp_weight_remat=True, group=dist.group.WORLD, pad_length=0)
+    model.weight.tensor_model_parallel, model.weight.main_grad = False, torch.ones(4, 4)
+    with megatron_on_cpu():
+        optimizer = FP32Optimizer(torch.optim.SGD(model.parameters()), OptimizerConfig(clip_grad=0.0), None)
+        with trainprobe.attach(model, optimizer, out=out, strict=True):
+            optimizer.step()
+    return whole

@@ -6,7 +6,11 @@ from ranks import launch
 import trainprobe
 
 NAMED = ["ddp", "ddp_with_unused_parameters", "fsdp2", "fsdp2_backward", "fsdp2_explained", "under_lightning"]
+RAISING = ["replay_raises", "sharded_replay_raises", "sharded_replay_raises_in_backward"]
 OTHERS = [
+    *RAISING,
+    *("unlike_actions", "unlike_limits", "one_stops_its_probe", "one_sharded_rank_stops_its_probe", "one_rank_stalls"),
+    *("a_bug_before_judging", "a_bug_in_judging", "a_bug_in_explaining"),
     "fsdp2_restored",
     "fsdp2_side_pass",
     "spike",
@@ -56,3 +60,10 @@ def test_the_side_pass_sees_into_sharded_compiled_blocks(job):
 
 def test_a_rank_that_only_got_the_nan_does_not_blame_its_device(job):
     assert not any("points at the hardware" in one.message for one in explanations(job[0] / "reduced_by_hand"))
+
+
+@pytest.mark.parametrize("name", RAISING)
+def test_a_replay_that_raises_is_not_blamed_on_hardware(job, name):
+    (found,) = explanations(job[0] / name)
+    assert (found.rank, "hardware" in found.message) == (1, False)
+    assert "not run again on rank 1, device cpu: that raised OutOfMemoryError" in found.message

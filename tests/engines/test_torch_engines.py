@@ -17,7 +17,7 @@ PIPELINES = ["pipeline", "pipeline_of_named_tensors"]
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    results = launch(folder, 2, "torch_programs", *TWO, *PIPELINES, "collectives", "local_gradients")
+    results = launch(folder, 2, "torch_programs", *TWO, *PIPELINES, "pipeline_on_nan", "collectives", "local_gradients")
     results |= launch(folder, 4, "torch_programs", *FOUR)
     return lambda name: (folder / name, results[name])
 
@@ -58,6 +58,11 @@ def test_stages_with_the_same_names_stay_apart(job, name):
         witness.rows = rows
         witness.assert_equals(merged[merged.model_part == f"stage {stage}"])
     assert run.findings().empty
+
+
+def test_shape_inference_is_no_pass_of_the_training(job):
+    run = trainprobe.load(job("pipeline_on_nan")[0])
+    assert (len(run.findings()), run.steps().backward_passes.tolist(), run.batches().nans.sum()) == (0, [2] * 4, 0)
 
 
 def test_each_collective_with_what_it_sent_and_got(job):

@@ -178,6 +178,18 @@ def pipeline(out, given=lambda model: model):
 pipeline_of_named_tensors = functools.partial(pipeline, given=nn.Module.named_parameters)
 
 
+def pipeline_on_nan(out):
+    """Its shapes are inferred on uninitialised inputs, which deterministic mode fills with NaN."""
+    torch.use_deterministic_algorithms(True)
+    stage = PipelineStage(nn.Linear(7, 7), rank := dist.get_rank(), dist.get_world_size(), torch.device("cpu"))
+    schedule, optimizer = ScheduleGPipe(stage, 2, nn.functional.mse_loss), torch.optim.Adam(stage.submod.parameters())
+    with trainprobe.attach(stage, optimizer, out=out):
+        for _ in range(2):
+            schedule.step(target=torch.ones(4, 7)) if rank else schedule.step(torch.randn(4, 7))
+            optimizer.step(), optimizer.zero_grad()
+    torch.use_deterministic_algorithms(False)
+
+
 def collectives(out):
     """Returns what each call sent and got. Rank 1 makes its asynchronous call only once rank 0 is past its own."""
     rank, model, seen = dist.get_rank(), model_of(), []

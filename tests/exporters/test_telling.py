@@ -216,3 +216,18 @@ print(json.dumps([sorted(curve)[:5], tags, len(files), len(runs)]))""")
 def test_a_tracker_with_no_run_is_warned_of(out):
     with pytest.warns(trainprobe.RecordingWarning, match="had no wandb run"):
         go_nan(out, format="wandb")
+
+
+def test_a_post_has_no_source_line_and_calls_nobody(tmp_path):
+    class Divider(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) / 0  # a private remark
+
+    optimizer, out = torch.optim.Adam((model := Divider(4, 1)).parameters()), tmp_path / "@channel"
+    with receiver() as (url, posts), trainprobe.attach(model, optimizer, out=out, bad_step="skip", notify=url):
+        model(torch.randn(8, 4)).sum().backward()
+        optimizer.step()
+    (post,) = (post for post in posts.queue if post["rule"] == "bad_step")
+    assert "test_telling.py:" in post["text"]
+    assert ("private" in repr(post), "@channel" in post["text"]) == (False, False)
+    assert "a private remark" in "".join(trainprobe.load(out).findings().message)

@@ -102,9 +102,6 @@ class MindSporeOptimizer(WeakOptimizerView):
         shapes = [getattr(one, "shape", None) for one in tensors] if isinstance(tensors, tuple | list) else None
         return shapes == [parameter.shape for parameter in self.inner.parameters]
 
-    def counter(self) -> int | None:
-        return now(self.count())
-
     def count(self) -> Lazy[int | None]:
         return None if self.instance is None else families.counter(self.inner, self.reader.kernels)
 

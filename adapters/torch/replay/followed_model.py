@@ -40,6 +40,14 @@ class FollowedModel:
             self.devices = tuple(filter(has_generator, sorted(devices)))
         return has_changed
 
+    def last_with_gradient(self, labels: Collection[str]) -> Any:
+        """Return a parameter that has one, of the optimizers with those labels if there are several."""
+        parameters, sources = self.parameters, self._sources()
+        if labels and len(labels) < len(sources):
+            groups = (group for source in sources if source.label in labels for group in source.optimizer.groups())
+            parameters = [tensor for group in groups for tensor in group]
+        return next((tensor for tensor in reversed(parameters) if tensor.is_leaf and tensor.grad is not None), None)
+
     def modules_of_others(self, labels: Collection[str], called: Iterable[Any]) -> set[int]:
         """Return the ids of the modules that only optimizers with other labels train, less those within `called`."""
         ours, theirs = set[int](), set[int]()

@@ -135,7 +135,7 @@ class TorchReplayer(Replayer):
 
     def forget(self, source: Source, rewinds_random_state: bool) -> None:
         own = self._own
-        if own.is_kept:
+        if own.knows_state_before:
             self._state_before([source]).put_back()
         if rewinds_random_state and len(self.passes_of([source])) == len(own.passes()):
             own.rewind_random_state()
@@ -153,7 +153,7 @@ class TorchReplayer(Replayer):
         return state_of(
             cast(CatalogView, source.model),
             source.optimizer.instance,
-            own.before if own.is_kept else ModelState(()),
+            own.before if own.knows_state_before else ModelState(()),
             own.first_random_state(),
         )
 

@@ -29,7 +29,7 @@ class ThreadPasses:
         self.calls: deque[Entry] = deque(maxlen=_MOST_CALLS)  # of the model, with gradients, since the last pass
         self.before, self._modules = ModelState(()), list[Any]()
         self.is_kept = False  # whether `before` is the state before this step's first call
-        self.has_run_backward = False
+        self._was_kept = self.has_run_backward = False  # the first is as it was at the last pass
         self._passes: list[TapedPass] = []
         self._running: TapedPass | None = None  # whose backward pass is under way, until it is among those
         self._steps_since = 0  # that have ended since the last pass
@@ -47,6 +47,11 @@ class ThreadPasses:
             self.before, self._modules = ModelState(self._model.modules), self._model.modules
         self.is_kept = True
         self.before.keep()
+
+    @property
+    def knows_state_before(self) -> bool:
+        """It still does after one optimizer's step, while the passes wait for another's."""
+        return self.is_kept or (self._was_kept and bool(self._passes))
 
     def backward(self, call: Callable[[], Any], losses: Any, seeds: Any) -> Any:
         self._running, self.has_run_backward = None, True
@@ -113,7 +118,7 @@ class ThreadPasses:
             self._note_random_state(taped)
         if taped.obstacle is not None:
             taped.entries, taped.losses = [], []
-        witness = next((p for p in reversed(self._model.parameters) if p.is_leaf and p.grad is not None), None)
+        witness = self._model.last_with_gradient(taped.reached)
         self._witness = None if witness is None else (witness, _compat.version(witness), _mark(witness.grad))
 
     def _add(self, taped: TapedPass) -> None:
@@ -123,6 +128,7 @@ class ThreadPasses:
             self._passes, self._bytes, self._steps_since, self._random = [], 0, 0, None
         self._bytes += sum(given.value.numel() * given.value.itemsize for given in taped.givens())
         self._passes.append(taped)
+        self._was_kept = self.is_kept
 
     def _note_random_state(self, taped: TapedPass) -> None:
         if (at_start := next((entry.random for entry in taped.entries if entry.random), None)) is not None:

@@ -157,6 +157,7 @@ class TorchHooks(StepHooks):
         before = _compat.disable(partial(self._before, hooked=True))
         after = _compat.disable(self._after_hook)
         undo.callback(patches.STEP_HOOKS.apply(optimizer, before, after))
+        undo.callback(patches.STATE_DICT_HOOK.apply(optimizer, lambda _: self.recorder.before_checkpoint()))
         self._hooked.append((reference_to(optimizer), next(reversed(_compat.step_pre_hooks(optimizer)))))
 
     def _patch(self, optimizer: Any, undo: ExitStack) -> None:

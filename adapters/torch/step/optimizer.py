@@ -200,9 +200,6 @@ class TorchOptimizer(WeakOptimizerView):
         self._counts = _Counts(values, on_device, own.places, has_count)
         return lambda: highest(set(now(values).tolist()))
 
-    def counter(self) -> int | None:
-        return now(self.count())
-
     def will_count(self) -> bool:
         """Nearly all do, and SGD does not. One that has state and no count has shown that it keeps none."""
         inner = self.inner()

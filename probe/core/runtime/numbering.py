@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 
 from trainprobe.core import unseen
-from trainprobe.core.lazy import now
+from trainprobe.core.lazy import Lazy, now, then
 from trainprobe.core.runtime.failures import FailurePolicy
 from trainprobe.core.runtime.live_settings import LiveSettings
 from trainprobe.core.runtime.weights import WeightReads
@@ -33,6 +33,11 @@ class StepNumbers:
     def coming(self) -> int:
         """`next`, or before the first step what the optimizer's counter makes of it."""
         return (self._optimizer.counter() or 0) if self.next is None else self.next
+
+    def latest(self) -> Lazy[int]:
+        """Between steps, return the number of the last one that was made, seen or not."""
+        known = (self.next or 0) - 1 + sum(count for count, _ in self._missed)
+        return then(unseen.between(self._count, self._optimizer.quick_count()), lambda count: known + count)
 
     def note_count(self, is_settled: bool = True) -> None:
         """Between steps. A count is not settled while another thread's update may land at any moment."""

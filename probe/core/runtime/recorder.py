@@ -57,6 +57,7 @@ class StepEvents(Protocol):
     def take_edits(self) -> None: ...
     def continues_training(self, checksum: Callable[[], int]) -> bool: ...
     def seal(self) -> list[Transfer]: ...
+    def before_checkpoint(self) -> None: ...
     def step_ended(self, recorder: "Recorder", step: int) -> None: ...
 
 
@@ -378,6 +379,12 @@ class Recorder:
 
     def miss(self, count: int, reason: str) -> None:
         self.numbers.miss(count, reason)
+
+    def before_checkpoint(self) -> None:
+        if self.numbers.ended and not self.in_step and self.active and not self.source.reader.capturing():
+            with self:
+                self.unrecorded.checkpoint(self.numbers.latest(), self.weights.lazy_mark())
+                self._events.before_checkpoint()
 
     def finish(self) -> None:
         """The probe stops, perhaps after steps that it has not seen."""

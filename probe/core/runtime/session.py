@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -31,6 +32,8 @@ from trainprobe.core.schema.steps import OpenRow
 from trainprobe.core.sink import Sink
 from trainprobe.core.source import Source
 
+_CHECKPOINT_FLUSH_SHARE = 0.05  # of the run's time, at most
+
 
 class Session:
     def __init__(
@@ -47,6 +50,7 @@ class Session:
         self.followed: list[StepHooks] = []  # replaced, never changed: other threads may be reading it
         self.active = False
         self._sink, self._policy, self._stays_open = sink, policy, stays_open
+        self._next_checkpoint_flush = 0.0
         self._orphaned = False  # whether it has ended because the program dropped its optimizers
         self._pid, self._lock, self._backlog = os.getpid(), threading.RLock(), Backlog()
         self._last_rows: deque[OpenRow] = deque(maxlen=64)  # of the optimizers that are gone
@@ -297,6 +301,13 @@ class Session:
             return False
         self.records.catch_up()
         return checksum() in [row.row.checksum_post for row in list(self._last_rows) if row.is_decoded]
+
+    def before_checkpoint(self) -> None:
+        """Write the steps that a device has finished, unless the program asks for its state too often for that."""
+        if self.active and not self._forked and (began := time.monotonic()) >= self._next_checkpoint_flush:
+            self._backlog.run(blocking=False)
+            self._sink.flush()
+            self._next_checkpoint_flush = began + (time.monotonic() - began) / _CHECKPOINT_FLUSH_SHARE
 
     def seal(self) -> list[Transfer]:
         """Start the copy of all that has been asked of a device."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from trainprobe.core.lazy import Backlog, Lazy, Transfer, now
+from trainprobe.core.lazy import Backlog, Lazy, Transfer, now, then_all
 from trainprobe.core.plan.names import RowKeys
 from trainprobe.core.plan.record import StepRecord
 from trainprobe.core.runtime.records import RecordQueue
@@ -41,3 +41,9 @@ class UnrecordedSteps:
         """With no count of updates, only the weights show a resume which step it follows."""
         if mark is not None:
             self._backlog.add(lambda: self._sink.marked(MarkRow(self._source.label, step, now(mark))), self._seal())
+
+    def checkpoint(self, step: Lazy[int], mark: Lazy[int] | None) -> None:
+        """Neither the weights nor the count show whether a checkpoint came before a skipped step or after it."""
+        label, count = self._source.label, self._source.optimizer.count()
+        row = then_all(lambda *known: MarkRow(label, known[0], known[1], True, known[2]), step, mark, count)
+        self._backlog.add(lambda: self._sink.marked(now(row)), self._seal())

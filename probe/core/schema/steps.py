@@ -87,7 +87,9 @@ class StepRow(NamedTuple):
 class MarkRow(NamedTuple):
     optimizer: str
     step: int
-    checksum: Annotated[int, "The sum of the checksums of one or two small weights after the update."]
+    checksum: Annotated[int | None, "The sum of the checksums of one or two small weights after the update."]
+    is_checkpoint: Annotated[bool, "Whether the program asked for the optimizer's state after this step."] = False
+    optimizer_steps: Annotated[int | None, "The optimizer's own count at that checkpoint."] = None
 
 
 class OpenRow:

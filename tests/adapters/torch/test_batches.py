@@ -347,3 +347,73 @@ def test_a_replayed_batch_keeps_its_own_indices(out):
     batches = iter(DataLoader(dataset(), 8, shuffle=True))
     run, used = fit(out, delayed)
     assert run.batches().samples.tolist() == used
+
+
+def doubled(samples):
+    """As for preference pairs: all prompts start alike, and each comes twice."""
+    return torch.stack([*samples, *samples])
+
+
+def test_batches_that_start_alike_get_their_own_indices(out):
+    rows = torch.ones(48, 64)
+    rows[:, 3] = torch.arange(48)
+    loader = torch.utils.data.DataLoader(rows, 4, shuffle=True, collate_fn=doubled)
+    model, true = nn.Sequential(nn.Linear(64, 2)), []
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    with trainprobe.attach(model, optimizer, out=out, strict=True):
+        for batch in ahead(loader, 3):
+            with torch.no_grad():
+                model(batch)  # the reference pass
+            update(optimizer, model(batch).mean())
+            true.append(batch[:4, 3].long().tolist())
+    assert [list(samples) for samples in trainprobe.load(out).batches(phase="training").samples] == true
+
+
+@pytest.mark.parametrize(("collate", "named"), [(None, [13]), (lambda samples: torch.stack(samples[::-1]), [])])
+def test_a_bad_sample_is_right_or_null(out, collate, named):
+    rows = torch.randn(24, 6)
+    rows[13, 0] = torch.nan
+    model = nn.Sequential(nn.Linear(6, 2))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with trainprobe.attach(model, optimizer, out=out, strict=True):
+        for batch in torch.utils.data.DataLoader(rows, 8, collate_fn=collate):
+            update(optimizer, model(batch).mean())
+    stored = trainprobe.load(out).batches()
+    assert (stored.bad_row.count(), stored.bad_sample.dropna().tolist()) == (1, named)
+
+
+@pytest.mark.parametrize(
+    ("labels", "is_stored"),
+    [
+        (lambda: torch.tensor([31337]), False),
+        (lambda: torch.randint(10, (12,)), False),
+        (lambda: torch.randint(2, (48,)).float(), False),
+        (lambda: torch.cat([torch.full((500,), -100), torch.randint(50_000, (2,))]), False),
+        (lambda: torch.randint(50_000, (512,)), True),
+    ],
+)
+def test_no_checksum_that_could_be_solved_for_the_labels(out, labels, is_stored):
+    class Labelled(nn.Linear):
+        def forward(self, x, labels):
+            return super().forward(x).mean()
+
+    optimizer = torch.optim.SGD((model := Labelled(6, 2)).parameters(), 0.1)
+    with trainprobe.attach(model, optimizer, out=out, strict=True):
+        update(optimizer, model(torch.randn(8, 6), labels()))
+    assert trainprobe.load(out).batches().checksum.notna().tolist() == [True, is_stored]
+
+
+def test_a_batch_under_a_function_transform_is_a_gap(out):
+    optimizer = torch.optim.SGD((model := nn.Sequential(nn.Linear(6, 6))).parameters(), 0.1)
+    with pytest.warns(trainprobe.RecordingWarning, match="torch.func"), trainprobe.attach(model, optimizer, out=out):
+        [update(optimizer, sum(torch.func.jvp(model, (x,), (x,))).mean()) for x in torch.randn(3, 8, 6)]
+    with pytest.warns(trainprobe.RecordingWarning):
+        assert trainprobe.load(out).gaps()[["first_step", "last_step"]].values.tolist() == [[0, 2]]
+
+
+def test_a_jagged_activation_has_the_statistics_of_its_values(out):
+    optimizer = torch.optim.SGD((model := nn.Sequential(nn.Linear(6, 4), nn.GELU())).parameters(), 0.1)
+    with trainprobe.attach(model, optimizer, out=out, monitors=["activation"], strict=True):
+        values = model(torch.nested.nested_tensor_from_jagged(torch.randn(20, 6), torch.tensor([0, 3, 20]))).values()
+        update(optimizer, values.mean())
+    oracle.assert_stats(trainprobe.load(out).stats("output", "1").iloc[0], oracle.stats(values))
