@@ -73,6 +73,10 @@ SECTIONS = {
         "100M rows": ("scale_cases.offline", 20_000, 1_000, 1),
         "256 ranks": ("scale_cases.offline", 200, 400, 256),
     },
+    "a week of 512 ranks": {
+        "one attempt": ("scale_cases.a_week", 512, 1),
+        "56 attempts": ("scale_cases.a_week", 512, 56),
+    },
     "long run": {"100,000 steps": ("long_run",)},
 }
 ON_A_DEVICE = ["mlp", "bert", "resnet50", "gpt2", "gpt2_compiled", "llama_1b", "lora_8b"]

@@ -28,6 +28,8 @@ TARGETS = {
     "MiB of temporaries": 64,
     "bytes a row": 32,
     "peak GB": 2,
+    "files": 50_000,
+    "restart, over one rank's": 1.5,
     "report MB": 10,
     "% of a step": 1.0,
     "% with loss.item()": 2.0,
