@@ -3,12 +3,12 @@
 import contextlib
 import itertools
 import os
-from types import SimpleNamespace
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import duckdb
 import psutil
@@ -95,4 +95,7 @@ def a_week(ranks, attempts):
     seconds = {fresh: [], out: []}
     for _, (os.environ["WORLD_SIZE"], folder) in itertools.product(range(5), (("1", fresh), (str(ranks), out))):
         seconds[folder].append(_launch(folder, 2))
-    return row | {"restart ms": 1000 * min(seconds[out]), "restart, over one rank's": min(seconds[out]) / min(seconds[fresh])}
+    return row | {
+        "restart ms": 1000 * min(seconds[out]),
+        "restart, over one rank's": min(seconds[out]) / min(seconds[fresh]),
+    }

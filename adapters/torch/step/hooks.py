@@ -11,16 +11,15 @@ from typing import Any
 import torch
 
 from trainprobe.adapters.common.optimizer import count_column, diagnostics, group_columns, reference_to
-from trainprobe.adapters.common.patch import Subscribers
 from trainprobe.adapters.torch import _compat, patches
 from trainprobe.adapters.torch.device.arrays import allocated_bytes
-from trainprobe.adapters.torch.device.tensors import local_part
 from trainprobe.adapters.torch.step.backward import BackwardWatch
 from trainprobe.adapters.torch.step.layerwise import LayerwiseStep
-from trainprobe.adapters.torch.step.optimizer import TorchOptimizer, gradients_of
+from trainprobe.adapters.torch.step.no_training import HIDING_SHAPE_INFERENCE, is_idle_update
+from trainprobe.adapters.torch.step.optimizer import TorchOptimizer
 from trainprobe.adapters.torch.step.scaling import Scaling
 from trainprobe.adapters.torch.step.skipping import Skipping
-from trainprobe.adapters.torch.step.wrappers import attributes, has_hooks, own_groups
+from trainprobe.adapters.torch.step.wrappers import attributes, has_hooks
 from trainprobe.core.interrupts import own_faults
 from trainprobe.core.plan.reading import Reading
 from trainprobe.core.plan.record import WHOLE, StepRecord
@@ -30,14 +29,6 @@ from trainprobe.core.runtime.recorder import Recorder
 from trainprobe.core.runtime.replays import OptimizerReplays
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-def _unrecorded(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with REPLAY.running():
-        return call(*args, **kwargs)
-
-
-_hiding_inference = Subscribers[object](lambda undo: undo.callback(patches.SHAPE_INFERENCE.apply(_unrecorded)))
 
 
 class _Closure:
@@ -90,7 +81,7 @@ class TorchHooks(StepHooks):
         self._scaling = Scaling(self._view, recorder, self)
         self._backward = BackwardWatch(self._view, recorder, self._on_backward)
         recorder.undo.callback(self._backward.close)
-        recorder.undo.callback(_hiding_inference.add(self))
+        recorder.undo.callback(HIDING_SHAPE_INFERENCE.add(self))
         self._view.when_dropped(on_dropped, recorder.undo)
 
     @property
@@ -193,7 +184,7 @@ class TorchHooks(StepHooks):
         with recorder:
             if self._layerwise is not None and self._passes_as_layerwise(self._layerwise, optimizer):
                 return args, kwargs
-            if not recorder.numbers.ended and not self._open and self._is_idle(optimizer):
+            if not recorder.numbers.ended and not (self._open or recorder.passes_begun) and is_idle_update(optimizer):
                 recorder.numbers.note_idle_update()
                 return args, kwargs
             if not self._open and recorder.has_users_monitors:  # its `before_step` may ask for gradients
@@ -249,14 +240,6 @@ class TorchHooks(StepHooks):
                     self._skipping.begin(None)
                 self._judge()
         return True
-
-    def _is_idle(self, optimizer: Any) -> bool:
-        """`torch.distributed.checkpoint` creates the state by a step with zeros for the gradients and the rates."""
-        groups = own_groups(optimizer)
-        if self.recorder.passes_begun or not groups or any(group.get("lr") != 0 for group in groups):
-            return False
-        gradients = [local_part(grad) for group in groups for grad in gradients_of(group["params"]) if grad is not None]
-        return bool(gradients) and not any(gradient.any() for gradient in gradients)
 
     def _after_closure(self, level: _Level, part: int) -> None:
         level.part, level.awaits_closure = None, False

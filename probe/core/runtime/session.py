@@ -32,7 +32,8 @@ from trainprobe.core.schema.steps import OpenRow
 from trainprobe.core.sink import Sink
 from trainprobe.core.source import Source
 
-_CHECKPOINT_FLUSH_SHARE = 0.05  # of the run's time, at most
+# Checkpoints that are fewer steps apart than this get only that share of the run's time for their flushes.
+_CHECKPOINT_FLUSH_STEPS, _CHECKPOINT_FLUSH_SHARE = 10, 0.05
 
 
 class Session:
@@ -50,7 +51,7 @@ class Session:
         self.followed: list[StepHooks] = []  # replaced, never changed: other threads may be reading it
         self.active = False
         self._sink, self._policy, self._stays_open = sink, policy, stays_open
-        self._next_checkpoint_flush = 0.0
+        self._next_checkpoint_flush = 0, 0.0  # the count of steps and the time from which one is due
         self._orphaned = False  # whether it has ended because the program dropped its optimizers
         self._pid, self._lock, self._backlog = os.getpid(), threading.RLock(), Backlog()
         self._last_rows: deque[OpenRow] = deque(maxlen=64)  # of the optimizers that are gone
@@ -304,10 +305,12 @@ class Session:
 
     def before_checkpoint(self) -> None:
         """Write the steps that a device has finished, unless the program asks for its state too often for that."""
-        if self.active and not self._forked and (began := time.monotonic()) >= self._next_checkpoint_flush:
+        steps, seconds = self._next_checkpoint_flush
+        if not self._forked and ((began := time.monotonic()) >= seconds or self.steps_ended >= steps):
             self._backlog.run(blocking=False)
             self._sink.flush()
-            self._next_checkpoint_flush = began + (time.monotonic() - began) / _CHECKPOINT_FLUSH_SHARE
+            seconds = began + (time.monotonic() - began) / _CHECKPOINT_FLUSH_SHARE
+            self._next_checkpoint_flush = self.steps_ended + _CHECKPOINT_FLUSH_STEPS, seconds
 
     def seal(self) -> list[Transfer]:
         """Start the copy of all that has been asked of a device."""
