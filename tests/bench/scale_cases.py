@@ -74,7 +74,10 @@ def _launch(out, steps, after_step=lambda probe: None):
 
 
 def a_week(ranks, attempts):
-    """One rank trains on a clock that is moved by hand, and the others' files are links to its own."""
+    """One rank trains on a clock that is moved by hand, and the others' files are links to its own.
+
+    The restart is held against one in a folder that has only this rank, and one attempt.
+    """
     clock, out, fresh = SimpleNamespace(now=0.0), Path("week"), Path("fresh")
     clock.monotonic = lambda: clock.now
     store.time = clock
@@ -83,8 +86,8 @@ def a_week(ranks, attempts):
         probe.flush()
         clock.now += 600
 
-    os.environ["RANK"] = "0"
-    for os.environ["WORLD_SIZE"], folder, launches in (("1", fresh, 1), (str(ranks), out, attempts)):
+    os.environ |= {"RANK": "0", "WORLD_SIZE": str(ranks)}
+    for folder, launches in ((fresh, 1), (out, attempts)):
         for _ in range(launches):
             _launch(folder, 7 * 24 * 6 // attempts, ten_minutes)
     own = [path for path in out.rglob("*") if path.is_file() and "rank=0" in str(path)]
@@ -93,7 +96,7 @@ def a_week(ranks, attempts):
         os.link(path, link)
     row = {"files" if attempts == 1 else "files, with restarts": sum(path.is_file() for path in out.rglob("*"))}
     seconds = {fresh: [], out: []}
-    for _, (os.environ["WORLD_SIZE"], folder) in itertools.product(range(5), (("1", fresh), (str(ranks), out))):
+    for folder in [fresh, out] * 5:
         seconds[folder].append(_launch(folder, 2))
     return row | {
         "restart ms": 1000 * min(seconds[out]),

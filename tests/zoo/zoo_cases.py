@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 import trainprobe
+from trainprobe.core.schema.findings import finding_from
 from trainprobe.rules.engine import without_withdrawn
 
 MODULES = ["zoo_faulty", "zoo_healthy", "zoo_held_out", "zoo_feed", "zoo_mindspore", "zoo_mindspore_held_out"]
@@ -54,20 +55,37 @@ def load_cases(modules=MODULES):
     return [case for case in CASES if case.program.__module__ in modules]
 
 
+class Attach:
+    """What a program is given. It is called as `trainprobe.attach` is, and has a `callback` for trainers."""
+
+    def __init__(self, **settings):
+        self._settings, self.probes = settings, []
+
+    def __call__(self, model, optimizer, **settings):
+        self.probes.append(trainprobe.attach(model, optimizer, **self._settings, **settings))
+        return self.probes[-1]
+
+    def callback(self):
+        from trainprobe.adapters.transformers import ProbeCallback
+
+        return ProbeCallback(**self._settings)
+
+
 def verdict(case, seed, with_info=False):
-    """The warnings and errors of one run, which must be the same live, step by step, and offline, in blocks."""
+    """Return the warnings and errors of one run, which must be the same live and offline.
+
+    With seed 1, `on_finding` has each step checked as it ends. Otherwise the writer checks many at once, as by default.
+    """
     random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
-    live, probes = [], []
-    with tempfile.TemporaryDirectory() as out, contextlib.redirect_stderr(io.StringIO()):
-
-        def attach(model, optimizer, **settings):
-            probes.append(trainprobe.attach(model, optimizer, out=out, on_finding=live.append, **settings))
-            return probes[-1]
-
-        case.program(attach)
-        for probe in probes:
+    told, quiet = [], io.StringIO()
+    with tempfile.TemporaryDirectory() as out, contextlib.redirect_stderr(quiet), contextlib.redirect_stdout(quiet):
+        case.program(attach := Attach(out=out, **({"on_finding": told.append} if seed == 1 else {})))
+        for probe in attach.probes:
             probe.stop()
-        offline = trainprobe.load(out).findings()
+        run = trainprobe.load(out)
+        live = [finding_from(row) for chunk in run._coded("findings", None) for row in chunk.to_pylist()]
+        offline = run.findings()
+    assert seed != 1 or [one.message for one in told] == [one.message for one in live]
     found = sorted(without_withdrawn(live), key=lambda finding: (finding.attempt, finding.step))
     assert [(f.step, f.rule, f.message) for f in found] == list(
         zip(offline.step, offline.rule, offline.message, strict=True)

@@ -73,4 +73,4 @@ def score(word=""):
         print(f"{name}: {finding}")
     print(f"reports: of {len(chosen)}, {named} named and {noticed} noticed; {len(chosen) - alarms} mended twins silent")
     print(f"habits: {len(habits) - len(loud)} of {len(habits)} silent")
-    return named >= 0.75 * len(chosen) and noticed >= 0.85 * len(chosen) and max(alarms, len(loud)) <= 1
+    return named >= 0.75 * len(chosen) and noticed >= 0.85 * len(chosen) and not alarms and not loud
