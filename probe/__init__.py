@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from trainprobe.core.monitors.attention import AttentionMonitor
     from trainprobe.core.monitors.base import Monitor
     from trainprobe.core.monitors.collective import CollectiveMonitor
+    from trainprobe.core.monitors.copies import CopiesMonitor
     from trainprobe.core.monitors.data import DataMonitor
     from trainprobe.core.monitors.grad import GradMonitor
     from trainprobe.core.monitors.histogram import HistogramMonitor
@@ -41,6 +42,7 @@ __all__ = [
     "BadStep",
     "CollectiveMonitor",
     "Comparison",
+    "CopiesMonitor",
     "DataMonitor",
     "Destination",
     "Exporter",
@@ -92,6 +94,7 @@ _HOMES = {
     "ActivationMonitor": "core.monitors.activation",
     "AttentionMonitor": "core.monitors.attention",
     "CollectiveMonitor": "core.monitors.collective",
+    "CopiesMonitor": "core.monitors.copies",
     "DataMonitor": "core.monitors.data",
     "LossMonitor": "core.monitors.loss",
     "GradMonitor": "core.monitors.grad",

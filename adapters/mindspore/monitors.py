@@ -1,9 +1,11 @@
 """The monitors on MindSpore. Each adds to its abstract monitor what only MindSpore knows, and can work alone."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, cast
 
+from trainprobe.adapters.common.copies import holdings
 from trainprobe.adapters.common.standalone import StandaloneMonitor
 from trainprobe.adapters.mindspore import _compat, patches
 from trainprobe.adapters.mindspore.autograd.attention import SoftmaxMode
@@ -13,15 +15,19 @@ from trainprobe.adapters.mindspore.autograd.operations import OperationWatch
 from trainprobe.adapters.mindspore.data import loaders
 from trainprobe.adapters.mindspore.data.access import MindSporeData, MindSporeModules
 from trainprobe.adapters.mindspore.data.losses import LossWatch
+from trainprobe.adapters.mindspore.data.sums import ADDITIONS, MindSporeGraph
 from trainprobe.adapters.mindspore.distributed.collectives import CollectiveWatch
+from trainprobe.adapters.mindspore.framework import FRAMEWORK
 from trainprobe.core.data.access import DataAccess
 from trainprobe.core.data.draws import DrawLog
 from trainprobe.core.data.entries import ModuleAccess
+from trainprobe.core.data.sums import Graph, Sums
 from trainprobe.core.monitors import registry
 from trainprobe.core.monitors.activation import ActivationMonitor
 from trainprobe.core.monitors.attention import AttentionMonitor
 from trainprobe.core.monitors.base import Monitor, MonitorContext, PassMonitor
 from trainprobe.core.monitors.collective import CollectiveMonitor
+from trainprobe.core.monitors.copies import CopiesMonitor, Holdings
 from trainprobe.core.monitors.data import DataMonitor
 from trainprobe.core.monitors.grad import GradMonitor
 from trainprobe.core.monitors.histogram import HistogramMonitor
@@ -33,6 +39,7 @@ from trainprobe.core.monitors.param import ParamMonitor
 from trainprobe.core.monitors.router import RouterMonitor
 from trainprobe.core.monitors.slices import SlicesMonitor
 from trainprobe.core.monitors.spectral import SpectralMonitor
+from trainprobe.core.monitors.step import Step
 from trainprobe.core.passes.autograd import Autograd
 from trainprobe.core.passes.frames import Coverage, Frame
 
@@ -77,6 +84,20 @@ class MindSporeLossMonitor(_MindSporeMonitor, LossMonitor):
     def install(self, context: MonitorContext, undo: ExitStack) -> None:
         super().install(context, undo)
         LossWatch(self, cast(MindSporeData, self.access), undo)
+
+    def graph(self) -> Graph:
+        return MindSporeGraph()
+
+    def watch_sums(self, sums: Sums) -> Callable[[], None]:
+        return cast(MindSporeData, self.access).patch(partial(ADDITIONS.watching.add, sums))
+
+
+class MindSporeCopiesMonitor(_MindSporeMonitor, CopiesMonitor):
+    def data_access(self, reader: Any, undo: ExitStack) -> DataAccess:
+        return MindSporeData(reader, undo)
+
+    def holdings(self, step: Step) -> Holdings:
+        return holdings(FRAMEWORK, step.source.model.parameters(), step.source.optimizer.instance)
 
 
 class MindSporeActivationMonitor(_MindSporePassMonitor, ActivationMonitor):
@@ -159,6 +180,7 @@ MONITORS: dict[str, type[Monitor]] = registry.MONITORS | {
         MindSporeOptimizerMonitor,
         MindSporeDataMonitor,
         MindSporeLossMonitor,
+        MindSporeCopiesMonitor,
         MindSporeActivationMonitor,
         MindSporeLocalGradMonitor,
         MindSporeHistogramMonitor,

@@ -51,6 +51,12 @@ BACKWARD = Patch(
     "It counts backward passes, and gives `loss` and `local_grad` their rows.",
     _fixed(*((type(_compat.executor), name) for name in ("grad", "grad_aux") if hasattr(_compat.executor, name))),
 )
+TENSOR_SUMS = Patch(
+    "`+` and `-` of tensors",
+    "`loss`: in the first passes and a few later ones, and in all once the loss is a sum",
+    "An autograd graph does not keep the terms of a sum. Only sums of two single numbers are noted.",
+    calls_of(lambda name: [(ms.Tensor, name)]),
+)
 CLIPPING = Patch(
     "The cell behind `clip_by_global_norm`",
     "after the first PyNative pass",

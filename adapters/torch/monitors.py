@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any
 
+from trainprobe.adapters.common.copies import holdings
 from trainprobe.adapters.common.standalone import StandaloneMonitor
 from trainprobe.adapters.torch import _compat
 from trainprobe.adapters.torch.autograd.attention import AttentionWatch
@@ -16,17 +17,21 @@ from trainprobe.adapters.torch.autograd.operations import OperationWatch
 from trainprobe.adapters.torch.data import loaders, undefined
 from trainprobe.adapters.torch.data.access import TorchData, TorchModules
 from trainprobe.adapters.torch.data.losses import live_scalers, watch_losses
+from trainprobe.adapters.torch.data.sums import ADDITIONS, TorchGraph
 from trainprobe.adapters.torch.distributed.collectives import CollectiveWatch
+from trainprobe.adapters.torch.framework import FRAMEWORK
 from trainprobe.adapters.torch.step.encodings import within_decoding_limit
 from trainprobe.core.data.access import DataAccess
 from trainprobe.core.data.draws import DrawLog
 from trainprobe.core.data.entries import ModuleAccess
+from trainprobe.core.data.sums import Graph, Sums
 from trainprobe.core.lazy import Lazy
 from trainprobe.core.monitors import registry
 from trainprobe.core.monitors.activation import ActivationMonitor
 from trainprobe.core.monitors.attention import AttentionMonitor
 from trainprobe.core.monitors.base import Monitor, MonitorContext, PassMonitor
 from trainprobe.core.monitors.collective import CollectiveMonitor
+from trainprobe.core.monitors.copies import CopiesMonitor, Holdings
 from trainprobe.core.monitors.data import DataMonitor
 from trainprobe.core.monitors.grad import GradMonitor
 from trainprobe.core.monitors.histogram import HistogramMonitor
@@ -78,6 +83,7 @@ class TorchDataMonitor(_TorchMonitor, DataMonitor):
 
     def module_access(self) -> ModuleAccess:
         _compat.never_compile(self.leave)
+        self.watch_logits = _compat.disable(self.watch_logits)  # type: ignore[method-assign]
         return TorchModules(Watcher(self.watched, _compat.disable(self.enter), self.leave))
 
     def watch_loaders(self, undo: ExitStack) -> DrawLog:
@@ -104,6 +110,20 @@ class TorchLossMonitor(_TorchMonitor, LossMonitor):
 
     def undefined_operation(self, loss: Any) -> str | None:
         return undefined.undefined_operation(loss)
+
+    def graph(self) -> Graph:
+        return TorchGraph()
+
+    def watch_sums(self, sums: Sums) -> Callable[[], None]:
+        return ADDITIONS.watching.add(sums)
+
+
+class TorchCopiesMonitor(_TorchMonitor, CopiesMonitor):
+    def data_access(self, reader: Any, undo: ExitStack) -> DataAccess:
+        return TorchData(reader)
+
+    def holdings(self, step: Step) -> Holdings:
+        return holdings(FRAMEWORK, step.source.model.parameters(), step.source.optimizer.instance)
 
 
 class TorchActivationMonitor(_TorchPassMonitor, ActivationMonitor):
@@ -184,6 +204,7 @@ MONITORS: dict[str, type[Monitor]] = registry.MONITORS | {
         TorchOptimizerMonitor,
         TorchDataMonitor,
         TorchLossMonitor,
+        TorchCopiesMonitor,
         TorchActivationMonitor,
         TorchLocalGradMonitor,
         TorchHistogramMonitor,

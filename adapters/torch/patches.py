@@ -180,6 +180,12 @@ BACKWARD = Patch(
     "Updates made inside the pass are one step, which ends with it.",
     calls_of(lambda: [(torch.autograd, "backward")]),
 )
+TENSOR_SUMS = Patch(
+    "`+` and `-` of tensors",
+    "`loss`: in the first passes and a few later ones, and in all once the loss is a sum",
+    "An autograd graph does not keep the terms of a sum. Only sums of two single numbers are noted.",
+    calls_of(lambda name: [(torch.Tensor, name)]),
+)
 LOCAL_GRAD_HOOK = Patch(
     "A gradient hook on each chosen parameter",
     "`local_grad`",
@@ -188,7 +194,7 @@ LOCAL_GRAD_HOOK = Patch(
 )
 NODE_HOOK = Patch(
     "Hooks on the nodes of one pass's autograd graph",
-    f"`activation`, `trace_nonfinite`, {_REPLAYS}",
+    f"`activation`, `trace_nonfinite`, {_REPLAYS}; `data`, on the logits of a few passes",
     "They see gradients without changing them, and end with the graph.",
     lambda node, hook, before: (node.register_prehook if before else node.register_hook)(hook).remove,
 )

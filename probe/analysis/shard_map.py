@@ -114,7 +114,9 @@ def _families(run: RunTables, table: pd.DataFrame) -> Any:
     That is so for a loop that reduces gradients itself, and not for a pipeline that is made by hand.
     """
     family = table["rank"].where(table["placement"].isna(), -1)
-    for links in _first_rows(run, table[table["placement"].isna()]):
+    for rows in _first_rows(run, table[table["placement"].isna()]):
+        # Experts that began alike may rightly part, so only equal gradients join those.
+        links = rows[~rows["name"].str.contains("expert", case=False) | (rows["scope"] == schema.GRAD)].copy()
         links["family"] = links.groupby([*_NAME, "scope", "checksum"])["rank"].transform("min")
         varied = links["min"] != links["max"]
         joined = links[varied].groupby(TENSOR)["family"].min()

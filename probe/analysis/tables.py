@@ -145,6 +145,21 @@ class RunTables:
     ) -> pd.DataFrame:
         return self._frame("losses", steps, rank, attempt, optimizer=optimizer)
 
+    def terms(
+        self, steps: Numbers = None, *, optimizer: Texts = None, rank: Numbers = None, attempt: Numbers = None
+    ) -> pd.DataFrame:
+        return self._frame("terms", steps, rank, attempt, optimizer=optimizer)
+
+    def tokens(
+        self, steps: Numbers = None, *, optimizer: Texts = None, rank: Numbers = None, attempt: Numbers = None
+    ) -> pd.DataFrame:
+        return self._frame("tokens", steps, rank, attempt, optimizer=optimizer)
+
+    def copies(
+        self, steps: Numbers = None, *, optimizer: Texts = None, rank: Numbers = None, attempt: Numbers = None
+    ) -> pd.DataFrame:
+        return self._frame("copies", steps, rank, attempt, optimizer=optimizer)
+
     def tensors(
         self, name: Texts = None, *, optimizer: Texts = None, rank: Numbers = None, attempt: Numbers = None
     ) -> pd.DataFrame:

@@ -64,6 +64,7 @@ def open_session(
     rules, policy = RuleSet(settings.rules), FailurePolicy(settings.strict)
     writer = RunWriter(settings.out, settings, launch)
     context = RunContext(writer.attempt, launch.rank, earlier_run(settings.out, writer.attempt, launch.rank))
+    context.world_size = launch.world_size or 1
     engine = RuleEngine(rules, settings.accumulation_steps, writer.vocabulary, context, policy.warn)
     store = IncidentFolder(settings.out, writer.attempt, launch.rank)
     incidents = None if settings.bad_step is None else Incidents(settings.bad_step, store, writer.attempt, launch.rank)

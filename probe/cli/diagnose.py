@@ -22,6 +22,9 @@ def diagnose(
     run: Annotated[Path, typer.Argument(help="The run's folder.", metavar="RUN")],
     json: Annotated[bool, typer.Option("--json", help="Print for machines.")] = False,
     config: Annotated[Path | None, typer.Option(help="A config file, whose rules replace the run's own.")] = None,
+    every_rule: Annotated[
+        bool, typer.Option("--all", help="Also list the rules that do not apply to this run.")
+    ] = False,
     dask: output.Dask = None,
 ) -> None:
     """Name what went wrong in a run, and what could not be checked. Exits with 1 on a warning or an error."""
@@ -35,7 +38,7 @@ def diagnose(
     if json:
         output.print_json(asdict(verdict))
     else:
-        show(verdict)
+        show(verdict, every_rule)
     raise typer.Exit(any(finding.severity != "info" for finding in verdict.findings))
 
 
@@ -45,7 +48,7 @@ def headline(finding: "Finding", attempts: bool = False, optimizers: bool = Fals
     return Text.assemble((finding.label, _STYLES[finding.severity]), " ", attempt, finding.placed(optimizers))
 
 
-def show(verdict: "Diagnosis") -> None:
+def show(verdict: "Diagnosis", every_rule: bool = False) -> None:
     screen = output.console()
     for finding in verdict.findings:
         screen.print(headline(finding, len(verdict.attempts) > 1, len(verdict.optimizers) > 1), soft_wrap=True)
@@ -53,9 +56,10 @@ def show(verdict: "Diagnosis") -> None:
             screen.print(f"  {printable(finding.advice)}", soft_wrap=True)
     if not verdict.findings:
         screen.print(f"No findings in {verdict.steps:,} steps." if verdict.steps else "The run has no step to check.")
-    several = len({one.optimizer for one in verdict.unchecked}) > 1
+    unchecked = [blind for blind in verdict.unchecked if blind.matters or every_rule]
+    several = len({one.optimizer for one in unchecked}) > 1
     reasons: dict[str, dict[str, None]] = {}
-    for one in verdict.unchecked:
+    for one in unchecked:
         reasons.setdefault(f"optimizer {one.optimizer}: " * several + one.reason, {})[one.rule] = None
     if reasons:
         screen.print("\nNot checked:")

@@ -15,7 +15,7 @@ from trainprobe.core.schema.batch import StepBatch, Vocabulary
 from trainprobe.core.schema.findings import Finding
 from trainprobe.rules.block import LEAST_STEPS, StepBlock, ordinary_steps
 from trainprobe.rules.catalogue import RANK_RULES, RULES, RuleSet
-from trainprobe.rules.evidence import EVIDENCE, OF_PASSES, monitors_needed
+from trainprobe.rules.evidence import EVIDENCE, OF_PASSES, could_matter, monitors_needed
 from trainprobe.rules.history import ANY_MONITORS, StepHistory, Views
 from trainprobe.rules.resting import RestingWeights
 from trainprobe.rules.rule import Rule
@@ -38,6 +38,7 @@ class _Stream:
         self.monitors_of = {rule.id: monitors_needed(rule.needs) for rule in rules}
         self.monitors_needed = set(self.monitors_of.values())
         self.unsettled: Views | None = None  # the step that values may still be logged to
+        self.last: Views | None = None
         self.explained_until: dict[str, float] = {}
         self.informed: set[str] = set()
         self.standing: dict[str, Finding] = {}  # of provisional rules, which are asked on but not heard
@@ -106,8 +107,8 @@ class RuleEngine:
                     stream.left_in_block -= 1
                 for rule in stream.rules if batch.row.reconfigured else ():
                     rule.forget_tensors()
-                stream.unsettled = stream.history.add(batch, stream.monitors_needed)
-                findings += self._ask(stream, stream.at_once, stream.unsettled, logged=False)
+                stream.last = stream.unsettled = stream.history.add(batch, stream.monitors_needed)
+                findings += self._ask(stream, stream.at_once, stream.unsettled, "check")
         return findings
 
     def _stream_of(self, optimizer: str) -> _Stream:
@@ -122,7 +123,7 @@ class RuleEngine:
         rules = [one for one in stream.at_once if one.sees_unfinished or (one.fatal and len(batch.pass_stats))]
         views = stream.history.alone(batch, stream.monitors_needed)
         stream.unmet -= {need for need in stream.unmet & OF_PASSES if EVIDENCE[need][0](views[ANY_MONITORS])}
-        return findings + self._ask(stream, rules, views, logged=False)
+        return findings + self._ask(stream, rules, views, "check")
 
     def _skim(self, stream: _Stream, first: StepBatch, batches: Iterable[StepBatch]) -> None:
         previous = None if stream.has_failed else stream.history.last_for_all(first)
@@ -138,24 +139,31 @@ class RuleEngine:
 
     def finish(self) -> list[Finding]:
         with self._lock, np.errstate(all="ignore"):
-            return [finding for stream in self._streams.values() for finding in self._settle(stream)]
+            findings = [finding for stream in self._streams.values() for finding in self._settle(stream)]
+            for stream in self._streams.values() if self._context.has_ended else ():
+                rules = [rule for rule in stream.rules if type(rule).at_end is not Rule.at_end]
+                findings += [] if stream.last is None else self._ask(stream, rules, stream.last, "at_end")
+            return findings
 
     def suspect(self, finding: Finding) -> str | None:
         return self._streams[finding.optimizer].by_id[finding.rule].suspect(finding)
 
-    def unchecked(self) -> list[tuple[str, str, str]]:
-        """Each optimizer and rule that could not have fired, and why."""
+    def unchecked(self) -> list[tuple[str, str, str, bool]]:
+        """Return each optimizer and rule that could not have fired, why, and whether that could matter to this run."""
         result = []
         for optimizer, stream in self._streams.items():
+            last = None if stream.last is None else stream.last[ANY_MONITORS]
             for key, rule in (pair for pair in RULES.items() if pair[0] not in RANK_RULES):
+                unmet = [need for need in rule.needs if need in stream.unmet]
                 reasons = [
                     "it is switched off" * (key not in self.rules.thresholds),
                     self._broken.get(key, ""),
-                    *(EVIDENCE[need][1] for need in rule.needs if need in stream.unmet),
+                    *(EVIDENCE[need][1] for need in unmet),
                     f"it needs {rule.least_steps} recorded steps" * (stream.history.steps < rule.least_steps),
                 ]
                 if reason := next(filter(None, reasons), None):
-                    result.append((optimizer, key, reason))
+                    matters = key in self._broken or all(could_matter(need, stream.unmet, last) for need in unmet)
+                    result.append((optimizer, key, reason, matters))
         return result
 
     def _settle(self, stream: _Stream) -> list[Finding]:
@@ -167,21 +175,21 @@ class RuleEngine:
             stream.unmet -= {need for need in stream.unmet if EVIDENCE[need][0](view)}
         elif view.row.loss is not None:
             stream.unmet.discard("loss")
-        return self._ask(stream, stream.once_logged, views, logged=True)
+        return self._ask(stream, stream.once_logged, views, "check_logged")
 
-    def _ask(self, stream: _Stream, rules: list[Rule], views: Views, logged: bool) -> list[Finding]:
+    def _ask(self, stream: _Stream, rules: list[Rule], views: Views, method: str) -> list[Finding]:
         findings, skipped, monitors_of = [], views[ANY_MONITORS].row.skipped, stream.monitors_of
         for rule in rules:
             view = views.get(monitors_of[rule.id])
             if view is None or (stream.has_failed and not rule.independent) or (skipped and not rule.sees_skipped):
                 continue
             try:
-                said = rule.check_logged(view) if logged else rule.check(view)
+                said = getattr(rule, method)(view)
                 if said is None and not rule.is_done and rule.id not in stream.standing:
                     continue
                 finding = None if said is None else rule.finding_of(view, said)
                 standing = stream.standing.get(rule.id)
-                disproof = None if standing is None or logged else rule.disproof(view, standing)
+                disproof = None if standing is None or method != "check" else rule.disproof(view, standing)
             except own_faults() as error:  # reported; the other rules go on
                 stream.retire(rule)
                 self._break(rule.id, error)

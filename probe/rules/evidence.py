@@ -1,14 +1,16 @@
 """What rules need a run to hold, so that the ones that were blind can be named."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from operator import methodcaller
 
 import numpy as np
 
 from trainprobe.core import schema
 from trainprobe.core.architecture import EXPERT, HEAD
-from trainprobe.core.monitors.registry import MONITORS
-from trainprobe.core.schema.data import COMPILED
+from trainprobe.core.monitors.registry import DEFAULT_MONITORS, MONITORS
+from trainprobe.core.schema.data import COMPILED, GENERATION
+from trainprobe.core.schema.language import TokenRow
+from trainprobe.rules.logged import meant
 from trainprobe.rules.view import StepView
 
 _PLAIN = {schema.PARAM_PRE, schema.GRAD, schema.PARAM_POST}
@@ -16,6 +18,11 @@ _PLAIN = {schema.PARAM_PRE, schema.GRAD, schema.PARAM_POST}
 
 def _has_slices(step: StepView, unit: str) -> bool:
     return any(row.unit == unit for row in step.batch.details.get("slices", ()))
+
+
+def _tokens(step: StepView) -> Sequence[TokenRow]:
+    rows: Sequence[TokenRow] = step.batch.details.get("tokens", ())
+    return rows
 
 
 # For each need: whether a step meets it, and what it means if none does.
@@ -73,13 +80,24 @@ EVIDENCE: dict[str, tuple[Callable[[StepView], object], str]] = {
         "the loss is compiled, or of no known kind",
     ),
     "labels": (
-        lambda step: any(row.counted is not None for row in step.losses),
+        lambda step: any(row.counted is not None for row in step.losses) or any(row.source for row in _tokens(step)),
         "the loss does not show its labels: it is written by hand, compiled, or inside a checkpoint",
     ),
     "compared": (
-        lambda step: any(row.input_field for row in step.losses),
+        lambda step: any(row.input_field for row in step.losses) or any(row.source for row in _tokens(step)),
         "no input has the shape to be compared with the labels",
     ),
+    "tokens": (_tokens, "the model was not seen to take tokens"),
+    "targets": (
+        lambda step: any(row.padding_counted is not None for row in _tokens(step)),
+        "neither the model's arguments, the loss nor the logits show that it is taught the next token",
+    ),
+    "rl": (lambda step: meant(step.row.logged), "no reward, KL or other value of RL is logged under a known name"),
+    "sampling": (
+        lambda step: not meant(step.row.logged).keys().isdisjoint({"ratio", "drift", "clipped", "sampler_gap"}),
+        "no probability ratio or gap between policy and sampler is logged under a known name",
+    ),
+    "generation": (lambda step: any(row.phase == GENERATION for row in step.batches), "the model generates nothing"),
     "resume": (lambda step: step.run.earlier is not None, "the folder has no earlier attempt"),
     "accumulation": (lambda step: False, "accumulation_steps was not given"),
 }
@@ -93,7 +111,7 @@ _MONITORS = {
     "units": {"activation"},
     "routers": {"router"},
     "heads": {"slices"},
-    **{need: {"data"} for need in ("batches", "layers", "loader")},
+    **{need: {"data"} for need in ("batches", "layers", "loader", "tokens", "targets", "generation")},
     **{need: {"loss"} for need in ("losses", "kind", "labels", "compared")},
 }
 OF_PASSES = {need for need, monitors in _MONITORS.items() if monitors <= {"data", "loss"}}  # no step is needed
@@ -102,3 +120,32 @@ OF_PASSES = {need for need, monitors in _MONITORS.items() if monitors <= {"data"
 def monitors_needed(needs: Iterable[str]) -> frozenset[str]:
     needs = [needs] if isinstance(needs, str) else needs
     return frozenset(monitor for need in needs for monitor in _MONITORS.get(need, () if need in EVIDENCE else [need]))
+
+
+# A run that lacks one of these has no such thing, or has not asked for it.
+_OPTIONAL = {
+    "adam",
+    "state",
+    "scaler",
+    "resume",
+    "accumulation",
+    "layers",
+    "loader",
+    "compared",
+    "tokens",
+    "units",
+    "heads",
+}
+
+
+def could_matter(need: str, unmet: Collection[str], last: StepView | None) -> bool:
+    """Return whether a fault could hide behind a need that is not met, in a run whose last step is given."""
+    if need in ("routers", "experts"):
+        return last is not None and bool(last.tensors.experts.any())
+    if need in ("rl", "sampling"):
+        return "generation" not in unmet and "labels" in unmet
+    if need in ("kind", "labels"):  # the rules on tokens stand in
+        return "targets" in unmet
+    if need in ("adam", "state") and last is not None and not last.is_on("optimizer"):
+        return True
+    return need not in _OPTIONAL and (need in DEFAULT_MONITORS or need not in MONITORS)

@@ -1,5 +1,6 @@
 """What a rule is. The built-in ones and users' own have the same base."""
 
+import re
 import reprlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
@@ -71,6 +72,10 @@ class Rule:
 
     def check_logged(self, step: StepView) -> Verdict:
         """Asked once nothing more can be logged to the step: when the next has ended, or the run."""
+        return None
+
+    def at_end(self, step: StepView) -> Verdict:
+        """Asked about the last step, once the run has ended."""
         return None
 
     def skim(self, block: StepBlock) -> bool:
@@ -199,3 +204,11 @@ def others(among: Flags) -> str:
     """The end of a sentence about one tensor, which counts the rest."""
     count = int(among.sum()) - 1
     return f" (and so for {count} more tensor{'s' * (count > 1)})" if count > 0 else ""
+
+
+def has_restarted_adapters(step: StepView, last: StepView) -> bool:
+    """Return whether a trained LoRA factor has gone back to zero since the last step, as in ReLoRA."""
+    zeroed = step.tensors.matrix & step.pre.present & ~step.pre.nonzero & last.post.nonzero
+    return any(
+        re.search(r"(?i)lora|adapter|(^|[._])(b|up)(\.weight)?$", step.names[place]) for place in np.flatnonzero(zeroed)
+    )

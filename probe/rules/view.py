@@ -145,6 +145,8 @@ class RunContext:
     attempt: int = 0
     rank: int = 0
     earlier: EarlierRun | None = None  # this rank's rows of the attempts before
+    world_size: int = 1
+    has_ended: bool = True  # by the time that the engine finishes
     has_several_optimizers: bool = False  # so far
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import mindspore as ms
 
+from trainprobe.adapters.common.language import language_of
 from trainprobe.adapters.common.patch import Undo
 from trainprobe.adapters.mindspore import _compat, patches
 from trainprobe.adapters.mindspore.device.reader import MindSporeReader
@@ -14,9 +15,12 @@ from trainprobe.adapters.mindspore.device.tensors import is_in_memory, type_name
 from trainprobe.adapters.mindspore.framework import FRAMEWORK
 from trainprobe.core.data.access import DataAccess, Field
 from trainprobe.core.data.entries import ModuleAccess
+from trainprobe.core.data.language import Language
 from trainprobe.core.lazy import Lazy
 from trainprobe.core.passes.autograd import LEAF, around_call
 from trainprobe.core.replay.state import REPLAY
+
+_ELEMENTS_AT_ONCE = 1 << 21
 
 
 class _Compiling(threading.local):
@@ -69,6 +73,16 @@ class MindSporeData(DataAccess):
     def row_sums(self, tensor: Any) -> Lazy[Any]:
         with _compat.no_grad():
             return self._reader.kernels.fetch(tensor.reshape(tensor.shape[0], -1).astype(ms.float32).sum(1))
+
+    def row_distances(self, matrix: Any) -> Lazy[Any]:
+        if matrix.has_init or not is_in_memory(matrix):
+            return None
+        with _compat.no_grad():
+            rows = max(_ELEMENTS_AT_ONCE // matrix.shape[1], 1)
+            starts = range(0, matrix.shape[0], rows)
+            mean = sum(matrix[at : at + rows].astype(ms.float32).sum(0) for at in starts) / matrix.shape[0]
+            centred = (matrix[at : at + rows].astype(ms.float32) - centre for centre in (mean, 0) for at in starts)
+            return self.copy(ms.ops.cat([block.square().sum(1).sqrt() for block in centred]))
 
     def _number(self, value: Any) -> Lazy[float | None]:
         with _compat.no_grad():
@@ -126,3 +140,6 @@ class MindSporeModules(ModuleAccess):
 
     def forward_of(self, module: Any) -> Any:
         return module.construct
+
+    def language_of(self, module: Any, access: DataAccess) -> Language:
+        return language_of(FRAMEWORK, module, access.row_distances)

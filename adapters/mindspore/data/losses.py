@@ -41,7 +41,7 @@ _OPS = {
     "Log": "log",
 }
 _MOVES = {"Reshape", "View", "Squeeze", "ExpandDims", "ExpandDimsView", "Cast", "Contiguous", "Transpose", "Identity"}
-_SCALINGS = {"Mul", "Muls", "Div", "Divs", "RealDiv", "Cast"}
+SCALINGS = {"Mul", "Muls", "Div", "Divs", "RealDiv", "Cast"}
 _DEEPEST, _MOST_NODES = 12, 96
 
 
@@ -152,7 +152,7 @@ def _only_scales(node: Any, wanted: Any) -> bool:
         if _compat.node_id(node) == _compat.node_id(wanted):
             return True
         before = [one for one, _ in node.next_functions if one is not None and not one.is_leaf()]
-        if node.name() not in _SCALINGS or len(before) != 1:
+        if node.name() not in SCALINGS or len(before) != 1:
             return False
         node = before[0]
     return False

@@ -1,24 +1,30 @@
 """Reading PyTorch's batches and labels, and finding the modules that take them."""
 
-from collections.abc import Callable, Collection, Hashable
+import contextlib
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from trainprobe.adapters.torch import _compat
+from trainprobe.adapters.common.language import language_of
+from trainprobe.adapters.torch import _compat, patches
 from trainprobe.adapters.torch.autograd.calls import Watcher, watch
 from trainprobe.adapters.torch.device.arrays import capturing
 from trainprobe.adapters.torch.device.reader import TorchReader
-from trainprobe.adapters.torch.device.tensors import flat_view, local_part, values_of
+from trainprobe.adapters.torch.device.tensors import PLAIN_TYPES, flat_view, is_in_memory, local_part, values_of
 from trainprobe.adapters.torch.framework import FRAMEWORK
 from trainprobe.core.data.access import DataAccess, Field
 from trainprobe.core.data.entries import ModuleAccess
+from trainprobe.core.data.language import Language
 from trainprobe.core.lazy import Lazy
+from trainprobe.core.passes.autograd import tensors_in
 from trainprobe.core.replay.state import REPLAY
 
 _FLOATS_OF_NUMPY = torch.float16, torch.float32, torch.float64
+_ELEMENTS_AT_ONCE = 1 << 21
 
 
 class TorchData(DataAccess):
@@ -49,6 +55,32 @@ class TorchData(DataAccess):
     def _fetch(self, values: Any) -> Lazy[Any]:
         """NumPy must not be given the program's own storage."""
         return self._reader.kernels.fetch(values.clone() if self.is_on_host(values) else values)
+
+    def watch_pulls(self, result: Any, take: Callable[[tuple[int, ...], Sequence[Lazy[Any]]], None]) -> None:
+        tensors = (tensor for _, tensor in tensors_in(result, torch.Tensor))
+        logits = next((tensor for tensor in tensors if type(tensor) is torch.Tensor and tensor.ndim == 3), None)
+        if logits is not None and logits.grad_fn is not None and not logits.is_nested and logits.numel():
+            hook = partial(self._take_pulls, logits.output_nr, take)
+            patches.NODE_HOOK.apply(logits.grad_fn, _compat.disable(hook), True)
+
+    def _take_pulls(self, index: int, take: Callable[..., None], gradients: Sequence[Any]) -> None:
+        gradient = gradients[index]
+        if type(gradient) is not torch.Tensor or gradient.layout != torch.strided or REPLAY.is_running:
+            return
+        with contextlib.suppress(RuntimeError), self.quietly(), torch.no_grad():  # the arguments then stand in
+            if not _compat.is_traced_or_transformed():
+                lowest, tokens = gradient.min(-1)
+                parts = lowest.float(), tokens, gradient.amax(-1).float()
+                take(tuple(gradient.shape), [self.copy(part) for part in parts])
+
+    def row_distances(self, matrix: Any) -> Lazy[Any]:
+        if type(matrix) not in PLAIN_TYPES or not matrix.is_floating_point() or not is_in_memory(matrix):
+            return None
+        with torch.no_grad():
+            blocks = matrix.detach().split(max(_ELEMENTS_AT_ONCE // matrix.shape[1], 1))
+            mean = sum(block.float().sum(0) for block in blocks) / len(matrix)
+            distances = [(block.float() - centre).norm(dim=1) for centre in (mean, 0) for block in blocks]
+            return self.copy(torch.cat(distances))
 
     def row_sums(self, tensor: Any) -> Lazy[Any]:
         values = values_of(tensor)
@@ -109,3 +141,6 @@ class TorchModules(ModuleAccess):
 
     def forward_of(self, module: Any) -> Any:
         return module.forward
+
+    def language_of(self, module: Any, access: DataAccess) -> Language:
+        return language_of(FRAMEWORK, module, access.row_distances)

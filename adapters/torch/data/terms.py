@@ -27,16 +27,17 @@ _OPS = {
     "ReluBackward0": "relu",
     "LogBackward0": "log",
 }
-_RESHAPES = frozenset(
+RESHAPES = frozenset(
     f"{name}Backward{overload}"
     for name in ("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Clone", "ToCopy", "Alias")
     for overload in range(3)
 )
-_MOVES = _RESHAPES | {f"{name}Backward0" for name in ("Transpose", "T", "Permute", "Slice", "Select", "Index")}
+_MOVES = RESHAPES | {f"{name}Backward0" for name in ("Transpose", "T", "Permute", "Slice", "Select", "Index")}
 _REDUCTIONS = {"MeanBackward0": "mean", "MeanBackward1": "mean", "SumBackward0": "sum", "SumBackward1": "sum"}
-_SCALINGS = frozenset({"MulBackward0", "MulBackward1", "DivBackward0", "DivBackward1"})
+SCALINGS = frozenset({"MulBackward0", "MulBackward1", "DivBackward0", "DivBackward1"})
 _ERRORS = {"PowBackward0": data.MSE, "AbsBackward0": data.L1, "MulBackward0": data.MSE}
 _ON_PAIRS = ("Min", "Amin", "Topk", "Exp", "Logsumexp", "Where")  # as in nearest-neighbour, kernel and quantile losses
+_ELEMENTWISE = "AddB", "SubB", "Rsub", "MulB", "DivB", "Neg", "LogSigmoid", "Softplus", "Relu", "Clamp"
 _DEEPEST, _MOST_NODES, _LEAST_SUMMED = 12, 24, 8
 
 
@@ -68,7 +69,7 @@ def _passes_over(term: LossTerm, node: Any, name: str, edges: tuple[Edge, ...]) 
         elif count >= _LEAST_SUMMED:
             term.reduction = term.reduction or "sum"
         return True
-    if name in _SCALINGS and (len(edges) == 1 or edges[1][0] is None or (edges[0][0] is None and name[0] == "M")):
+    if name in SCALINGS and (len(edges) == 1 or edges[1][0] is None or (edges[0][0] is None and name[0] == "M")):
         other = (
             saved_option(node, "other") if len(edges) == 1 else saved_tensor(node, "other" if edges[0][0] else "self")
         )
@@ -78,7 +79,7 @@ def _passes_over(term: LossTerm, node: Any, name: str, edges: tuple[Edge, ...]) 
         return True
     if name == "NegBackward0":
         term.factors.append(-1.0)
-    return name == "NegBackward0" or name in _RESHAPES
+    return name == "NegBackward0" or name in RESHAPES
 
 
 def _known(term: LossTerm, node: Any, name: str) -> None:
@@ -136,7 +137,7 @@ def _is_a_tempered_softmax(node: Any) -> bool:
 def _biased(node: Any, name: str) -> str | None:
     """A linear layer on more than two axes may add its bias afterwards."""
     product = node.next_functions[0][0] if name == "AddBackward0" else None
-    product = product.next_functions[0][0] if product is not None and product.name() in _RESHAPES else product
+    product = product.next_functions[0][0] if product is not None and product.name() in RESHAPES else product
     is_product = product is not None and _OPS.get(product.name()) == "matmul"
     return (
         "linear"
@@ -191,6 +192,8 @@ def _with_distribution(term: LossTerm, node: Any, kind: str) -> bool:
 def _search(term: LossTerm, top: Any) -> None:
     """The loss has several terms, or one of no known kind. Take the nearest that is known."""
     term.is_alone = False
+    if term.reduction is not None and _is_broadcast(term, top):
+        return
     nodes, others = [top], list[Any]()
     for node in nodes:
         if (name := node.name()) in _KINDS:
@@ -216,6 +219,20 @@ def _search(term: LossTerm, top: Any) -> None:
         _overlap(term, nodes)
 
 
+def _is_broadcast(term: LossTerm, node: Any) -> bool:
+    """Return whether a value for each sample meets a constant for each sample crosswise, just before the reduction."""
+    for _ in range(_DEEPEST):
+        edges = [edge for edge in node.next_functions if edge[0] is not None]
+        if len(edges) != 1 or not node.name().startswith(_ELEMENTWISE):
+            break
+        shape, given = result_shape(node), result_shape(*edges[0])
+        if len(shape) == 2 and shape[0] == shape[1] == math.prod(given) > 1:
+            term.prediction_shape, term.broadcast_shape = given, shape
+            return True
+        node = edges[0][0]
+    return False
+
+
 def _normalises(top: Any, depth: int = 4) -> bool:
     before = (one for one, _ in top.next_functions if one is not None and depth)
     return top.name() == "LogsumexpBackward0" or any(_normalises(one, depth - 1) for one in before)
@@ -236,3 +253,31 @@ def _overlap(term: LossTerm, nodes: list[Any]) -> None:
             if target is not None and target.numel() == math.prod(shape := result_shape(*edge)) > 1:
                 term.kind, term.target, term.prediction_shape, term.reduction = data.OVERLAP, target, shape, None
                 return
+
+
+def flaw_of(node: Any) -> str | None:
+    """Return words on an operation that cannot be what the program means."""
+    name, inputs = node.name(), [before for before, _ in node.next_functions]
+    if name in ("SoftmaxBackward0", "LogSoftmaxBackward0"):
+        if (shape := result_shape(node)) and shape[saved_option(node, "dim") % len(shape)] == 1 < math.prod(
+            shape[1:] or shape
+        ):
+            return None if len(shape) > 3 else data.NORMALISED_ALONE  # attention may have a single key
+        source = _before_moves(inputs[0])
+        return data.SOFTMAX_TWICE if source is not None and source.name() == "SoftmaxBackward0" else None
+    if name == "DivBackward0" and None not in inputs and inputs[1].name() == "SumBackward1":
+        is_own_sum = inputs[1].next_functions[0][0] is inputs[0] and result_shape(inputs[1]) == result_shape(node)
+        return (
+            data.NORMALISED_ALONE
+            if is_own_sum and _before_moves(inputs[0]).name().startswith(("Topk", "Gather"))
+            else None
+        )
+    return None
+
+
+def _before_moves(node: Any) -> Any:
+    for _ in range(_DEEPEST):
+        if node is None or (node.name() not in _MOVES and node.name() not in ("CatBackward0", "StackBackward0")):
+            break
+        node = node.next_functions[0][0]
+    return node

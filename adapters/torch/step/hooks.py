@@ -373,7 +373,7 @@ class TorchHooks(StepHooks):
     def _on_backward(self) -> bool:
         """Called as a pass begins. Returns whether the optimizer has asked for it, through a closure."""
         in_closure = self.updated and self.recorder.in_step
-        self._scaling.forget_clipping()
+        self._scaling.pass_begins()
         if not self._open or not self._depth():
             self._stay_last()
         elif self.recorder.record is not None and _compat.after_backward:

@@ -40,11 +40,12 @@ class Scaling:
         self._overflows: list[Lazy[float | None]] = []
         self._given: Any = None  # the scaler, if it was an argument of the step
         self.scaler: Any = None  # that makes the step under way
-        self.forget_clipping()
-
-    def forget_clipping(self) -> None:
         self._unclipped: Unclipped | None = None
-        self._clipped = self._clipped_while_scaled = False
+        self._clipped = self._clipped_while_scaled = self._clipped_between_passes = False
+
+    def pass_begins(self) -> None:
+        self._clipped_between_passes |= self._clipped
+        self._unclipped, self._clipped, self._clipped_while_scaled = None, False, False
 
     def before_update(self, optimizer: Any, scaler: Any) -> None:
         """A fused optimizer is called even for a step to be skipped, and unscales the gradients itself.
@@ -85,6 +86,8 @@ class Scaling:
             self._overflows += map(self._reader.number, state["found_inf_per_device"].values())
         if self._overflows and not record.columns["skipped"]:
             record.later += ((_overflow_column, *self._overflows),)
+        if self._clipped_between_passes:
+            record.columns["clipped_between_passes"] = True
         if self._scale is not None or self._clipped:
             record.later += ((_scale_columns, self._scale, self._unclipped, self._clipped, self._clipped_while_scaled),)
 

@@ -35,6 +35,7 @@ class Unchecked:
     optimizer: str
     rule: str
     reason: str
+    matters: bool = True  # False if the run has nothing of what the rule is about, or has not asked for its monitor
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,7 @@ def _check_rank(task: _Task, damaged: bool = False) -> _Verdict:
     stored, vocabulary = task.manifest.get("settings", {}), Vocabulary()
     in_force = stored_rules(task.manifest) if task.rules is None else task.rules
     context = RunContext(task.attempt, task.rank, earlier_run(task.run.path, task.attempt, task.rank))
+    context.world_size, context.has_ended = task.manifest.get("world_size") or 1, bool(task.manifest.get("finished"))
     engine = RuleEngine(
         in_force, stored.get("accumulation_steps"), vocabulary, context, lambda message, _: warn(message)
     )

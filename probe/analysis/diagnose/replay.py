@@ -52,7 +52,7 @@ def batches(scan: Scan, vocabulary: Vocabulary, has_ended: bool = False) -> Iter
             OpenRow.of(step), tensors, keys[:3], values, signal_keys, signal_values, sampled, pass_stats, rows
         )
     left: dict[tuple[str, int], dict[str, list[Any]]] = {}
-    for table in ("batches", "losses"):  # of passes that no step has followed
+    for table in ("batches", "tokens", "losses", "terms"):  # of passes that no step has followed
         for key, rows_left in details[table].rest():
             left.setdefault(key, {})[table] = rows_left[0].tolist()
     for key, tables in left.items():

@@ -120,7 +120,7 @@ class Report:
     def _run(self, index: int, name: str) -> dict[str, Any]:
         run, steps, attempts = self.runs[index], self._steps[index], self.runs[index].attempts()
         reasons: dict[str, dict[str, None]] = {}
-        for blind in self.verdicts[index].unchecked:
+        for blind in (blind for blind in self.verdicts[index].unchecked if blind.matters):
             reasons.setdefault(blind.reason, {})[blind.rule] = None
         tensors, fields = run.tensors(), feed.fields(run)
         incidents = [

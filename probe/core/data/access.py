@@ -1,7 +1,7 @@
 """What reading batches and labels needs of a framework."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -10,6 +10,8 @@ import numpy as np
 
 from trainprobe.core.arrays import Int64s
 from trainprobe.core.lazy import Lazy, then
+
+MOST_FETCHED = 1 << 18  # tokens or labels from a device, and elements of an input to compare them with
 
 
 class Field:
@@ -34,6 +36,22 @@ class DataAccess(ABC):
     @abstractmethod
     def values(self, tensor: Any, stride: int = 1) -> Lazy[Any]:
         """Its elements, or every so many, as a flat NumPy array. One that is known at once may share its memory."""
+
+    def copy(self, tensor: Any, stride: int = 1) -> Lazy[Any]:
+        """Return the same in memory of its own."""
+        values = self.values(tensor, stride)
+        return values.copy() if type(values) is np.ndarray else values
+
+    def watch_pulls(self, result: Any, take: Callable[[tuple[int, ...], Sequence[Lazy[Any]]], None]) -> None:
+        """If a model's result has logits, call `take` in the backward pass with their shape and their pulls.
+
+        Those are, for each position, the least element of the gradient, its index and the greatest element.
+        """
+        return
+
+    def row_distances(self, matrix: Any) -> Lazy[Any]:
+        """Return each row's distance from the mean row, and then from zero. None if the matrix cannot be read."""
+        return None
 
     @abstractmethod
     def row_sums(self, tensor: Any) -> Lazy[Any]:

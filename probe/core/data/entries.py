@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainprobe.core.data.access import DataAccess, Field
+from trainprobe.core.data.language import Language
+from trainprobe.core.data.tokens import TokenReader
 from trainprobe.core.source import NamedModule, Source
 
 _OF_PLACES = re.compile(r"pos|wpe|type|segment", re.IGNORECASE)  # embeddings of other things than tokens
@@ -40,6 +42,9 @@ class ModuleAccess(ABC):
     @abstractmethod
     def forward_of(self, module: Any) -> Any: ...
 
+    @abstractmethod
+    def language_of(self, module: Any, access: DataAccess) -> Language: ...
+
 
 @dataclass(eq=False)
 class Entry:
@@ -53,6 +58,7 @@ class Entry:
     newest: str | None = None  # the field whose layer was the last module to be called
     normalised: set[str] = field(default_factory=set)  # the fields whose layer a norm follows
     pools: bool = False  # whether a sequence of tokens passes through a single vector
+    tokens: TokenReader | None = None  # once it has been given something like tokens
 
 
 class Entries:

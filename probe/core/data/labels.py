@@ -9,7 +9,7 @@ import numpy as np
 
 from trainprobe.core import schema
 from trainprobe.core.arrays import Int64s
-from trainprobe.core.data.access import DataAccess, Field
+from trainprobe.core.data.access import MOST_FETCHED, DataAccess, Field
 from trainprobe.core.data.entries import Entry
 from trainprobe.core.data.term import LossTerm
 from trainprobe.core.lazy import Lazy, then, then_all
@@ -18,7 +18,6 @@ from trainprobe.core.source import Kernels
 
 Columns = dict[str, Any]  # some of a row of `losses`
 
-MOST_FETCHED = 1 << 18  # labels from a device, and elements of an input to compare them with
 _LEAST_COMPARED = 8
 
 

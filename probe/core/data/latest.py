@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from trainprobe.core.data.access import Field
 from trainprobe.core.data.draws import Draw
 from trainprobe.core.data.entries import Entry
+from trainprobe.core.data.tokens import TokenCall
 from trainprobe.core.lazy import Lazy
 
 
@@ -17,9 +18,10 @@ class LatestBatch(threading.local):
     draw: Lazy[Draw | None] = None
     has_nonfinite = False  # as far as that is known without a wait
     wants_fields = False
+    tokens: TokenCall | None = None
 
     def set(self, entry: Entry, fields: Sequence[Field], draw: Lazy[Draw | None], has_nonfinite: bool) -> None:
         self.entry, self.fields, self.draw, self.has_nonfinite = entry, fields, draw, has_nonfinite
 
     def clear(self) -> None:
-        self.entry, self.fields, self.draw, self.has_nonfinite = None, (), None, False
+        self.entry, self.fields, self.draw, self.has_nonfinite, self.tokens = None, (), None, False, None

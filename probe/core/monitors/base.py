@@ -132,8 +132,8 @@ class ContinuousMonitor(Monitor):
     def step_ended(self, optimizer: str) -> None:
         """Its step has ended, recorded or not."""
 
-    def without_step(self, optimizer: str, step: Callable[[], int], is_last: bool) -> tuple[str, Any] | None:
-        """Return a table and its lazy rows that wait for that step, which is long in coming or will never come."""
+    def without_step(self, optimizer: str, step: Callable[[], int], is_last: bool) -> Any:
+        """Return what gives, by table, the rows that wait for that step, which is long in coming or will never come."""
         return None
 
 

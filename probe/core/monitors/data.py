@@ -12,10 +12,12 @@ from typing import Any
 
 from trainprobe.core import schema
 from trainprobe.core.arrays import Int64s
-from trainprobe.core.data.access import Field
+from trainprobe.core.data.access import MOST_FETCHED, Field
 from trainprobe.core.data.draws import Draw, DrawLog, DrawMatcher, bad_row_as_drawn
 from trainprobe.core.data.entries import Entries, Entry, ModuleAccess
-from trainprobe.core.data.labels import MOST_FETCHED
+from trainprobe.core.data.phases import CACHE_ARGUMENTS, CallFacts, phases
+from trainprobe.core.data.token_counts import token_row
+from trainprobe.core.data.tokens import TokenCall, TokenReader, is_like_tokens
 from trainprobe.core.data.values import batch_values
 from trainprobe.core.interrupts import own_faults
 from trainprobe.core.lazy import Lazy, now
@@ -23,7 +25,7 @@ from trainprobe.core.monitors.base import MonitorContext
 from trainprobe.core.monitors.feed import MOST_WAITING, FeedMonitor, Rows
 from trainprobe.core.monitors.step import Step
 from trainprobe.core.passes.autograd import tensors_in
-from trainprobe.core.schema.data import TRAINING, VALIDATION, BatchRow
+from trainprobe.core.schema.data import TRAINING, BatchRow
 from trainprobe.core.selection import Selection, matches
 
 _MOST_FIELDS = 256
@@ -41,6 +43,8 @@ class _Call:
     fields: list[tuple[str, tuple[int, ...], str, Lazy[Int64s] | None, Lazy[int | None]]]
     drawn_rows: dict[str, int | None] | None = None  # by field, `bad_row` in the loader's order
     passes_before: dict[str, int] | None = None  # by optimizer, if it is given what another model has made
+    tokens: TokenCall | None = None
+    has_cache: bool = False
     is_near_a_pass: bool = False
     shows_a_training_loader: bool = False
 
@@ -56,13 +60,14 @@ class _Search:
 class _Thread(threading.local):
     entry: Entry | None = None  # that it is in
     given: dict[Hashable, Field] | None = None
+    looked_at: TokenCall | None = None  # the call under way, if the gradient of its logits is wanted
     has_outlasted_a_step = False  # as it does if an interrupt has cut `leave` short
 
 
 class DataMonitor(FeedMonitor):
-    """The table `batches`: each tensor that the model is given. Its own `include` and `exclude` choose fields."""
+    """The tables `batches` and `tokens`: what the model is given. Its own `include` and `exclude` choose fields."""
 
-    kind, order, table = "data", 60, "batches"
+    kind, order = "data", 60
 
     def module_access(self) -> ModuleAccess:
         raise NotImplementedError
@@ -154,7 +159,17 @@ class DataMonitor(FeedMonitor):
         return entry
 
     def leave(self, frame: Any, result: Any) -> None:
-        self._thread.entry = self._thread.given = None
+        thread = self._thread
+        tokens, thread.entry, thread.given, thread.looked_at = thread.looked_at, None, None, None
+        if tokens is not None:
+            self.watch_logits(tokens, result)
+
+    def watch_logits(self, tokens: TokenCall, result: Any) -> None:
+        try:
+            with self.access.quietly():
+                self.access.watch_pulls(result, lambda *pulls: setattr(tokens, "pulls", pulls))
+        except own_faults() as error:  # it becomes a gap
+            self.context.loop.failed(self.kind, error)
 
     def _first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return next((tensor for _, tensor in tensors_in([args, kwargs], self.access.tensor_type)), None)
@@ -198,6 +213,10 @@ class DataMonitor(FeedMonitor):
         mode = getattr(entry.named.module(), "training", True)
         call = _Call(entry, access.gives_gradients(), bool(mode), None, [*map(self._measure, fields)])
         call.passes_before = self.context.loop.passes_of_each() if is_made else None
+        if not call.gives_gradients:
+            call.has_cache = any(kwargs.get(name) is not None for name in CACHE_ARGUMENTS)
+        elif entry.tokens is not None or True in map(is_like_tokens, fields):
+            self._read_tokens(call, fields)
         if call.fields[0][3] is not None:
             call.draw = self._draws.match(fields)
         for name, shape, _, _, bad_row in call.fields:
@@ -220,6 +239,18 @@ class DataMonitor(FeedMonitor):
             self._thread.given = {access.memory_of(f.tensor): f for f in readable if not access.has_history(f.tensor)}
             if self._thread.given:
                 self._entries.trace(entry, self._thread.given, entry.named, fields[0].tensor)
+
+    def _read_tokens(self, call: _Call, fields: list[Field]) -> None:
+        entry = call.entry
+        if entry.tokens is None:
+            entry.tokens = TokenReader(self._modules.language_of(entry.named.module(), self.access), entry.vocabularies)
+        try:
+            call.tokens = entry.tokens.read(fields, self.access)
+        except (TypeError, ValueError):  # a field has no values, as its row in `batches` says
+            call.tokens = None
+        self.context.latest.tokens = call.tokens
+        if call.tokens is not None and call.tokens.is_close_look:
+            self._thread.looked_at = call.tokens
 
     def _is_small_input(self, given: Field) -> bool:
         return math.prod(given.shape) <= MOST_FETCHED and not self.access.has_history(given.tensor)
@@ -280,36 +311,42 @@ class DataMonitor(FeedMonitor):
         self._waiting = [call for call in self._waiting if optimizer not in call.entry.optimizers]
         return calls
 
-    def _rows(self, calls: list[_Call], first: int) -> list[BatchRow]:
-        draws, rows, trained = [now(call.draw) for call in calls], [], self._training_loaders
+    def _rows(self, calls: list[_Call], first: int) -> dict[str, list[Any]]:
+        draws, trained = [now(call.draw) for call in calls], self._training_loaders
         for call, draw in zip(calls, draws, strict=True):
             if draw is not None and call.shows_a_training_loader:
                 trained[self._draws.number(draw.epoch)] = None
                 if len(trained) > MOST_WAITING:
                     del trained[next(iter(trained))]
-        for number, (call, draw) in enumerate(zip(calls, draws, strict=True), first):
-            entry, trains = call.entry, call.training_mode or call.is_near_a_pass
+        kinds = phases([_facts(call, self._trains(calls, draws, index)) for index, call in enumerate(calls)])
+        rows, tokens = list[BatchRow](), list[Any]()
+        for number, (call, draw, phase) in enumerate(zip(calls, draws, kinds, strict=True), first):
+            entry, samples = call.entry, None if draw is None else draw.samples
             drawn: tuple[Any, ...] = (None,) * 7
-            samples = None if draw is None else draw.samples
             if draw is not None:
-                epoch, loader = draw.epoch, self._draws.number(draw.epoch)
-                drawn = loader, epoch.number, draw.position, *epoch.facts
-                # A second loader may join the training. Several of its batches in a row before one pass are not that.
-                beside = (
-                    *draws[max(number - first - 1, 0) : number - first],
-                    *draws[number - first + 1 : number - first + 2],
-                )
-                joins = (
-                    call.is_near_a_pass
-                    and loader not in trained
-                    and all(other is None or other.epoch is not epoch or other is draw for other in beside)
-                )
-                trains = joins or loader in trained if trained else trains
-            phase = TRAINING if trains and call.gives_gradients else VALIDATION
+                drawn = self._draws.number(draw.epoch), draw.epoch.number, draw.position, *draw.epoch.facts
             fqn, mode = entry.named.fqn, (phase, call.training_mode, entry.mode_matters)
             for index, (name, shape, dtype, stats, bad_row) in enumerate(call.fields):
                 what = number, fqn.vpp_stage, fqn.name, name, *mode, shape, dtype, entry.layers.get(name)
                 own = draw if samples is not None and shape[:1] == samples.shape else None
                 values = batch_values(now(stats), now(bad_row), (call.drawn_rows or {}).get(name), own)
                 rows.append(BatchRow._make((*what, *values, *drawn, None if index else samples)))
-        return rows
+            if phase == TRAINING and call.tokens is not None and call.tokens.reader.are_tokens(call.tokens.name):
+                tokens.append(token_row(number, fqn.vpp_stage, call.tokens, entry.pools))
+        return {"batches": rows, "tokens": tokens}
+
+    def _trains(self, calls: list[_Call], draws: list[Draw | None], index: int) -> bool:
+        call, draw, trained = calls[index], draws[index], self._training_loaders
+        if draw is None or not trained or not call.gives_gradients:
+            return call.gives_gradients and (call.training_mode or call.is_near_a_pass)
+        # A second loader may join the training. Several of its batches in a row before one pass are not that.
+        beside = *draws[max(index - 1, 0) : index], *draws[index + 1 : index + 2]
+        is_alone = all(other is None or other.epoch is not draw.epoch or other is draw for other in beside)
+        return self._draws.number(draw.epoch) in trained or (call.is_near_a_pass and is_alone)
+
+
+def _facts(call: _Call, trains: bool) -> CallFacts:
+    _, shape, dtype, stats, _ = next((own for own in call.fields if own[0] == "input_ids"), call.fields[0])
+    if stats is None or len(shape) != 2 or dtype not in ("int64", "int32"):
+        return CallFacts(trains, False, None, None)
+    return CallFacts(trains, call.has_cache, shape, int(now(stats)[schema.CHECKSUM]))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, ClassVar
+from typing import Any
 
 from trainprobe.core.data.access import DataAccess
 from trainprobe.core.monitors.base import ContinuousMonitor, MonitorContext
@@ -10,13 +10,14 @@ from trainprobe.core.monitors.step import Step
 from trainprobe.core.selection import Selection
 
 MOST_WAITING = 256  # passes, after which their rows are stored without a step
-Rows = Callable[[], list[Any]]  # to call it may wait for a device, unless the step's results have arrived
+Rows = Callable[
+    [], dict[str, list[Any]]
+]  # by table; to call it may wait for a device, unless the step's results have arrived
 
 
 class FeedMonitor(ContinuousMonitor):
     """A fault in it costs only its own rows."""
 
-    table: ClassVar[str]
     filters_parameters = is_paced = is_armed_each_step = False
 
     def data_access(self, reader: Any, undo: ExitStack) -> DataAccess:
@@ -35,8 +36,8 @@ class FeedMonitor(ContinuousMonitor):
 
     def after_step(self, step: Step) -> None:
         if (rows := self.take(step.optimizer, step, False)) is not None:
-            step.add_rows(self.table, rows)
+            step.add_tables(rows)
 
-    def without_step(self, optimizer: str, step: Callable[[], int], is_last: bool) -> tuple[str, Rows] | None:
+    def without_step(self, optimizer: str, step: Callable[[], int], is_last: bool) -> Rows | None:
         rows = self.take(optimizer, None, is_last)
-        return None if rows is None or not self.selection.records(step()) else (self.table, rows)
+        return None if rows is None or not self.selection.records(step()) else rows

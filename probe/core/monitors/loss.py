@@ -14,13 +14,15 @@ from trainprobe.core import schema
 from trainprobe.core.data.access import Field
 from trainprobe.core.data.draws import Draw, bad_row_as_drawn
 from trainprobe.core.data.labels import Columns, beside_input, label_columns, one_hot_columns
+from trainprobe.core.data.sums import Graph, Sums
 from trainprobe.core.data.term import LossTerm
+from trainprobe.core.data.term_watch import TermWatch
 from trainprobe.core.interrupts import own_faults
 from trainprobe.core.lazy import Lazy, now
 from trainprobe.core.monitors.base import MonitorContext
 from trainprobe.core.monitors.feed import MOST_WAITING, FeedMonitor, Rows
 from trainprobe.core.monitors.step import Step
-from trainprobe.core.schema.data import LossRow
+from trainprobe.core.schema.data import LossRow, TermRow
 
 _COMPARED_FIRST, _COMPARED_EVERY = 4, 256  # passes whose labels are compared with the input
 _is_claimed, _thread = attrgetter("is_claimed"), attrgetter("thread")
@@ -39,6 +41,7 @@ class _Pass:
     target_rows: int | None = None
     drawn_row: int | None = None  # `bad_row` in the loader's order
     is_claimed: bool = False  # by some optimizer's step
+    terms: Callable[[int, float], list[TermRow]] | None = None  # given the pass's number and the loss scale
 
 
 @dataclass
@@ -51,9 +54,9 @@ class _Queue:
 
 
 class LossMonitor(FeedMonitor):
-    """The table `losses`: each loss that is sent backward. It also fills `steps.loss`, where none is logged."""
+    """The tables `losses` and `terms`: each loss that is sent backward. It fills `steps.loss`, unless logged."""
 
-    kind, order, table = "loss", 70, "losses"
+    kind, order = "loss", 70
 
     def install(self, context: MonitorContext, undo: ExitStack) -> None:
         super().install(context, undo)
@@ -66,6 +69,15 @@ class LossMonitor(FeedMonitor):
         self._count = self._steps = 0
         self._last_columns: dict[str, Columns] = {}  # of each optimizer's last step
         context.latest.wants_fields = True
+        self._terms = TermWatch(self.graph(), self.watch_sums, context.sources, self.access.number)
+        undo.callback(self._terms.close)
+
+    def graph(self) -> Graph:
+        raise NotImplementedError
+
+    def watch_sums(self, sums: Sums) -> Callable[[], None]:
+        """Have `sums` told of each addition of two numbers. Return what undoes that."""
+        raise NotImplementedError
 
     def scale_without_step(self) -> Lazy[float | None]:
         """The loss scale of the program's scaler: None if it has none, and NaN if that cannot be told."""
@@ -108,6 +120,11 @@ class LossMonitor(FeedMonitor):
         one = _Pass(value, term, latest.draw, self._steps, in_step, latest.entry is not None, thread)
         if target is not None:
             one.columns, one.target_rows = self._of_labels(term, target), (*target.shape, None)[0]
+            if latest.tokens is not None:
+                latest.tokens.take_target(term, target, access)
+        if self._terms.is_watching or self._count >= self._terms.next_look:
+            one.terms = self._terms.split(losses[0] if is_plain and value is not None else None, self._count)
+        latest.tokens = None
         if type(value) is float and not math.isfinite(value):
             if target is not None:
                 one.drawn_row = bad_row_as_drawn(latest.draw, math.prod(target.shape), access)
@@ -246,18 +263,20 @@ def _product(values: Sequence[Lazy[float | None]]) -> float:
 
 def _rows(
     passes: list[_Pass], claimed: list[bool], stored: int, stored_sum: list[float], step: Columns | Lazy[float | None]
-) -> list[LossRow]:
+) -> dict[str, list[Any]]:
     """`claimed` says which of them another optimizer's step has listed. Without a step, `step` is the loss scale."""
     if not isinstance(step, dict):
         scale = now(step) or 1.0
         stored_sum[0] += sum(now(one.value) or 0.0 for one in passes)
-        return [_row(one, number, None, scale) for number, one in enumerate(passes, stored)]
+        return _tables([(one, _row(one, number, None, scale)) for number, one in enumerate(passes, stored)], scale)
     count, scale, rows = step.get("passes_kept"), step.get("loss_scale") or 1.0, list[LossRow]()
+    listed: list[_Pass] = []
     for index, (one, is_claimed) in enumerate(zip(passes, claimed, strict=True)):
         is_latest = one.steps_before == passes[-1].steps_before
         kept = (is_latest or not is_claimed) if count is None else len(passes) - index <= count
         if kept or not is_claimed:
             rows.append(_row(one, stored + len(rows), kept, scale))
+            listed.append(one)
     # Where every pass was wiped, the curve shows them all the same.
     values = [row.value for row in rows if (row.kept or not count) and row.value is not None]
     if count and passes[-1].is_in_closure and len(values) < len(rows):  # as `step` returns: before the weights moved
@@ -265,7 +284,13 @@ def _rows(
     if values:  # one that is logged takes its place
         earlier = stored_sum[0] / scale if count is None or count > len(passes) else 0.0
         step.update(loss=earlier + sum(values), loss_logged=False)
-    return rows
+    return _tables([*zip(listed, rows, strict=True)], scale)
+
+
+def _tables(pairs: list[tuple[_Pass, LossRow]], scale: float) -> dict[str, list[Any]]:
+    split = [(made.terms, row) for made, row in pairs if made.terms is not None and not math.isnan(scale)]
+    terms = [term for rows_of, row in split for term in rows_of(row.micro_step, scale)]
+    return {"losses": [row for _, row in pairs], "terms": terms}
 
 
 def _row(one: _Pass, number: int, kept: bool | None, scale: float) -> LossRow:

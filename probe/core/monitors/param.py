@@ -16,7 +16,7 @@ from trainprobe.core.parameters import QualifiedName, TensorGroup
 from trainprobe.core.plan.reading import Reading
 from trainprobe.core.plan.record import StepRecord
 from trainprobe.core.schema.batch import stat_values
-from trainprobe.core.schema.model import BufferRow
+from trainprobe.core.schema.model import BufferRow, FirstBufferRow
 from trainprobe.core.source import Sampling, Signal
 
 
@@ -86,6 +86,17 @@ def _record_buffers(step: Step) -> None:
                 fqns[position].name, f"the buffer cannot be read: {reading.recipe.unreadable[position]}"
             )
         step.add_rows("buffers", partial(_buffer_rows, fqns, reading))
+        if "has_buffers" not in step.memory:
+            step.memory["has_buffers"] = True
+            types = [step.reader.layout(tensors[position])["dtype"] for position in reading.recipe.places.tolist()]
+            step.add_rows("first_buffers", partial(_first_buffer_rows, fqns, reading, types))
+
+
+def _first_buffer_rows(fqns: Sequence[QualifiedName], reading: Reading, types: list[str]) -> list[FirstBufferRow]:
+    return [
+        FirstBufferRow(row.vpp_stage, row.name, dtype, row.numel, row.min, row.max, row.nans, row.zeros)
+        for row, dtype in zip(_buffer_rows(fqns, reading), types, strict=True)
+    ]
 
 
 def _buffer_rows(fqns: Sequence[QualifiedName], reading: Reading) -> list[Any]:

@@ -6,6 +6,7 @@ from trainprobe.core.monitors.activation import ActivationMonitor
 from trainprobe.core.monitors.attention import AttentionMonitor
 from trainprobe.core.monitors.base import Monitor
 from trainprobe.core.monitors.collective import CollectiveMonitor
+from trainprobe.core.monitors.copies import CopiesMonitor
 from trainprobe.core.monitors.data import DataMonitor
 from trainprobe.core.monitors.grad import GradMonitor
 from trainprobe.core.monitors.histogram import HistogramMonitor
@@ -24,6 +25,7 @@ MonitorName = Literal[
     "grad",
     "data",
     "loss",
+    "copies",
     "activation",
     "local_grad",
     "histogram",
@@ -35,7 +37,7 @@ MonitorName = Literal[
     "op",
 ]
 _OF_TENSORS = ParamMonitor, OptimizerMonitor, GradMonitor
-_DEFAULT = (*_OF_TENSORS, DataMonitor, LossMonitor)
+_DEFAULT = (*_OF_TENSORS, DataMonitor, LossMonitor, CopiesMonitor)
 _DEEP = (
     ActivationMonitor,
     LocalGradMonitor,

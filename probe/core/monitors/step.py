@@ -133,6 +133,10 @@ class Step:
         """Add to one of the smaller tables. A function is called once the step's results are on the host."""
         self.moment.record.rows += ((self.moment.read, table, rows, self._kind),)
 
+    def add_tables(self, tables: Callable[[], Mapping[str, Sequence[Any]]]) -> None:
+        """Add to several at once."""
+        self.moment.record.rows += ((self.moment.read, None, tables, self._kind),)
+
     def weights(self) -> TensorGroup:
         if (group := self.moment.weights) is None:
             weights = self.source.optimizer.weights(self.params)

@@ -113,8 +113,9 @@ def _details(record: StepRecord, failed: Failed) -> tuple[Any, dict[str, Any]]:
     tables = {table: list(rows) for table, rows in of_passes.items()} if of_passes else {}
     for _, table, rows, monitor in record.rows:
         try:
-            if known := rows() if callable(rows) else rows:
-                tables[table] = [*tables.get(table, ()), *known]
+            for name, known in now(rows).items() if table is None else [(table, now(rows))]:
+                if known:
+                    tables[name] = [*tables.get(name, ()), *known]
         except own_faults() as error:  # it costs only this monitor's rows
             failed(record, monitor, error)
     return pass_stats, tables

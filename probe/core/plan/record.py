@@ -68,7 +68,7 @@ class StepRecord:
         self.stats: list[tuple[GradientRead | None, str, Recipe, Lazy[Int64s]]] = []  # with the scope
         self.signals: list[tuple[GradientRead | None, Comparison, Lazy[Floats]]] = []
         self.signal_rows: list[tuple[GradientRead | None, Recipe]] = []  # these tensors get a row in `signals`
-        self.rows: list[tuple[GradientRead | None, str, Lazy[Sequence[Any]], str]] = []  # with the table and monitor
+        self.rows: list[tuple[GradientRead | None, str | None, Any, str]] = []  # a table or several, rows, monitor
         self.weights_before: Reading | None = None  # of those that train
 
     def results(self) -> tuple[list[Any], ...]:

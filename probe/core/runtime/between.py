@@ -53,7 +53,7 @@ class BetweenSteps:
         for recorder in recorders:
             label, step = recorder.source.label, cache(recorder.coming_step)  # before the first, that may wait
             found = [(monitor.without_step(label, step, is_last), monitor.kind) for monitor in self.monitors()]
-            if rows := [(None, *pair, kind) for pair, kind in found if pair is not None]:
+            if rows := [(None, None, tables, kind) for tables, kind in found if tables is not None]:
                 record = StepRecord(None, label, step())
                 record.rows, record.is_last = list(rows), is_last
                 transfers = [

@@ -1,15 +1,17 @@
-"""The tables `batches` and `losses`."""
+"""The tables `batches`, `losses` and `terms`."""
 
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
 from trainprobe.core.schema.table import INT32, Stage, table
 
-TRAINING, VALIDATION = "training", "validation"
+TRAINING, VALIDATION, REFERENCE, GENERATION = "training", "validation", "reference", "generation"
 FEWEST_SHOWN = 8  # the extremes, mean and norm of fewer numbers would give the user's data away
 CROSS_ENTROPY, NLL, KL_DIV, COMPILED = "cross_entropy", "nll", "kl_div", "compiled"
 BCE, BCE_WITH_LOGITS, MSE, L1 = "binary_cross_entropy", "binary_cross_entropy_with_logits", "mse", "l1"
 OVERLAP = "overlap"  # Dice, IoU and their kin
+SOFTMAX_TWICE = "a softmax is taken of probabilities, which leaves them nearly even"
+NORMALISED_ALONE = "a single weight is normalised by itself, which makes it 1 and its gradient 0"
 BINARY = frozenset({BCE, BCE_WITH_LOGITS})
 REGRESSION = frozenset({MSE, L1, "smooth_l1", "huber"})
 
@@ -20,7 +22,9 @@ class BatchRow(NamedTuple):
     vpp_stage: Stage
     name: Annotated[str, "The module that was called."]
     field: Annotated[str, "The argument, and the tensor's path in it, such as `batch.image`."]
-    phase: Annotated[str, "`training`, or `validation` for a pass that gives no gradients."]
+    phase: Annotated[
+        str, "`training`, or for a pass that gives no gradients `validation`, `generation` or `reference`."
+    ]
     training_mode: Annotated[bool, "Whether the module was in training mode."]
     mode_matters: Annotated[bool, "Whether it has dropout or batch norm."]
     shape: Annotated[Sequence[int], "The tensor's."]
@@ -92,3 +96,17 @@ class LossRow(NamedTuple):
     undefined: Annotated[
         str | None, "The operation of the loss that made it NaN or Inf, such as `the log of 0`. Only on PyTorch's CPU."
     ] = None
+
+
+@table("terms", "micro_step", "term", is_for_rules=True)
+class TermRow(NamedTuple):
+    micro_step: Annotated[int, "The backward pass within the step, as in `losses`.", INT32]
+    term: Annotated[int, "Its place in the sum, from 0.", INT32]
+    name: Annotated[str | None, "What the program calls it where it is added, such as `aux_loss`."]
+    line: Annotated[str | None, "The file and line of that addition. Null if the loss is no sum."]
+    value: Annotated[float | None, "Its part of the loss, with its sign and all factors but the loss scale."]
+    has_gradient: Annotated[bool, "False for a number or a tensor without a history."]
+    reaches: Annotated[int | None, "How many parameters it depends on. Null in most passes."]
+    parameters: Annotated[Sequence[str] | None, "Their names."]
+    flaw: Annotated[str | None, "An operation on its way that cannot be meant, such as a second softmax."] = None
+    flaw_after: Annotated[str | None, "The nearest weight before that operation."] = None

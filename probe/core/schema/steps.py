@@ -77,6 +77,8 @@ class StepRow(NamedTuple):
     ] = None
     loss_logged: Annotated[bool | None, "False if `loss` was taken from the backward passes."] = None
     left_out: Annotated[bool | None, "True if [`bad_step`](bad_steps.md) left the update out."] = None
+    scheduler_steps: Annotated[int | None, "The count of the optimizer's scheduler, where `copies` has looked."] = None
+    clipped_between_passes: Annotated[bool | None, "True if a backward pass has followed a clipping."] = None
 
     @property
     def raw_grad_norm(self) -> float | None:

@@ -47,6 +47,9 @@ class NoGradient(Rule):
 
     steps: int = 20
 
+    def __post_init__(self) -> None:
+        self._reached: set[str] = set()  # the parameters that the first loss was seen to depend on
+
     def skim(self, block: StepBlock) -> bool:
         used = block.grad.nonzero
         if (block.tensors.held & block.tensors.trainable & ~used).any():
@@ -56,6 +59,8 @@ class NoGradient(Rule):
 
     def check(self, step: StepView) -> Finding | None:
         tensors, grad, used = step.tensors, step.grad, _used(step)
+        for term in () if step.previous else step.batch.details.get("terms", ()):
+            self._reached.update(term.parameters or ())
         current = step.post.present if step.post.present.any() else True  # the model may have dropped some
         idle = self.streaks(step, tensors.held & tensors.trainable & current & ~used)
         rested, longest = self.memory(step, "rested", 0), self.memory(step, "longest", 0)
@@ -77,7 +82,22 @@ class NoGradient(Rule):
         place = first(due)
         what = "a gradient of only zeros" if grad.present[place] else "no gradient"
         message = f"it is trainable and has had {what} for {step.steps(idle[place])}{others(due)}"
-        return self.finding(step, message, place, schema.GRAD, steps=idle[place], tensors=due.sum())
+        severity = None
+        if not uses[due].any() and self._is_held_still(step, due, used):
+            message, severity = f"{message}, though the loss depends on it: the program seems to hold it still", "info"
+        return self.finding(step, message, place, schema.GRAD, severity, steps=idle[place], tensors=due.sum())
+
+    def _is_held_still(self, step: StepView, due: Flags, used: Flags) -> bool:
+        """Return whether the program takes their gradients away, or wipes those of a layer between two that learn."""
+        tensors, places = step.tensors, np.flatnonzero(due)
+        if not used.any() or not self._reached.issuperset(step.names[place] for place in places):
+            return False
+        if not step.grad.present[due].any():
+            return True
+        matrices = np.flatnonzero(tensors.matrix & tensors.held & tensors.trainable)
+        around = [*matrices[matrices < places[0]][-1:], *matrices[matrices > places[-1]][:1]]
+        is_one_layer = (due == (tensors.layers == tensors.layers[places[0]])).all()
+        return bool(is_one_layer and around and used[around].all())
 
     def disproof(self, step: StepView, finding: Finding) -> str | None:
         """A stray gradient is not enough, such as a dead unit gets from an odd sample."""

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from trainprobe.core.schema.data import BINARY, OVERLAP, REGRESSION, LossRow
 from trainprobe.core.schema.findings import Finding
-from trainprobe.rules.builtin.passes import LossRule, which_sample
+from trainprobe.core.schema.language import FROM_LOSS
+from trainprobe.rules.builtin.passes import LossRule, PassRule, which_sample
 from trainprobe.rules.rule import SYMPTOMS
 from trainprobe.rules.view import StepView
 
@@ -24,7 +25,7 @@ class LabelsMasked(LossRule):
     severity = "error"
     advice = "Check what masks the labels: a length limit that cuts the answer off, or a template that never matches."
     needs = ("losses", "labels")
-    explains = SYMPTOMS | {"loss_scale_collapse", "grads_discarded"}
+    explains = SYMPTOMS | {"loss_scale_collapse", "grads_discarded", "answers_masked", "constant_loss"}
 
     batches: int = 10
 
@@ -205,23 +206,28 @@ class ClassImbalance(LossRule):
 
 
 @dataclass
-class LabelShift(LossRule):
+class LabelShift(PassRule):
     id = "label_shift"
     order = 52
     severity = "error"
     advice = "Shift the labels by one exactly once. A transformers model does that itself: give it labels=input_ids."
-    needs = ("losses", "compared")
-    explains = SYMPTOMS
+    needs = ("batches", "compared")
+    explains = SYMPTOMS | {"end_token_not_learnt", "padding_in_loss", "answers_masked"}
 
-    def look(self, step: StepView, loss: LossRow) -> Finding | None:
-        if loss.input_field is None or self.streak(loss.shift in (0, 2)) < 2:
-            return None
-        message = (
-            "the labels are shifted twice: each position is taught the token after the next"
-            if loss.shift
-            else "the labels are not shifted: each position is taught to repeat the token that it is given"
-        )
-        return replace(self.of_loss(step, message, shift=loss.shift), name=loss.input_field)
+    def check(self, step: StepView) -> Finding | None:
+        """Where the loss shows its labels, their own comparison with the input holds."""
+        shifts = [(loss.input_field, loss.shift) for loss in step.losses if loss.input_field is not None]
+        rows = step.batch.details.get("tokens", ())
+        shifts += [(row.field, row.shift) for row in rows if row.source not in (None, FROM_LOSS) and row.counted]
+        for field, shift in shifts:
+            if self.streak(shift in (0, 2)) >= 2:
+                message = (
+                    "the labels are shifted twice: each position is taught the token after the next"
+                    if shift
+                    else "the labels are not shifted: each position is taught to repeat the token that it is given"
+                )
+                return replace(self.finding(step, message, None, "loss", shift=shift), name=field)
+        return None
 
 
 @dataclass

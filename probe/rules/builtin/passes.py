@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from trainprobe.core.schema.data import TRAINING, BatchRow, LossRow
 from trainprobe.core.schema.findings import Finding
+from trainprobe.rules.block import StepBlock
 from trainprobe.rules.rule import Rule
 from trainprobe.rules.view import StepView
 
@@ -17,6 +18,24 @@ class PassRule(Rule):
 
     def about(self, step: StepView, row: BatchRow, message: str, **figures: Any) -> Finding:
         return replace(self.finding(step, message, None, "batch", **figures), name=row.field, vpp_stage=row.vpp_stage)
+
+
+class TableRule(PassRule):
+    """It looks at the rows of one table, which most runs do not have."""
+
+    table: ClassVar[str]
+
+    def look(self, step: StepView, row: Any) -> Finding | None:
+        raise NotImplementedError
+
+    def skim(self, block: StepBlock) -> bool:
+        return not any(self.table in batch.details for batch in block.batches)
+
+    def check(self, step: StepView) -> Finding | None:
+        found = None
+        for row in step.batch.details.get(self.table, ()):
+            found = found or self.look(step, row)
+        return found
 
 
 class LossRule(PassRule):

@@ -8,7 +8,7 @@ from trainprobe.core import schema
 from trainprobe.core.arrays import Flags, Floats
 from trainprobe.core.schema.findings import Finding
 from trainprobe.rules.block import StepBlock
-from trainprobe.rules.rule import SPIKES, SYMPTOMS, Rule, first, others
+from trainprobe.rules.rule import SPIKES, SYMPTOMS, Rule, first, has_restarted_adapters, others
 from trainprobe.rules.view import StepView
 
 _MOMENTA = ("momentum_buffer", "moments")
@@ -84,7 +84,9 @@ class OptimizerStateReset(Rule):
         )
         when += f" since step {previous.row.step}" if previous and step.unrecorded else ""
         before = previous.row.optimizer_steps if previous else None
-        return self.finding(step, f"{when}: {sign}", optimizer_steps=row.optimizer_steps, optimizer_steps_before=before)
+        severity = "info" if previous is not None and has_restarted_adapters(step, previous) else None
+        figures = {"optimizer_steps": row.optimizer_steps, "optimizer_steps_before": before}
+        return self.finding(step, f"{when}: {sign}", None, None, severity, **figures)
 
     def _is_fresh(self, step: StepView) -> bool:
         """Whether most of the state is what one step from nothing would leave."""

@@ -8,7 +8,7 @@ from trainprobe.core import schema
 from trainprobe.core.arrays import Flags
 from trainprobe.core.schema.findings import Finding
 from trainprobe.rules.block import StepBlock
-from trainprobe.rules.rule import SPIKES, SYMPTOMS, Rule, first, others
+from trainprobe.rules.rule import SPIKES, SYMPTOMS, Rule, first, has_restarted_adapters, others
 from trainprobe.rules.view import StepView
 
 
@@ -103,6 +103,8 @@ class ChangedOutsideStep(Rule):
             how = f"it is frozen, and changed {_when(step, first(frozen))}"
             return self._report(step, last, frozen, first(frozen), how, "info")
         changed &= step.tensors.held
+        if habit_words := _harmless_change(step, last, changed):
+            return self._report(step, last, changed, first(changed), habit_words, "info")
         # Pruning sets some elements to 0, and leaves the others and so the range as they were.
         pruned = (old.zeros < new.zeros) & new.nonzero & (new.norm <= old.norm)
         pruned &= changed & (new.max <= np.maximum(old.max, 0)) & (new.min >= np.minimum(old.min, 0))
@@ -134,6 +136,20 @@ class ChangedOutsideStep(Rule):
         message = f"{how}: its norm went from {before:.6g} to {after:.6g}{others(changed)}"
         figures = {"norm_before": before, "norm_after": after, "tensors": changed.sum()}
         return self.finding(step, message, place, schema.PARAM_PRE, severity, **figures)
+
+
+def _harmless_change(step: StepView, last: StepView, changed: Flags) -> str | None:
+    """Return words on a change of the whole model that programs make on purpose."""
+    if has_restarted_adapters(step, last):
+        return "it has started afresh between steps, as adapters do when they are merged"
+    old, new, within = last.post, step.pre, 8 * np.minimum(step.tensors.precision, 1e-3)
+    gaps = [
+        np.abs(a - b) for a, b in ((old.min, new.min), (old.max, new.max), (old.mean, new.mean), (old.rms, new.rms))
+    ]
+    is_rounding = np.max(gaps, axis=0) <= within * old.largest
+    if 2 * changed.sum() >= step.learning.sum() and is_rounding[changed].all():
+        return "only its last bits changed between steps, as when a schedule-free optimizer goes to eval() and back"
+    return None
 
 
 def _when(step: StepView, place: int) -> str:
@@ -194,6 +210,9 @@ class AccumulationMismatch(Rule):
             return None
         short = self.streak(row.passes_kept < wanted)
         count = row.passes_kept
+        names = [call.first.name for call in step.calls if call.trains]
+        if count > wanted and names and names.count(names[0]) == wanted:  # each batch's loss goes backward in chunks
+            return None
         # An epoch's last window may be short, but not two in a row or five by chance, and not the run's very first.
         if before is not None and before.step == 0 and count == wanted and 0 < (before.passes_kept or 0) < wanted:
             count, which = before.passes_kept or 0, "the first step"
@@ -203,6 +222,51 @@ class AccumulationMismatch(Rule):
             return None
         message = f"{which} took the gradients of {count} backward pass{'es' * (count > 1)}, not of {wanted}"
         return self.finding(step, message, None, schema.GRAD, backward_passes=count, accumulation_steps=wanted)
+
+
+@dataclass
+class ClippedBetweenPasses(Rule):
+    id = "clipped_between_passes"
+    order = 115
+    advice = "Clip once, after the last backward pass and just before the step."
+    needs = ("passes",)
+    least_steps = 3
+
+    steps: int = 3
+
+    def check(self, step: StepView) -> Finding | None:
+        row = step.row
+        if self.streak(bool(row.clipped_between_passes) and (row.passes_kept or 0) > 1) < self.steps:
+            return None
+        message = (
+            f"gradients are clipped between the {row.passes_kept} backward passes of a step, so the earlier count less"
+        )
+        return self.finding(step, message, None, schema.GRAD, backward_passes=row.passes_kept)
+
+
+@dataclass
+class SchedulerTooFast(Rule):
+    id = "scheduler_too_fast"
+    order = 148
+    advice = "Call scheduler.step() once, and only where the optimizer steps."
+    needs = ("copies",)
+    least_steps = 5
+    explains = frozenset({"lr_collapse", "lr_zero"})
+    sees_skipped = True
+
+    def __post_init__(self) -> None:
+        self._last: tuple[int, int] | None = None  # a step, and the scheduler's count before it
+
+    def check(self, step: StepView) -> Finding | None:
+        if (count := step.row.scheduler_steps) is None:
+            return None
+        last, self._last = self._last, (step.step, count)
+        rate = 0.0 if last is None else (count - last[1]) / (step.step - last[0])
+        # Accelerate steps a scheduler once for each rank, on purpose.
+        if self.streak(rate >= 1.5 and rate != step.run.world_size) < 3:
+            return None
+        message = f"the learning-rate scheduler moves {rate:.3g} times for each update, so its schedule runs out early"
+        return self.finding(step, message, rate=rate)
 
 
 @dataclass

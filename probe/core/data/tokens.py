@@ -1,0 +1,94 @@
+"""Taking the tokens from a model's arguments, so that a fused, chunked or compiled loss hides nothing."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainprobe.core.data.access import MOST_FETCHED, DataAccess, Field
+from trainprobe.core.data.language import Language
+from trainprobe.core.data.term import LossTerm
+from trainprobe.core.lazy import Lazy
+
+TOKENS, LABELS, SHIFTED, MASK = "tokens", "labels", "shifted labels", "attention mask"
+LOSS_MASK, POSITIONS, DOCUMENTS = "loss mask", "positions", "documents"
+_ROLES = {
+    **dict.fromkeys(["input_ids", "tokens", "token_ids", "idx", "ids"], TOKENS),
+    **dict.fromkeys(["labels", "label_ids", "targets", "target_ids"], LABELS),
+    "shift_labels": SHIFTED,
+    **dict.fromkeys(["attention_mask", "input_mask"], MASK),
+    **dict.fromkeys(["loss_mask", "completion_mask", "response_mask", "label_mask"], LOSS_MASK),
+    **dict.fromkeys(["position_ids", "input_pos"], POSITIONS),
+    **dict.fromkeys(["cu_seqlens", "cu_seq_lens_q", "seq_idx", "segment_ids", "actual_seq_len"], DOCUMENTS),
+}
+_CLOSE_LOOKS, _CLOSE_LOOK_EVERY = 16, 64  # calls, in which the loss and the logits' gradient are read too
+
+
+@dataclass(slots=True)
+class TokenCall:
+    """The arguments of one call that gives gradients, by role. Arrays are flat, and may still be on their way."""
+
+    reader: "TokenReader"
+    name: str
+    shape: tuple[int, ...]
+    is_close_look: bool
+    arrays: dict[str, tuple[tuple[int, ...], Lazy[Any]]] = field(default_factory=dict)
+    separates: bool = False  # whether an argument tells the model where documents begin
+    loss_target: tuple[Lazy[Any], int | None] | None = None  # with the ignored index
+    pulls: tuple[tuple[int, ...], Sequence[Lazy[Any]]] | None = None  # the logits' shape, and `DataAccess.pulls`
+
+    def take_target(self, term: LossTerm, target: Field, access: DataAccess) -> None:
+        """A loss of each token by itself may be masked afterwards, so its target does not show what counts."""
+        is_wanted = self.is_close_look or (LABELS not in self.arrays and SHIFTED not in self.arrays)
+        is_whole = term.is_alone or term.averages_labels
+        if is_wanted and is_whole and term.classes and not (term.is_weighted or target.is_float):
+            columns, rest = divmod(math.prod(target.shape), self.shape[0])
+            if not rest and self.shape[1] - 2 <= columns <= self.shape[1] and columns > 1:
+                self.loss_target = access.copy(target.tensor), term.ignore_index
+
+
+class TokenReader:
+    """Reads the calls of one module. `vocabularies` fills as the module's first calls show which fields it embeds."""
+
+    def __init__(self, language: Language, vocabularies: dict[str | None, int]) -> None:
+        self.language, self.vocabularies = language, vocabularies
+        self.trusts_labels = True  # until a close look shows that the loss counts other tokens
+        self._calls = 0
+        self._roles: dict[str, str | None] = {}
+
+    def read(self, fields: Sequence[Field], access: DataAccess) -> TokenCall | None:
+        roles, by_role = self._roles, dict[str | None, Field]()
+        for given in fields:
+            if given.name not in roles:
+                roles[given.name] = _ROLES.get(given.name.rpartition(".")[2])
+            by_role[roles[given.name]] = given
+        tokens = by_role[TOKENS] if TOKENS in by_role else next(filter(is_like_tokens, fields), None)
+        if tokens is None or not is_like_tokens(tokens):
+            return None
+        is_close_look = self._calls < _CLOSE_LOOKS or not self._calls % _CLOSE_LOOK_EVERY
+        self._calls += 1
+        call, values = TokenCall(self, tokens.name, tokens.shape, is_close_look), access.copy(tokens.tensor)
+        call.arrays[TOKENS] = tokens.shape, values
+        for role in by_role:
+            if role is None or role == TOKENS:
+                continue
+            given = by_role[role]
+            if role == DOCUMENTS or given.shape[2:]:
+                call.separates = True
+            elif given.shape[1:] and given.shape[0] * given.shape[1] <= MOST_FETCHED:
+                call.arrays[role] = given.shape, values if given.tensor is tokens.tensor else access.copy(given.tensor)
+        return call
+
+    def are_tokens(self, name: str) -> bool:
+        """Return whether the field has a name for tokens, or has been seen to be embedded as it is."""
+        return (
+            name.endswith("input_ids")
+            or name in self.vocabularies
+            or (self._roles.get(name) == TOKENS and None in self.vocabularies)
+        )
+
+
+def is_like_tokens(given: Field) -> bool:
+    shape = given.shape
+    is_table = shape[1:] != () and shape[2:] == () and shape[1] > 2
+    return is_table and given.dtype in ("int64", "int32") and 0 < shape[0] * shape[1] <= MOST_FETCHED

@@ -1,0 +1,237 @@
+"""Preference and reinforcement learning, by the values that TRL, verl and hand-written loops log."""
+
+import statistics
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from trainprobe.core.schema.data import GENERATION, REFERENCE
+from trainprobe.core.schema.findings import Finding
+from trainprobe.rules.block import StepBlock
+from trainprobe.rules.logged import MEANINGS, meant
+from trainprobe.rules.rule import SYMPTOMS, Rule
+from trainprobe.rules.view import StepView
+
+_WINDOW = 5  # logged values, of which the median is taken
+
+
+class _Series:
+    def __init__(self) -> None:
+        self.first: list[float] = []
+        self.latest = deque[float](maxlen=_WINDOW)
+        self.count = 0
+
+    def add(self, value: float) -> None:
+        self.first += [value] * (self.count < _WINDOW)
+        self.latest.append(value)
+        self.count += 1
+
+    @property
+    def start(self) -> float:
+        return statistics.median(self.first)
+
+    @property
+    def now(self) -> float:
+        return statistics.median(self.latest)
+
+    @property
+    def has_two_windows(self) -> bool:
+        return self.count >= 2 * _WINDOW
+
+
+class _LoggedRule(Rule):
+    needs = ("rl",)
+    of_process = True
+
+    def __post_init__(self) -> None:
+        self.series = {meaning: _Series() for meaning in MEANINGS}
+
+    def look(self, step: StepView, values: Mapping[str, float]) -> Finding | None:
+        raise NotImplementedError
+
+    def skim(self, block: StepBlock) -> bool:
+        return not any(map(meant, (row.logged for row in (block.previous.row, *block.rows))))
+
+    def check_logged(self, step: StepView) -> Finding | None:
+        if not (values := meant(step.row.logged)):
+            return None
+        for meaning, value in values.items():
+            self.series[meaning].add(value)
+        return self.look(step, values)
+
+    def said(self, step: StepView, message: str, severity: str | None = None, **figures: Any) -> Finding:
+        return self.finding(step, message, None, "loss", severity, **figures)
+
+    def reward_has_risen(self) -> bool:
+        reward = self.series["reward"]
+        return reward.count > _WINDOW and reward.now > max(reward.first)
+
+
+@dataclass
+class NoAdvantage(_LoggedRule):
+    id = "no_advantage"
+    order = 75
+    advice = (
+        "Check that the reward function tells completions apart, that sampling is random, and that groups have several."
+    )
+    explains = SYMPTOMS | {"constant_loss", "grads_discarded", "completions_cut", "entropy_collapse"}
+
+    share: float = 0.95
+    steps: int = 10
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._since: int | None = None
+        self._has_had_any = False
+
+    def look(self, step: StepView, values: Mapping[str, float]) -> Finding | None:
+        if "flat_groups" in values:
+            is_flat = values["flat_groups"] >= self.share
+        elif (spread := values.get("advantage_spread", values.get("reward_spread"))) is not None:
+            is_flat = spread == 0
+        else:
+            return None
+        self._has_had_any |= not is_flat
+        self._since = None if not is_flat else step.step if self._since is None else self._since
+        span = 0 if self._since is None else step.step - self._since + 1
+        if self.streak(is_flat) < 3 or span < self.steps * (3 if self._has_had_any else 1):
+            return None
+        message = f"for {span} steps, the completions of each group have had the same reward, so none has an advantage"
+        if self._has_had_any and self.reward_has_risen():
+            return self.said(step, f"{message}: the task may be solved", "info", steps=span)
+        if values.get("cut", 0) >= 0.95:
+            message += "; all are cut at the length limit"
+        return self.said(step, message, steps=span, reward=values.get("reward"))
+
+
+@dataclass
+class CompletionsCut(_LoggedRule):
+    id = "completions_cut"
+    order = 76
+    advice = "Raise the limit on new tokens, and check that generation stops at the token that the template ends with."
+    explains = SYMPTOMS | {"constant_loss", "no_advantage"}
+
+    share: float = 0.9
+
+    def look(self, step: StepView, values: Mapping[str, float]) -> Finding | None:
+        cut = self.series["cut"]
+        if "cut" not in values or not cut.has_two_windows or min(cut.latest) < self.share:
+            return None
+        has_grown = cut.start < 0.5
+        message = f"{cut.now:.0%} of the completions are cut at the length limit, before they end"
+        message += f", after {cut.start:.0%} at first" * has_grown
+        if self.reward_has_risen() or not (has_grown or cut.start >= 0.97):
+            return self.said(step, message, "info", share=cut.now)
+        return self.said(step, message, share=cut.now)
+
+
+@dataclass
+class EntropyCollapse(_LoggedRule):
+    id = "entropy_collapse"
+    order = 186
+    advice = "Lower the learning rate, or add an entropy bonus or a KL penalty."
+    explains = frozenset({"no_advantage", "no_gradient", "grad_below_eps", "grad_vanishing"})
+
+    share: float = 0.1
+
+    def look(self, step: StepView, values: Mapping[str, float]) -> Finding | None:
+        entropy = self.series["entropy"]
+        is_of_a_policy = any(self.series[key].count for key in ("reward", "kl", "drift", "flat_groups", "clipped"))
+        if "entropy" not in values or not is_of_a_policy or not entropy.has_two_windows:
+            return None
+        if not 0 <= entropy.now < min(self.share * max(entropy.first), 0.2):
+            return None
+        message = f"the policy's entropy has collapsed from {max(entropy.first):.3g} to {entropy.now:.3g}"
+        if self.reward_has_risen():
+            return self.said(step, f"{message}, while the reward rose", "info", entropy=entropy.now)
+        return self.said(step, f"{message}, so it no longer explores", entropy=entropy.now)
+
+
+@dataclass
+class KlRunaway(_LoggedRule):
+    id = "kl_runaway"
+    order = 178
+    advice = "Raise the KL coefficient or lower the learning rate, and check the penalty's sign."
+    explains = SYMPTOMS | {"entropy_collapse"}
+
+    limit: float = 10.0
+
+    def look(self, step: StepView, values: Mapping[str, float]) -> Finding | None:
+        key = next((key for key in ("kl", "sequence_kl") if key in values), None)
+        if key is None or not (kl := self.series[key]).has_two_windows:
+            return None
+        limit = self.limit * (10 if key == "sequence_kl" else 1)
+        if max(kl.latest) < -0.1 * self.limit:
+            message = f"the KL divergence from the reference is negative, at {kl.now:.3g}"
+            advice = "Sample from the whole distribution: no top_k, top_p, minimum length or other temperature."
+            return replace(self.said(step, message, kl=kl.now), advice=advice)
+        if kl.now < limit or kl.now < 5 * abs(kl.start):
+            return None
+        return self.said(
+            step, f"the KL divergence from the reference has run from {kl.start:.3g} to {kl.now:.3g}", kl=kl.now
+        )
+
+
+@dataclass
+class LikelihoodsFall(_LoggedRule):
+    id = "likelihoods_fall"
+    order = 184
+    advice = "Lower the learning rate, raise beta, or add the chosen answer's own likelihood to the loss."
+
+    factor: float = 1.5
+
+    def look(self, step: StepView, values: Mapping[str, float]) -> Finding | None:
+        chosen, rejected = self.series["chosen"], self.series["rejected"]
+        if not (chosen.has_two_windows and rejected.has_two_windows) or max(chosen.start, rejected.start) >= 0:
+            return None
+        if max(chosen.latest) > self.factor * chosen.start or rejected.now > self.factor * rejected.start:
+            return None
+        message = (
+            f"both answers' log-probabilities are falling: the chosen from {chosen.start:.3g} to {chosen.now:.3g}, "
+            f"and the rejected from {rejected.start:.3g} to {rejected.now:.3g}"
+        )
+        return self.said(step, message, chosen=chosen.now, rejected=rejected.now)
+
+
+@dataclass
+class PolicyMismatch(_LoggedRule):
+    id = "policy_mismatch"
+    order = 61
+    advice = "Sample and train alike: the same weights, temperature, precision, mask and positions, and no dropout."
+    needs = ("sampling",)
+    explains = SYMPTOMS | {"kl_runaway"}
+
+    gap: float = 0.1  # between log-probabilities
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._samplings = 0
+
+    def skim(self, block: StepBlock) -> bool:
+        return block.rows[0].step > 64 and super().skim(block)
+
+    def check_logged(self, step: StepView) -> Finding | None:
+        phases = {call.first.phase for call in step.calls}
+        self._samplings += GENERATION in phases
+        found = super().check_logged(step)
+        is_scored = REFERENCE in phases or any(self.series[key].count for key in ("ratio", "drift", "clipped"))
+        has_dropout = any(call.trains and call.first.training_mode and call.first.mode_matters for call in step.calls)
+        if has_dropout and is_scored and self._samplings >= 3 and self.series["reward"].count and step.step <= 64:
+            return self.said(
+                step, "the policy trains with dropout on, so it scores its samples unlike when it drew them"
+            )
+        return found
+
+    def look(self, step: StepView, values: Mapping[str, float]) -> Finding | None:
+        gap = self.series["sampler_gap"]
+        if "sampler_gap" in values and gap.count >= 3 and min(gap.latest) > self.gap:
+            message = f"the policy and its sampler give the same tokens log-probabilities that are {gap.now:.3g} apart"
+            return self.said(step, message, gap=gap.now)
+        limits = {"ratio": self.gap / 5, "drift": self.gap**2 / 2, "clipped": 0.02}
+        for key in limits if step.step == 0 else ():
+            if key in values and abs(values[key] - (key == "ratio")) > limits[key]:
+                what = {"ratio": "probability ratio", "drift": "KL divergence from it", "clipped": "clipped share"}[key]
+                message = "before any update, the policy differs from the one that sampled"
+                return self.said(step, f"{message}: the {what} is {values[key]:.3g}, not {int(key == 'ratio')}")
+        return None

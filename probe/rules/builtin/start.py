@@ -1,0 +1,151 @@
+"""What a run starts from: weights and buffers that were never given values, or that their type cannot hold."""
+
+import re
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from trainprobe.core import schema
+from trainprobe.core.arrays import Flags
+from trainprobe.core.schema.findings import Finding
+from trainprobe.core.schema.model import FirstBufferRow
+from trainprobe.rules.rule import SYMPTOMS, Rule, first, others
+from trainprobe.rules.view import StepView
+
+_HUGE, _TINY = 1e10, 1e-20  # memory that was never written holds such numbers
+_ROTARY = re.compile(r"(^|[._])(inv_freq|freqs|freqs_cis|theta)$")
+_NOISE_SCHEDULE = re.compile(r"(^|[._])(alphas?_cumprod|alphas?_bars?|alphas)$")
+_NEVER_ZERO = re.compile(r"(^|[._])(cos|cos_cached?|running_var|betas|sigmas|pe)$")
+
+
+def _named(step: StepView, pattern: str) -> Flags:
+    return np.array([bool(re.search(pattern, name)) for name in step.names], bool)
+
+
+@dataclass
+class Uninitialised(Rule):
+    id = "uninitialised"
+    order = 17
+    severity = "error"
+    advice = "After to_empty(), torch.empty or a load with missing keys, initialise it or load it: buffers too."
+    needs = ("param",)
+    explains = SYMPTOMS | {"constant_loss", "activation_growth", "dead_units"}
+    sees_skipped = True
+
+    def check(self, step: StepView) -> Finding | None:
+        self.is_done = True
+        for row in step.batch.details.get("first_buffers", ()):
+            if what := _fault_of_buffer(row):
+                message = f"this buffer was never initialised or loaded: it {what}"
+                return replace(self.finding(step, message, None, "buffer"), name=row.name, vpp_stage=row.vpp_stage)
+        pre, tensors = step.pre, step.tensors
+        weights = _named(step, r"(weight|bias|gamma|embedding_table)$") | tensors.trainable
+        stray = weights & pre.present & ((pre.largest > _HUGE) | (pre.nonzero & (pre.largest < _TINY)))
+        if stray.any():
+            what = f"its largest element is {pre.largest[first(stray)]:.2g}, as in memory that was never written"
+            return self._found(step, stray, what)
+        return self._of_zeros(step, pre.present & ~pre.nonzero & np.isfinite(tensors.precision))
+
+    def _of_zeros(self, step: StepView, zero: Flags) -> Finding | None:
+        """Many layers rightly start at zero, and get a gradient in the first step."""
+        tensors, is_adapter = step.tensors, _named(step, r"(?i)lora|adapter")
+        down = zero & _named(step, r"(?i)lora_?(A\b|down)") & tensors.trainable
+        if down.any() and not (step.grad.nonzero & is_adapter).any():
+            message = (
+                f"both of this adapter's LoRA factors start at zero, so neither ever gets a gradient{others(down)}"
+            )
+            found = self.finding(step, message, first(down), schema.PARAM_PRE, tensors=down.sum())
+            return replace(found, advice="Initialise the first factor at random, after any step that resets the model.")
+        frozen = zero & tensors.matrix & ~tensors.trainable & ~is_adapter & _named(step, r"weight$")
+        if frozen.any() and not tensors.rows[first(frozen)].shard:
+            return self._found(step, frozen, "it is frozen, and all zeros")
+        matrices = tensors.matrix & tensors.held & step.grad.present
+        scales = zero & _named(step, r"(?i)(norm|ln_?\w?)\w*\.(weight|gamma)$")
+        is_dead = matrices.any() and not (matrices & step.grad.nonzero).any()
+        stuck = scales if is_dead and scales.any() else zero & matrices & is_dead
+        return self._found(step, stuck, "it is all zeros, and no matrix gets a gradient") if stuck.sum() > 1 else None
+
+    def _found(self, step: StepView, among: Flags, what: str) -> Finding:
+        message = f"it was never initialised or loaded: {what}{others(among)}"
+        return self.finding(step, message, first(among), schema.PARAM_PRE, tensors=among.sum())
+
+
+def _fault_of_buffer(row: FirstBufferRow) -> str | None:
+    is_rotary = _ROTARY.search(row.name) is not None
+    if "float" not in row.dtype or not (is_rotary or _NOISE_SCHEDULE.search(row.name) or _NEVER_ZERO.search(row.name)):
+        return None
+    if row.zeros == row.numel > 1:
+        return "is all zeros" + ", so positions are not encoded" * is_rotary
+    largest = max(-(row.min or 0.0), row.max or 0.0)
+    is_stray = row.nans or not _TINY < largest < _HUGE or (row.name.endswith("inv_freq") and (row.min or 0.0) < 0)
+    return f"holds stray values, from {row.min or 0:.2g} to {row.max or 0:.2g}" if is_stray and row.numel > 1 else None
+
+
+@dataclass
+class PartlyLoaded(Rule):
+    id = "partly_loaded"
+    order = 59
+    advice = "Load the checkpoint with strict=True, or read the missing keys that the load returns."
+    needs = ("param", "model")
+
+    def check(self, step: StepView) -> Finding | None:
+        """Training never leaves a norm's scale at exactly 1 in one layer, and moves it in the others."""
+        self.is_done, pre, tensors = True, step.pre, step.tensors
+        scales = pre.present & ~tensors.matrix & (pre.numel >= 8) & (tensors.precision < 1e-4)
+        scales &= _named(step, r"(?i)\.\d+\..*(norm|ln)\w*\.(weight|gamma)$") & ~tensors.unnamed
+        fresh = scales & (pre.min == 1) & (pre.max == 1)
+        trained = np.bincount(tensors.kinds, scales & (pre.min < pre.max), len(tensors) + 1)[tensors.kinds] > 0
+        if step.step or not (fresh := fresh & trained).any():
+            return None
+        message = f"it has its initial values, unlike that of other layers: it was not loaded{others(fresh)}"
+        return self.finding(step, message, first(fresh), schema.PARAM_PRE, tensors=fresh.sum())
+
+
+@dataclass
+class TypeTooNarrow(Rule):
+    id = "type_too_narrow"
+    order = 58
+    advice = "Keep it in fp32: cast the weights alone, load with dtype=..., or train under autocast."
+    needs = ("param",)
+
+    length: int = 128  # of a sequence, from which rounded frequencies matter
+
+    def __post_init__(self) -> None:
+        self._has_begun = False
+
+    def check(self, step: StepView) -> Finding | None:
+        if not self._has_begun:
+            self._has_begun = True
+            self.is_done = not (step.tensors.precision > 1e-3).any()
+            return self._of_buffers(step)
+        scales = step.learning & ~step.tensors.matrix & (step.tensors.precision > 1e-3) & _named(step, r"(?i)norm|ln")
+        stuck = scales & (step.pre.min == 1) & (step.pre.max == 1) & (step.post.checksum == step.pre.checksum)
+        count = self.streak(bool(stuck.any() and (step.lr[stuck] > 0).all()))
+        self.is_done = not stuck.any() or count >= 20
+        if count < 20:
+            return None
+        dtype = step.tensors.rows[first(stuck)].dtype
+        message = (
+            f"it has stayed at exactly 1 for {step.steps(count)}: {dtype} rounds a norm's updates away{others(stuck)}"
+        )
+        return self.finding(step, message, first(stuck), schema.PARAM_POST, "info", tensors=stuck.sum())
+
+    def _of_buffers(self, step: StepView) -> Finding | None:
+        longest = max((row.length for row in step.batch.details.get("tokens", ())), default=self.length)
+        for row in step.batch.details.get("first_buffers", ()):
+            if row.dtype not in ("bfloat16", "float16"):
+                continue
+            if _NOISE_SCHEDULE.search(row.name) and row.max == 1:
+                message = f"the noise schedule was cast to {row.dtype}, which rounds its first values to 1: no noise"
+            elif _ROTARY.search(row.name) and longest >= self.length * (8 if row.dtype == "float16" else 1):
+                message = (
+                    f"the rotary frequencies were cast to {row.dtype}, which cannot hold them: far positions are wrong"
+                )
+            elif re.search(r"position(s|_ids)$", row.name) and (row.max or 0) > (
+                256 if row.dtype == "bfloat16" else 2048
+            ):
+                message = f"the positions were cast to {row.dtype}, in which the later ones run together"
+            else:
+                continue
+            return replace(self.finding(step, message, None, "buffer"), name=row.name, vpp_stage=row.vpp_stage)
+        return None

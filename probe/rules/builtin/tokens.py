@@ -1,0 +1,244 @@
+"""What must hold of a language model's batches, and of the tokens that its loss is about."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from trainprobe.core.schema.data import GENERATION, REFERENCE
+from trainprobe.core.schema.findings import Finding
+from trainprobe.core.schema.language import FROM_GRADIENT, TokenRow
+from trainprobe.rules.builtin.passes import TableRule
+from trainprobe.rules.logged import meant
+from trainprobe.rules.rule import SYMPTOMS
+from trainprobe.rules.view import StepView
+
+_COUNTS = [name for name in TokenRow._fields if name not in ("call", "vpp_stage", "field", "source", "shift")]
+_LEAST_CALLS, _LEAST_SEQUENCES = 4, 16
+_Totals = Counter[str]  # of the columns over some calls, with the count of `calls`
+
+
+class _TokenRule(TableRule):
+    """It judges a few calls at a time, since one batch may be odd."""
+
+    table = "tokens"
+    needs: ClassVar[tuple[str, ...]] = ("tokens",)
+    of_process = True
+
+    def __post_init__(self) -> None:
+        self._rows: list[TokenRow] = []
+
+    def takes(self, row: TokenRow) -> bool:
+        return True
+
+    def judge(self, total: _Totals, rows: list[TokenRow]) -> str | tuple[str, str] | None:
+        """Return the message, with a severity if that is not the rule's own."""
+        raise NotImplementedError
+
+    def look(self, step: StepView, row: Any) -> Finding | None:
+        if self.is_done or not self.takes(row):
+            return None
+        (rows := self._rows).append(row)
+        if len(rows) < _LEAST_CALLS or sum(known.sequences for known in rows) < _LEAST_SEQUENCES:
+            return None
+        self._rows, columns = [], dict(zip(TokenRow._fields, zip(*rows, strict=True), strict=True))
+        total = Counter({name: sum(filter(None, columns[name])) for name in _COUNTS} | {"calls": len(rows)})
+        if (said := self.judge(total, rows)) is None:
+            return None
+        message, severity = (said, None) if isinstance(said, str) else said
+        figures = {key: total[key] for key in ("sequences", "seen", "counted")}
+        return replace(self.finding(step, message, None, "batch", severity, **figures), name=row.field)
+
+
+class _TargetRule(_TokenRule):
+    needs = ("tokens", "targets")
+
+    def takes(self, row: TokenRow) -> bool:
+        return row.padding_counted is not None and row.shift not in (0, 2)
+
+
+class _TextRule(_TargetRule):
+    """It is about text that the program was given. What a policy has sampled may be cut or masked on purpose."""
+
+    def check(self, step: StepView) -> Finding | None:
+        logged = {} if step.previous is None else meant(step.previous.row.logged)
+        phases = {call.first.phase for call in step.calls}
+        self.is_done |= self.streak(GENERATION in phases) >= 2 or phases >= {GENERATION, REFERENCE}
+        self.is_done |= not logged.keys().isdisjoint({"reward", "flat_groups", "cut"})
+        return None if self.is_done else super().check(step)
+
+
+def _share(total: _Totals, key: str) -> str:
+    return f"{total[key]:,} of {total['sequences']:,} sequences"
+
+
+@dataclass
+class PaddingInLoss(_TargetRule):
+    id = "padding_in_loss"
+    order = 53
+    advice = "Set the labels to -100 where attention_mask is 0, or mask those positions out of the loss."
+    explains = SYMPTOMS | {"class_imbalance", "end_token_not_learnt"}
+
+    share: float = 0.05
+
+    def judge(self, total: _Totals, rows: list[TokenRow]) -> str | None:
+        pads = total["padding_counted"]
+        if pads < self.share * total["counted"] or pads <= (total["sequences"] if not total["ends_counted"] else 8):
+            return None
+        return f"padding is in the loss: {pads / total['counted']:.0%} of the targets that count are pad tokens"
+
+
+@dataclass
+class AnswersMasked(_TextRule):
+    id = "answers_masked"
+    order = 54
+    advice = (
+        "Decode the tokens whose labels count. Check the response template, the chat template and the length limit."
+    )
+    explains = SYMPTOMS | {"end_token_not_learnt", "sequences_truncated", "constant_loss"}
+
+    share: float = 0.25
+
+    def takes(self, row: TokenRow) -> bool:
+        return super().takes(row) and row.source != FROM_GRADIENT  # there, no advantage looks the same
+
+    def judge(self, total: _Totals, rows: list[TokenRow]) -> str | None:
+        if total["unlabelled"] >= self.share * total["sequences"]:
+            is_cut = total["knows_end"] and total["cut"] >= 0.9 * total["unlabelled"]
+            why = f"they are truncated at {rows[-1].length} tokens, before it" if is_cut else "the mask covers it"
+            return f"in {_share(total, 'unlabelled')}, no token of the answer counts in the loss: {why}"
+        if not total["ends_counted"] and not total["prompted"] and 2 * total["tails_masked"] > total["sequences"]:
+            return f"in {_share(total, 'tails_masked')}, the prompt counts in the loss and the answer is masked"
+        return None
+
+
+@dataclass
+class SequencesTruncated(_TextRule):
+    id = "sequences_truncated"
+    order = 55
+    advice = "Raise the length limit, or leave the long samples out."
+    explains = frozenset({"end_token_not_learnt"})
+
+    share: float = 0.5
+
+    def takes(self, row: TokenRow) -> bool:
+        return super().takes(row) and row.source != FROM_GRADIENT and row.knows_end
+
+    def judge(self, total: _Totals, rows: list[TokenRow]) -> str | None:
+        total["cut"] = min(total["cut"], total["sequences"] - total["ends_counted"])
+        has_answers = 2 * total["prompted"] > total["sequences"] and total["counted"] >= 3 * total["sequences"]
+        are_samples = (has_answers and total["has_tokenizer"]) or (total["padded"] and total["ends_counted"])
+        lengths = {row.length for row in rows if row.cut}
+        if total["cut"] < self.share * total["sequences"] or len(lengths) != 1 or total["joins"] or not are_samples:
+            return None
+        return f"{_share(total, 'cut')} are truncated at {min(lengths)} tokens, before their end token"
+
+
+@dataclass
+class EndTokenNotLearnt(_TextRule):
+    id = "end_token_not_learnt"
+    order = 56
+    advice = "Append the end token to each sample and keep its label. Mask padding by attention_mask, not by its id."
+
+    def takes(self, row: TokenRow) -> bool:
+        return super().takes(row) and row.ends_counted is not None
+
+    def judge(self, total: _Totals, rows: list[TokenRow]) -> str | tuple[str, str] | None:
+        labelled, effect = total["sequences"] - total["unlabelled"], "so the model does not learn to stop"
+        self.is_done = total["ends_counted"] > 0.1 * total["ends_masked"]
+        if self.is_done or total["counted"] < 3 * labelled or labelled < _LEAST_SEQUENCES / 2:
+            return None
+        if 2 * total["ends_masked"] >= labelled:
+            why = (
+                "it is also the pad token, and is masked with the padding"
+                if total["end_is_padding"]
+                else "it is masked"
+            )
+            return f"the end token (EOS) is never a target: {why}, {effect}"
+        vary = 4 * total["padded"] >= total["sequences"] or len({row.length for row in rows}) > 2
+        if not total["knows_end"] or not vary or total["tails_masked"] or rows[0].source == FROM_GRADIENT:
+            return None
+        if 2 * total["padding_counted"] > labelled:
+            return f"the end token (EOS) is never a target: the sequences close with the pad token instead, {effect}"
+        may_have_its_own = total["closed_alike"] >= 0.9 * labelled and not total["has_tokenizer"]
+        message = f"the end token (EOS) is never a target: none of {labelled:,} sequences ends with it, {effect}"
+        return (message, "info") if may_have_its_own else message
+
+
+@dataclass
+class StartTokenDoubled(_TokenRule):
+    id = "start_token_doubled"
+    order = 57
+    advice = "Tokenize text that a chat template has made with add_special_tokens=False."
+
+    def judge(self, total: _Totals, rows: list[TokenRow]) -> str | None:
+        is_doubled = 2 * total["doubled_starts"] >= total["sequences"]
+        return f"{_share(total, 'doubled_starts')} begin with two start tokens (BOS)" if is_doubled else None
+
+
+@dataclass
+class PaddingAttended(_TokenRule):
+    id = "padding_attended"
+    order = 57
+    advice = "Give the model the attention_mask, or pad on the right."
+
+    def judge(self, total: _Totals, rows: list[TokenRow]) -> str | None:
+        if 4 * total["padding_attended"] < total["sequences"] or total["padding_attended"] == total["sequences"]:
+            return None
+        return f"{_share(total, 'padding_attended')} have padding in front, and no attention mask hides it"
+
+
+@dataclass
+class PackedDocumentsAttend(_TokenRule):
+    id = "packed_documents_attend"
+    order = 59
+    advice = (
+        "To keep them apart, restart position_ids at each, and give no plain attention_mask or a block-diagonal one."
+    )
+
+    def judge(self, total: _Totals, rows: list[TokenRow]) -> str | tuple[str, str] | None:
+        if 2 * total["joins_attended"] < total["sequences"]:
+            return None
+        if total["positions_restart"]:
+            return (
+                "packed documents attend to each other: their position_ids restart, but attention_mask overrides that"
+            )
+        return "packed documents attend to each other: neither position_ids nor a mask separates them", "info"
+
+
+@dataclass
+class UnknownTokens(_TokenRule):
+    id = "unknown_tokens"
+    order = 57
+    advice = "Use the model's own tokenizer, or add the missing tokens to it."
+
+    share: float = 0.15
+
+    def judge(self, total: _Totals, rows: list[TokenRow]) -> str | None:
+        share = total["unknown"] / max(total["seen"], 1)
+        return f"{share:.0%} of the tokens are the tokenizer's unknown token" if share >= self.share else None
+
+
+@dataclass
+class TargetsFrozen(_TextRule):
+    id = "targets_frozen"
+    order = 53
+    advice = "Train those rows too: with peft, through modules_to_save or trainable_token_indices."
+    explains = SYMPTOMS
+
+    def judge(self, total: _Totals, rows: list[TokenRow]) -> str | None:
+        if total["untrained_targets"] < _LEAST_CALLS:
+            return None
+        count = f"{total['untrained_targets']:,} of {total['counted']:,} targets"
+        return f"{count} are tokens whose rows of the output layer were never trained and are frozen, as new tokens are"
+
+
+@dataclass
+class PromptsMaskedUnevenly(_TargetRule):
+    id = "prompts_masked_unevenly"
+    order = 57
+    advice = "Mask the prompt in the chosen and the rejected sequence alike."
+
+    def judge(self, total: _Totals, rows: list[TokenRow]) -> str | None:
+        if total["uneven_pairs"] < 0.35 * total["sequences"]:
+            return None
+        return f"in {total['uneven_pairs']:,} pairs, the shared prompt counts in the loss of only one sequence"
