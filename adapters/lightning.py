@@ -118,9 +118,9 @@ class ProbeCallback(TrainerCallback, *_bases()):  # type: ignore[misc]
             with pending.manual.backward(loss) if is_ours else contextlib.nullcontext():
                 return call(strategy, loss, *args, **kwargs)
 
-        session.undo_at_stop(patches.LIGHTNING_LOG.apply(torch.compiler.disable(around_log), trainer))
+        self._until_stop(session, patches.LIGHTNING_LOG.apply(torch.compiler.disable(around_log), trainer))
         if not module.automatic_optimization:
-            session.undo_at_stop(patches.LIGHTNING_BACKWARD.apply(around_backward, trainer))
+            self._until_stop(session, patches.LIGHTNING_BACKWARD.apply(around_backward, trainer))
             session.supply(lambda label: pending.manual.of_step(int(label)))
 
     def _on_log(self, training: bool, name: str, value: Any, reduce_fx: Any) -> None:

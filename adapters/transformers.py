@@ -35,7 +35,7 @@ class ProbeCallback(TrainerCallback, transformers.TrainerCallback):  # type: ign
             return loss
 
         if session is not None:
-            session.undo_at_stop(patches.TRANSFORMERS_STEP.apply(around, transformers.Trainer))
+            self._until_stop(session, patches.TRANSFORMERS_STEP.apply(around, transformers.Trainer))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._sees_loss |= bool(self._losses)

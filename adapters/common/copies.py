@@ -11,10 +11,10 @@ from trainprobe.core.parameters import ParameterList
 from trainprobe.core.schema.model import EMA, REFERENCE, ROLLOUT, TIED
 
 _ROLES = {
-    EMA: re.compile(r"\b(ema|shadow|polyak|momentum (encoder|model|net))\b"),
+    EMA: re.compile(r"\b(ema|shadow|polyak|average|momentum (encoder|model|net))\b"),
     REFERENCE: re.compile(r"\b(ref|reference|teacher)\b"),
     ROLLOUT: re.compile(
-        r"\b(rollout|sampler|sampling|behaviou?r|inference|vllm|old (policy|model|actor)|(policy|pi) old)\b"
+        r"\b(rollout|sampler|sampling|behaviou?r|inference|vllm|engine|old (policy|model|actor)|(policy|pi) old)\b"
     ),
 }
 _WITNESSES, _MOST_COPIES, _MOST_TENSORS = 3, 8, 100_000

@@ -239,8 +239,13 @@ def saved_option(node: Any, name: str) -> Any:
 
 def result_shape(node: Any, index: int = 0) -> tuple[int, ...]:
     """Before 2.5, only some nodes show it."""
-    if hasattr(node, "_input_metadata"):
+    try:
         return tuple(node._input_metadata[index].shape)
+    except AttributeError:
+        return _saved_shape(node)
+
+
+def _saved_shape(node: Any) -> tuple[int, ...]:
     if (result := getattr(node, "variable", None)) is not None or (result := saved_tensor(node, "result")) is not None:
         return tuple(result.shape)
     if hasattr(node, "_saved_mat2_sym_sizes"):

@@ -276,6 +276,12 @@ OPTIMIZER_INIT = Patch(
     "A program's only optimizer joins at the first forward pass, so that the first step has its batch and loss.",
     calls_of(lambda: [(torch.optim.Optimizer, "__init__")]),
 )
+TRAINER_START = Patch(
+    "`Trainer.train` of transformers, and `Trainer.fit` of Lightning",
+    _RUN,
+    "A callback records the trainer's own metrics for as long as it trains.",
+    calls_of(lambda trainer, method: [(trainer, method)]),
+)
 FIRST_SCALED_STEP = Patch(
     "`GradScaler.step`",
     _RUN,

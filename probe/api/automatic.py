@@ -74,6 +74,14 @@ class _Automatic:
                         raise
                     warn(f"a {type(optimizer).__name__} is not recorded: {describe(error)}")
 
+    def join(self, optimizers: Any) -> Any:
+        """Return the session, for a trainer that is about to train with these optimizers."""
+        from trainprobe.adapters.torch.step.wrappers import unwrapped
+
+        for optimizer in optimizers if isinstance(optimizers, list) else filter(None, [optimizers]):
+            self.notice("torch", unwrapped(optimizer))
+        return self._session if self._session is not None and self._session.followed else None
+
     def _follow(self, name: str, optimizer: Any) -> Any:
         """Returns its hooks, if it has joined."""
         from trainprobe.adapters.common.adapter import adapter_named
@@ -111,20 +119,31 @@ def _identity(optimizer: Any, model: Any) -> tuple[int, ...]:
 
 
 _by_process: dict[int, _Automatic] = {}
+_started_with: list[Any] = []  # the settings, and the config file as it was read
 
 
 def watch(imported: str, given: dict[str, Any]) -> None:
-    """The program has imported this module of a framework."""
+    """The program has imported this module of a framework or a trainer."""
     framework = "mindspore" if imported == "mindspore" else "torch"
+    _started_with[:] = given, json.loads(os.environ.get("TRAINPROBE_RUN_CONFIG", "null"))
 
     def notice(optimizer: Any, is_early: bool = False) -> None:
-        if os.getpid() not in _by_process:
-            _by_process.setdefault(os.getpid(), _Automatic(_settings(given, file)))
-        automatic = _by_process[os.getpid()]
-        (automatic.notice_early if is_early else automatic.notice)(framework, optimizer)
+        (_automatic().notice_early if is_early else _automatic().notice)(framework, optimizer)
 
-    file = json.loads(os.environ.get("TRAINPROBE_RUN_CONFIG", "null"))
-    importlib.import_module(f"trainprobe.adapters.{framework}.triggers").install(imported, notice)
+    if imported.endswith(".trainer"):
+        importlib.import_module("trainprobe.api.trainers").install(imported, _join)
+    else:
+        importlib.import_module(f"trainprobe.adapters.{framework}.triggers").install(imported, notice)
+
+
+def _automatic() -> _Automatic:
+    if os.getpid() not in _by_process:
+        _by_process.setdefault(os.getpid(), _Automatic(_settings(*_started_with)))
+    return _by_process[os.getpid()]
+
+
+def _join(optimizers: Any) -> Any:
+    return _automatic().join(optimizers)
 
 
 def _settings(given: dict[str, Any], file: Any) -> "Settings":

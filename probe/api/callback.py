@@ -1,11 +1,12 @@
 """What the trainer callbacks share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from typing_extensions import Unpack
+from typing_extensions import Self, Unpack
 
 from trainprobe.api.keywords import Keywords
 from trainprobe.api.probe import Probe
@@ -23,19 +24,38 @@ class TrainerCallback:
         self._settings = checked_settings(config, settings)
         self.probe: Probe | None = None
         self._session: Session | None = None  # None also on a rank that does not record
+        self._join: Callable[[Any], Session | None] | None = None
+        self._undo: ExitStack | None = None
+
+    @classmethod
+    def joining(cls, join: Callable[[Any], Session | None]) -> Self:
+        """Make one for `trainprobe run`. It only reports, to the session that `join` gives for an optimizer."""
+        callback = cls()
+        callback._join = join
+        return callback
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "probe": None, "_session": None}
+        return {**vars(self), "probe": None, "_session": None, "_undo": None}
 
     def _start(self, model: Any, optimizer: Any, **defaults: Any) -> Session | None:
         """`defaults` are what the trainer knows, for the settings that the user left out."""
         self._stop()
+        if self._join is not None:
+            self._session = self._join(optimizer)
+            return self._session
         known = {key: value for key, value in defaults.items() if value and getattr(self._settings, key) is None}
         if "out" in known:
             known["out"] = Path(known["out"]).absolute()
         self._session, out = start_recording(model, optimizer, replace(self._settings, **known))
         self.probe = Probe(self._session, out)
         return self._session
+
+    def _until_stop(self, session: Session, undo: Callable[[], None]) -> None:
+        """A session that was joined outlasts the training."""
+        if self._undo is None:
+            self._undo = ExitStack()
+            session.undo_at_stop(self._undo.close)
+        self._undo.callback(undo)
 
     def _report(self, trainer_step: int | None, values: Mapping[str, Any]) -> None:
         if self._session is not None:
@@ -44,3 +64,9 @@ class TrainerCallback:
     def _stop(self) -> None:
         if self.probe is not None:
             self.probe.stop()
+        if (undo := self._undo) is not None:
+            self._undo = None
+            undo.close()
+        if self._join is not None and self._session is not None:
+            self._session.flush()
+            self._session = None

@@ -19,7 +19,7 @@ MEANINGS = {
     "ratio": ("ratio", "ratio_mean", "val/ratio", "sampling/importance_sampling_ratio/mean"),
     "drift": ("approx_kl", "approxkl", "policy/approxkl_avg", "actor/ppo_kl"),
     "clipped": ("clipfrac", "clip_fraction", "clip_ratio/region_mean", "policy/clipfrac_avg", "actor/pg_clipfrac"),
-    "sampler_gap": ("sampling/sampling_logp_difference/mean", "training/rollout_probs_diff_mean"),
+    "sampler_gap": ("sampling/sampling_logp_difference/mean", "training/rollout_probs_diff_mean", "rollout_corr/kl"),
 }
 _BY_NAME = {name: meaning for meaning, names in MEANINGS.items() for name in names}
 

@@ -265,14 +265,15 @@ def flaw_of(node: Any) -> str | None:
             return None if len(shape) > 3 else data.NORMALISED_ALONE  # attention may have a single key
         source = _before_moves(inputs[0])
         return data.SOFTMAX_TWICE if source is not None and source.name() == "SoftmaxBackward0" else None
-    if name == "DivBackward0" and None not in inputs and inputs[1].name() == "SumBackward1":
-        is_own_sum = inputs[1].next_functions[0][0] is inputs[0] and result_shape(inputs[1]) == result_shape(node)
-        return (
-            data.NORMALISED_ALONE
-            if is_own_sum and _before_moves(inputs[0]).name().startswith(("Topk", "Gather"))
-            else None
-        )
-    return None
+    if name != "DivBackward0" or None in inputs:
+        return None
+    total = inputs[1]
+    if total.name().startswith(("Add", "Clamp")) and sum(edge[0] is not None for edge in total.next_functions) == 1:
+        total = total.next_functions[0][0] or total  # with an epsilon
+    if total.name() != "SumBackward1" or total.next_functions[0][0] is not inputs[0]:
+        return None
+    is_chosen = _before_moves(inputs[0]).name().startswith(("Topk", "Gather", "Max"))
+    return data.NORMALISED_ALONE if is_chosen and result_shape(total) == result_shape(node) else None
 
 
 def _before_moves(node: Any) -> Any:

@@ -111,12 +111,14 @@ class TorchHooks(StepHooks):
         return diagnostics(view.optimizers(), self.recorder.warn)
 
     def reset(self) -> None:
-        with self.recorder:
+        try:
             if self._skipping is not None and self.replays is not None:
                 self._skipping.step_ended(self.replays.has_left_out, wipes=not self.replays.stops)
             self._view.model.catalog.step_ended()
             self._scaling.reset()
             self._backward.reset()
+        except own_faults() as error:
+            self.recorder.failed(error)
 
     def mark(self) -> None:
         self._backward.mark()
@@ -215,7 +217,8 @@ class TorchHooks(StepHooks):
             level.part, level.awaits_closure = part, by_position or (closure is not None and callable(closure))
             if not level.awaits_closure:
                 self._read(part)
-                self._judge()
+                if self.replays is not None:
+                    self._judge()
             elif by_position:
                 args = (args[0], _Closure(args[1], partial(self._after_closure, level, part)), *args[2:])
             else:
@@ -333,7 +336,7 @@ class TorchHooks(StepHooks):
             self._leave()
 
     def _read(self, part: int, late: bool = False) -> None:
-        with self.recorder:
+        try:
             if not late and self.recorder.record is not None:
                 self.recorder.read_learning_rates()
                 if part <= 0:
@@ -342,6 +345,8 @@ class TorchHooks(StepHooks):
                 self.recorder.gradients(part, None, late)
             else:
                 self._read_part(part, late)
+        except own_faults() as error:
+            self.recorder.failed(error)
 
     def _read_part(self, part: int, late: bool) -> None:
         if (record := self.recorder.record) is not None and record.keys is not None:

@@ -54,8 +54,8 @@ class StateFinder:
     ) -> list[tuple[Any, Int64s, list[Any]]]:
         """Return each key of each mapping, or those keys, with the places that have it and their values."""
         columns: list[tuple[Any, Int64s, list[Any]]] = []
-        for state in _states(optimizers):
-            number = id(state)
+        for number in (states := _states(optimizers)):
+            state = states[number]
             entries = [*state.values()]
             if {*map(type, entries)} != {dict}:
                 entries = [dict(entry) if isinstance(entry, Mapping) else {"state": entry} for entry in entries]
@@ -126,12 +126,13 @@ def _scope(key: Any) -> str:
     return f"state.{key}" if key in (GRAD, PARAM_PRE, PARAM_POST) else str(key)
 
 
-def _states(optimizers: Sequence[Any]) -> list[Mapping[Any, Any]]:
-    states: dict[int, Mapping[Any, Any]] = {}
+def _states(optimizers: Sequence[Any]) -> dict[int, Mapping[Any, Any]]:
+    """Return them by their ids."""
+    states: list[Mapping[Any, Any]] = []
     for state in map(getattr, optimizers, repeat("state"), repeat(None)):
         if type(state) is defaultdict or isinstance(state, Mapping):
-            states[id(state)] = state
-    return [*states.values()]
+            states += (state,)
+    return dict(zip(map(id, states), states, strict=True))
 
 
 def _kept_elsewhere(
@@ -148,7 +149,7 @@ def _kept_elsewhere(
             places.update({id(tensor): place for place, tensor in enumerate(params.parameters)})
         return places.get(key if isinstance(key, int) else id(key))
 
-    for state in _states(optimizers) if has_other_owners else ():
+    for state in _states(optimizers).values() if has_other_owners else ():
         for key, value in list(state.items()):
             if not isinstance(key, torch.Tensor):
                 place = owner(key)
@@ -170,7 +171,7 @@ def _kept_elsewhere(
                     for place, (_, value) in zip(owners, pairs, strict=True)
                     if place is not None and owner(value) is None
                 )
-            elif not any(held is state for state in _states(optimizers)) and not any(held is g for g in groups):
+            elif id(held) not in _states(optimizers) and not any(held is g for g in groups):
                 yield from ((path, _WHOLE, t) for path, t in _tensors_in(held, name, _DEEPEST - 2) if owner(t) is None)
         for index, group in enumerate(own_groups(optimizer)):
             extras = ((key, value) for key, value in group.items() if key not in ("params", "lr", "betas", "step"))

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 _FRAMEWORKS = ("torch", "mindspore", "deepspeed", "megatron.core.optimizer")
+_TRAINERS = ("transformers.trainer", "lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 
 
 class _AfterImport:
@@ -24,7 +25,7 @@ class _AfterImport:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if name not in _FRAMEWORKS or self._finding:
+        if name not in _FRAMEWORKS + _TRAINERS or self._finding:
             return None
         self._finding = True
         try:

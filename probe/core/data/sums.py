@@ -118,7 +118,7 @@ class Sums(threading.local):
 class Reach(NamedTuple):
     """The last columns of `terms`."""
 
-    count: int | None = None
+    reaches: int | None = None
     parameters: list[str] | None = None  # None if the graph does not show them all
     flaw: str | None = None
     flaw_after: str | None = None

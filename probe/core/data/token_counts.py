@@ -210,5 +210,7 @@ def _beside_input(ids: Int64s, targets: _Targets, language: Language) -> dict[st
     if not len(ids) % 2:
         (one, other), shared = np.split(first, 2), _runs(np.equal(*np.split(following, 2)))[0].sum(1)
         is_uneven = (np.minimum(one, other) + 1 < shared) & (np.abs(one - other) > 1)
-        columns["uneven_pairs"] = int((is_uneven & np.logical_and(*np.split(has_any, 2))).sum())
+        is_late = (shared > 1) & (one == shared + 1) & (other == one) & (targets.source == FROM_GRADIENT)
+        both = np.logical_and(*np.split(has_any, 2))
+        columns |= {"uneven_pairs": int((is_uneven & both).sum()), "late_pairs": int((is_late & both).sum())}
     return columns

@@ -21,7 +21,8 @@ _ROLES = {
     **dict.fromkeys(["position_ids", "input_pos"], POSITIONS),
     **dict.fromkeys(["cu_seqlens", "cu_seq_lens_q", "seq_idx", "segment_ids", "actual_seq_len"], DOCUMENTS),
 }
-_CLOSE_LOOKS, _CLOSE_LOOK_EVERY = 16, 64  # calls, in which the loss and the logits' gradient are read too
+# In a close look, the loss and the logits' gradient are read too. It takes more of those where there are no labels.
+_CLOSE_LOOKS, _CLOSE_LOOKS_WITHOUT_LABELS, _CLOSE_LOOK_EVERY = 6, 32, 64
 
 
 @dataclass(slots=True)
@@ -65,7 +66,8 @@ class TokenReader:
         tokens = by_role[TOKENS] if TOKENS in by_role else next(filter(is_like_tokens, fields), None)
         if tokens is None or not is_like_tokens(tokens):
             return None
-        is_close_look = self._calls < _CLOSE_LOOKS or not self._calls % _CLOSE_LOOK_EVERY
+        at_first = _CLOSE_LOOKS if LABELS in by_role or SHIFTED in by_role else _CLOSE_LOOKS_WITHOUT_LABELS
+        is_close_look = self._calls < at_first or not self._calls % _CLOSE_LOOK_EVERY
         self._calls += 1
         call, values = TokenCall(self, tokens.name, tokens.shape, is_close_look), access.copy(tokens.tensor)
         call.arrays[TOKENS] = tokens.shape, values

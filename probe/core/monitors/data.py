@@ -211,7 +211,10 @@ class DataMonitor(FeedMonitor):
         if self._waiting and len(self._waiting) >= MOST_WAITING:
             self.context.loop.store_without_step()
         mode = getattr(entry.named.module(), "training", True)
-        call = _Call(entry, access.gives_gradients(), bool(mode), None, [*map(self._measure, fields)])
+        call = _Call(entry, access.gives_gradients(), bool(mode), None, [self._measure(fields[0])])
+        for given in fields[1:]:  # labels are often the input itself
+            is_again = given.tensor is fields[0].tensor
+            call.fields += ((given.name, *call.fields[0][1:]) if is_again else self._measure(given),)
         call.passes_before = self.context.loop.passes_of_each() if is_made else None
         if not call.gives_gradients:
             call.has_cache = any(kwargs.get(name) is not None for name in CACHE_ARGUMENTS)
@@ -226,7 +229,7 @@ class DataMonitor(FeedMonitor):
                     **(call.drawn_rows or {}),
                 }
         with self._lock:
-            self._waiting.append(call)
+            self._waiting += (call,)
             if call.gives_gradients:
                 self._notice_pass()
                 self._since_pass = [*self._since_pass[-_CALLS_OF_A_PASS:], call]

@@ -51,7 +51,8 @@ class ContinuousMonitors:
         if self._context.passes.listeners:
             self._context.passes.log.clear()  # if the step was not recorded, the rows so far belong to none
         for monitor in list(self._installed):
-            monitor.step_ended(optimizer)
+            if type(monitor).step_ended is not ContinuousMonitor.step_ended:
+                monitor.step_ended(optimizer)
 
     def close(self) -> None:
         self._schedule, self._wanted, self.is_settled = None, [], False

@@ -108,7 +108,7 @@ class Recorder:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
-        if not isinstance(error, Exception) or is_interrupt(error):
+        if error is None or not isinstance(error, Exception) or is_interrupt(error):
             return False
         self.failed(error)
         return True

@@ -45,3 +45,6 @@ class TokenRow(NamedTuple):
     uneven_pairs: Annotated[
         int, "Those that share a prompt with their partner, which counts in one of the two only."
     ] = 0
+    late_pairs: Annotated[
+        int, "Those whose loss begins one token after the first in which they differ from their partner."
+    ] = 0

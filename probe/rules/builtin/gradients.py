@@ -1,6 +1,6 @@
 """Gradients that are missing, or too small to do anything."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,6 +10,11 @@ from trainprobe.core.schema.findings import Finding
 from trainprobe.rules.block import StepBlock
 from trainprobe.rules.rule import Rule, first, highest, others
 from trainprobe.rules.view import StepView
+
+_ADVICE_FOR_ADAPTERS = (
+    "Reentrant gradient checkpointing cuts off layers whose input needs no gradient: use use_reentrant=False, or "
+    "enable_input_require_grads(). Else the adapter is switched off, or its layer is never called."
+)
 
 
 def _with_any(flags: Flags, groups: Int64s) -> Flags:
@@ -85,7 +90,11 @@ class NoGradient(Rule):
         severity = None
         if not uses[due].any() and self._is_held_still(step, due, used):
             message, severity = f"{message}, though the loss depends on it: the program seems to hold it still", "info"
-        return self.finding(step, message, place, schema.GRAD, severity, steps=idle[place], tensors=due.sum())
+        found = self.finding(step, message, place, schema.GRAD, severity, steps=idle[place], tensors=due.sum())
+        if not self._reached or uses[place] or step.names[place] in self._reached:
+            return found
+        advice = _ADVICE_FOR_ADAPTERS if "lora" in step.names[place].lower() else self.advice
+        return replace(found, message=f"{message}: the loss's graph does not reach it", advice=advice)
 
     def _is_held_still(self, step: StepView, due: Flags, used: Flags) -> bool:
         """Return whether the program takes their gradients away, or wipes those of a layer between two that learn."""

@@ -1,6 +1,7 @@
 """A loss, or a term of it, that teaches nothing."""
 
 import math
+import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -14,6 +15,7 @@ from trainprobe.rules.builtin.passes import TableRule
 from trainprobe.rules.rule import SYMPTOMS, Rule
 from trainprobe.rules.view import StepView
 
+_OF_WEIGHTS = re.compile(r"(?i)l1|l2|reg|decay|norm|penal")  # such a term changes as slowly as the weights do
 _NOISE = 1e-5  # a gradient norm that only rounding has made
 
 
@@ -50,12 +52,12 @@ class TermWithoutGradient(TableRule):
         return None
 
     def _found(self, step: StepView, term: TermRow) -> Finding:
-        what = f"the term {term.name}" if term.name else f"term {term.term}"
-        message = (
-            f"{what} of the loss, added at {term.line}, changes the loss's value but reaches no parameter: "
-            f"it has no gradient, so it trains nothing"
-        )
+        message = f"{_words(term)} changes the loss's value but reaches no parameter: it has no gradient"
         return replace(self.finding(step, message, None, "loss", value=term.value), name=term.name)
+
+
+def _words(term: TermRow) -> str:
+    return f"the loss's term {term.name or term.term}, added at {term.line},"
 
 
 def _is_meant(step: StepView, term: TermRow, terms: list[TermRow]) -> bool:
@@ -71,6 +73,38 @@ def _is_meant(step: StepView, term: TermRow, terms: list[TermRow]) -> bool:
         and "entropy" not in (term.name or "")
         and not any(loss.labels and loss.distinct for loss in step.losses)
     )
+
+
+@dataclass
+class TermConstant(TableRule):
+    id = "term_constant"
+    order = 51
+    table = "terms"
+    advice = "Check its formula, and the axes that it sums over."
+    needs = ("losses",)
+    least_steps = 20
+    sees_unfinished = False
+
+    steps: int = 20
+
+    def __post_init__(self) -> None:
+        self._since: dict[tuple[str | None, str], tuple[float, int]] = {}  # each term's value, and its count of steps
+        self._varies = False  # whether any term has
+
+    def look(self, step: StepView, row: TermRow) -> Finding | None:
+        if row.micro_step or not (row.has_gradient and row.value and row.line) or _OF_WEIGHTS.search(row.name or ""):
+            return None
+        first, count = self._since.get(key := (row.line, row.name or str(row.term)), (row.value, 0))
+        is_same = math.isclose(row.value, first, rel_tol=1e-6)
+        self._since[key], self._varies = (first, count + 1) if is_same else (math.nan, 0), self._varies or not is_same
+        if not is_same or count + 1 < self.steps or not self._varies or _is_coin_toss(row.value):
+            return None
+        message = (
+            f"{_words(row)} has been {row.value:.6g} for {step.steps(count + 1)}, whatever the batch and the weights"
+        )
+        return replace(
+            self.finding(step, f"{message}, so it trains nothing", None, "loss", value=row.value), name=row.name
+        )
 
 
 @dataclass
@@ -148,10 +182,12 @@ class ConstantLoss(Rule):
             )
             return f"the loss reaches none of the optimizer's parameters: {span}, it has given them no gradient", advice
         if still >= self.steps:
-            are_equal = self._pairs[0] >= 0.9 * self._pairs[1] > 0
-            cause = "are the same tokens" if are_equal else "score the same, as identical pairs do"
-            message = f"the loss has been ln 2 {span}, with no gradient: each pair's chosen and rejected answer {cause}"
-            return message, "Check that the answers differ where the loss counts, and that truncation leaves them in."
+            message, (equal, pairs) = f"the loss has been ln 2 {span}, with no gradient", self._pairs
+            if equal >= 0.9 * pairs > 0:
+                advice = "Check the data's two answers, and that truncation leaves them in."
+                return f"{message}: the chosen and the rejected sequence of each pair are identical", advice
+            advice = "Check beta, and that the score depends on the tokens in which the two differ."
+            return f"{message}: each pair's margin is 0, as its chosen and rejected answer score the same", advice
         if loss == 0:
             advice = (
                 "Look at what weighs the loss: rewards that are all equal give no advantage, and a mask may be empty."

@@ -20,16 +20,20 @@ class _Series:
     def __init__(self) -> None:
         self.first: list[float] = []
         self.latest = deque[float](maxlen=_WINDOW)
-        self.count = 0
+        self.count, self.total = 0, 0.0
 
     def add(self, value: float) -> None:
         self.first += [value] * (self.count < _WINDOW)
         self.latest.append(value)
-        self.count += 1
+        self.count, self.total = self.count + 1, self.total + value
 
     @property
     def start(self) -> float:
         return statistics.median(self.first)
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.count
 
     @property
     def now(self) -> float:
@@ -78,6 +82,7 @@ class NoAdvantage(_LoggedRule):
     explains = SYMPTOMS | {"constant_loss", "grads_discarded", "completions_cut", "entropy_collapse"}
 
     share: float = 0.95
+    mean_share: float = 0.75
     steps: int = 10
 
     def __post_init__(self) -> None:
@@ -93,6 +98,10 @@ class NoAdvantage(_LoggedRule):
         else:
             return None
         self._has_had_any |= not is_flat
+        groups = self.series["flat_groups"]
+        if groups.count == 2 * self.steps and groups.mean >= self.mean_share and not self.reward_has_risen():
+            message = f"{groups.mean:.0%} of the groups so far have had equal rewards, and so no advantage"
+            return self.said(step, message, share=groups.mean)
         self._since = None if not is_flat else step.step if self._since is None else self._since
         span = 0 if self._since is None else step.step - self._since + 1
         if self.streak(is_flat) < 3 or span < self.steps * (3 if self._has_had_any else 1):
@@ -118,10 +127,10 @@ class CompletionsCut(_LoggedRule):
         cut = self.series["cut"]
         if "cut" not in values or not cut.has_two_windows or min(cut.latest) < self.share:
             return None
-        has_grown = cut.start < 0.5
+        has_grown = max(cut.first) < 0.5
         message = f"{cut.now:.0%} of the completions are cut at the length limit, before they end"
         message += f", after {cut.start:.0%} at first" * has_grown
-        if self.reward_has_risen() or not (has_grown or cut.start >= 0.97):
+        if self.reward_has_risen() or not (has_grown or cut.mean >= 0.97):
             return self.said(step, message, "info", share=cut.now)
         return self.said(step, message, share=cut.now)
 

@@ -102,6 +102,25 @@ class PartlyLoaded(Rule):
 
 
 @dataclass
+class AdapterStartsRandom(Rule):
+    id = "adapter_starts_random"
+    order = 59
+    advice = "Start the second factor at zero, so that the adapter leaves the model as it is at first."
+    needs = ("param", "model")
+
+    def check(self, step: StepView) -> Finding | None:
+        """A trained factor has tails. One that a default initialisation has filled is spread evenly up to its bound."""
+        self.is_done, pre = True, step.pre
+        up = _named(step, r"(?i)lora_?(B\b|up)") & step.tensors.trainable & pre.present
+        bound = step.tensors.fan_in**-0.5
+        is_even = (np.abs(pre.largest / bound - 0.95) <= 0.0501) & (np.abs(pre.rms * 3**0.5 / bound - 1) < 0.2)
+        if step.step or not up.any() or is_even[up].mean() < 0.8:
+            return None
+        message = f"both LoRA factors start at random, so the adapter changes the model before any training{others(up)}"
+        return self.finding(step, message, first(up), schema.PARAM_PRE, tensors=up.sum())
+
+
+@dataclass
 class TypeTooNarrow(Rule):
     id = "type_too_narrow"
     order = 58

@@ -233,12 +233,15 @@ class TargetsFrozen(_TextRule):
 
 
 @dataclass
-class PromptsMaskedUnevenly(_TargetRule):
-    id = "prompts_masked_unevenly"
+class PromptMaskMisplaced(_TargetRule):
+    id = "prompt_mask_misplaced"
     order = 57
-    advice = "Mask the prompt in the chosen and the rejected sequence alike."
+    advice = "Mask just the prompt, in the chosen and the rejected sequence alike, and shift the mask with the labels."
 
     def judge(self, total: _Totals, rows: list[TokenRow]) -> str | None:
-        if total["uneven_pairs"] < 0.35 * total["sequences"]:
-            return None
-        return f"in {total['uneven_pairs']:,} pairs, the shared prompt counts in the loss of only one sequence"
+        least = 0.35 * total["sequences"]
+        if total["uneven_pairs"] >= least:
+            return f"in {total['uneven_pairs']:,} pairs, the shared prompt counts in the loss of only one sequence"
+        if total["late_pairs"] >= least:
+            return f"in {total['late_pairs']:,} pairs, the first token of the answers is left out of the loss"
+        return None
