@@ -48,16 +48,28 @@ def healthy(program):
 
 
 def load_reports(with_mindspore=True):
-    for module in pkgutil.iter_modules(reports.__path__, "reports."):
+    for module in pkgutil.walk_packages(reports.__path__, "reports."):
         if with_mindspore or not module.name.endswith("ported"):
             importlib.import_module(module.name)
     return [one for one in REPORTS if with_mindspore or not one.program.__module__.endswith("ported")]
 
 
 def score(word=""):
-    """Prints it, and returns whether the goals are met."""
+    """Print the scores, and return whether the goals are met. In today's training, what was named must stay so."""
     chosen = [one for one in load_reports() if word in f"{one.program.__module__} {one.id}"]
     habits = [one for one in HABITS if word in f"{one.program.__module__} {one.id}"]
+    classic, modern = (
+        [
+            [one for one in listed if (".language_" in one.program.__module__) == is_modern]
+            for listed in (chosen, habits)
+        ]
+        for is_modern in (False, True)
+    )
+    labelled = sum(bool(one.rules) for one in modern[0]) / max(len(modern[0]), 1)
+    return _score("classic loops", *classic, 0.75, 0.85) & _score("today's training", *modern, 0.95 * labelled, 0)
+
+
+def _score(title, chosen, habits, least_named, least_noticed):
     named = noticed = alarms = 0
     for one in chosen:
         faulty, mended = one.findings(True), one.findings(False)
@@ -71,6 +83,6 @@ def score(word=""):
     loud = {case.id: found[0] for case in habits for seed in range(3) if (found := verdict(case, seed))}
     for name, finding in loud.items():
         print(f"{name}: {finding}")
-    print(f"reports: of {len(chosen)}, {named} named and {noticed} noticed; {len(chosen) - alarms} mended twins silent")
-    print(f"habits: {len(habits) - len(loud)} of {len(habits)} silent")
-    return named >= 0.75 * len(chosen) and noticed >= 0.85 * len(chosen) and not alarms and not loud
+    print(f"{title}: of {len(chosen)}, {named} named and {noticed} noticed; {len(chosen) - alarms} mended twins silent")
+    print(f"{title}, habits: {len(habits) - len(loud)} of {len(habits)} silent")
+    return named >= least_named * len(chosen) and noticed >= least_noticed * len(chosen) and not alarms and not loud

@@ -6,6 +6,7 @@ made. Nothing is read until the backward pass shows which of those sums are the 
 
 import threading
 from collections.abc import Callable, Hashable, Mapping
+from itertools import starmap
 from typing import Any, NamedTuple, Protocol
 
 from trainprobe.core.data.source_names import Place, operand_name
@@ -60,8 +61,7 @@ class _Sum(NamedTuple):
 class Term(NamedTuple):
     value: Lazy[float | None]  # as it was added
     scales: tuple[tuple[Lazy[float | None], ...], ...]  # for each scaled sum above it: its result, and its operands
-    place: Place
-    side: int
+    places: tuple[tuple[Place, int], ...]  # where it was added and on which side, and then the same of those sums
     node: Any
 
 
@@ -85,7 +85,7 @@ class Sums(threading.local):
     def terms(self, loss: Any, number: Callable[[Any], Lazy[float | None]]) -> list[Term]:
         """Return them in the order in which they were written."""
         made, self.made = self.made, {}
-        terms = [Term(number(loss), (), Place("", 0, None), 0, self.graph.node(loss))]
+        terms = [Term(number(loss), (), (), self.graph.node(loss))]
         index = 0
         while index < len(terms) < _MOST_TERMS:
             term = terms[index]
@@ -98,7 +98,7 @@ class Sums(threading.local):
             values = [_signed(number(operand.value), operand.sign) for operand in operands]
             scales = term.scales if node is term.node else (*term.scales, (term.value, *values))
             terms[index : index + 1] = [
-                Term(values[side], scales, place, side, nodes.get(operand.node))
+                Term(values[side], scales, ((place, side), *term.places), nodes.get(operand.node))
                 for side, operand in enumerate(operands)
                 if operand.node is not None or not isinstance(operand.value, int)  # as `sum` begins with
             ]
@@ -166,6 +166,7 @@ def term_rows(terms: list[Term], reaches: list[Reach], micro_step: int, scale: f
             elif value and value - value == 0:  # the factor cannot be told
                 value = None
         if term.node or value != 0:
-            name, line = (operand_name(term.place, term.side), str(term.place)) if term.place.file else (None, None)
+            name = next(filter(None, starmap(operand_name, term.places)), None)
+            line = str(term.places[0][0]) if term.places else None
             rows.append(TermRow(micro_step, len(rows), name, line, value and value / scale, bool(term.node), *reach))
     return rows if rows[1:] or any(row.reaches is not None or row.flaw for row in rows) else []

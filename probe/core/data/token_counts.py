@@ -6,7 +6,7 @@ import numpy as np
 
 from trainprobe.core.arrays import Flags, Int64s
 from trainprobe.core.data.language import Language
-from trainprobe.core.data.tokens import LABELS, LOSS_MASK, MASK, POSITIONS, SHIFTED, TOKENS, TokenCall
+from trainprobe.core.data.tokens import DECODER_TOKENS, LABELS, LOSS_MASK, MASK, POSITIONS, SHIFTED, TOKENS, TokenCall
 from trainprobe.core.lazy import now
 from trainprobe.core.schema.language import FROM_ARGUMENT, FROM_GRADIENT, FROM_LOSS, TokenRow
 
@@ -38,15 +38,18 @@ def token_row(number: int, vpp_stage: int, call: TokenCall, pools: bool) -> Toke
     columns: dict[str, Any] = {"seen": int(real.sum()), "padded": int((~real).any(1).sum())}
     columns |= _of_input(ids, real, language, padding) | _of_documents(call, arrays, real)
     columns["padding_attended"] = int((in_front if mask is None else in_front & (mask != 0)).any(1).sum())
-    if (targets := _targets(call, arrays)) is not None and (targets.shift == 1 or language.shifts_labels or not pools):
+    has_decoder = language.has_decoder or DECODER_TOKENS in arrays
+    targets = _targets(call, arrays)
+    if targets is not None and (targets.shift == 1 or language.shifts_labels or has_decoder or not pools):
         columns |= {"source": targets.source, "shift": targets.shift, "counted": int(targets.counts.sum())}
         is_next_token = targets.shift == 1 or (targets.source == FROM_GRADIENT and targets.shift is None)
         is_next_token |= language.shifts_labels and targets.shift is None and columns["counted"] < 2
-        if is_next_token or language.has_decoder:  # else they may be tags, or the tokens behind a mask
+        if is_next_token or has_decoder:  # else they may be tags, or the tokens behind a mask
             columns |= _of_targets(targets, language, padding)
-        if is_next_token:
+        if is_next_token and not has_decoder:
             columns |= _beside_input(ids, targets, language)
-    return TokenRow(number, vpp_stage, call.name, ids.shape[0], ids.shape[1], **columns)
+    name = DECODER_TOKENS if DECODER_TOKENS in arrays and columns.get("source") == FROM_LOSS else call.name
+    return TokenRow(number, vpp_stage, name, ids.shape[0], ids.shape[1], **columns)
 
 
 def _runs(flags: Flags) -> tuple[Flags, Flags]:
@@ -121,11 +124,16 @@ def _targets(call: TokenCall, arrays: dict[str, Any]) -> _Targets | None:
     """What the loss or its gradient shows comes before what the arguments say."""
     ids, reader = arrays[TOKENS], call.reader
     said = _from_arguments(arrays, reader.language)
-    if call.loss_target is not None and not reader.language.has_decoder:
+    if call.loss_target is not None and (DECODER_TOKENS in arrays or not reader.language.has_decoder):
+        ids = arrays.get(DECODER_TOKENS, ids)
         tokens = np.asarray(now(call.loss_target[0])).reshape(len(ids), -1)
         counts = tokens != call.loss_target[1]
         shown = _Targets(FROM_LOSS, tokens, counts, _shift(ids, tokens, counts))
-    elif call.pulls is not None and not reader.language.has_decoder and (pulled := _from_gradient(ids, *call.pulls)):
+    elif (
+        call.pulls is not None
+        and not (reader.language.has_decoder or DECODER_TOKENS in arrays)
+        and (pulled := _from_gradient(ids, *call.pulls))
+    ):
         shown = pulled
     else:
         return said if reader.trusts_labels else None

@@ -12,10 +12,12 @@ from trainprobe.core.lazy import Lazy
 
 TOKENS, LABELS, SHIFTED, MASK = "tokens", "labels", "shifted labels", "attention mask"
 LOSS_MASK, POSITIONS, DOCUMENTS = "loss mask", "positions", "documents"
+DECODER_TOKENS = "decoder_input_ids"
 _ROLES = {
     **dict.fromkeys(["input_ids", "tokens", "token_ids", "idx", "ids"], TOKENS),
     **dict.fromkeys(["labels", "label_ids", "targets", "target_ids"], LABELS),
     "shift_labels": SHIFTED,
+    DECODER_TOKENS: DECODER_TOKENS,
     **dict.fromkeys(["attention_mask", "input_mask"], MASK),
     **dict.fromkeys(["loss_mask", "completion_mask", "response_mask", "label_mask"], LOSS_MASK),
     **dict.fromkeys(["position_ids", "input_pos"], POSITIONS),
@@ -43,8 +45,9 @@ class TokenCall:
         is_wanted = self.is_close_look or (LABELS not in self.arrays and SHIFTED not in self.arrays)
         is_whole = term.is_alone or term.averages_labels
         if is_wanted and is_whole and term.classes and not (term.is_weighted or target.is_float):
-            columns, rest = divmod(math.prod(target.shape), self.shape[0])
-            if not rest and self.shape[1] - 2 <= columns <= self.shape[1] and columns > 1:
+            rows, length = self.arrays[DECODER_TOKENS][0] if DECODER_TOKENS in self.arrays else self.shape
+            columns, rest = divmod(math.prod(target.shape), rows)
+            if not rest and length - 2 <= columns <= length and columns > 1:
                 self.loss_target = access.copy(target.tensor), term.ignore_index
 
 

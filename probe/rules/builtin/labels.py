@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from trainprobe.core.data.tokens import DECODER_TOKENS
 from trainprobe.core.schema.data import BINARY, OVERLAP, REGRESSION, LossRow
 from trainprobe.core.schema.findings import Finding
 from trainprobe.core.schema.language import FROM_LOSS
@@ -215,10 +216,10 @@ class LabelShift(PassRule):
     explains = SYMPTOMS | {"end_token_not_learnt", "padding_in_loss", "answers_masked"}
 
     def check(self, step: StepView) -> Finding | None:
-        """Where the loss shows its labels, their own comparison with the input holds."""
         shifts = [(loss.input_field, loss.shift) for loss in step.losses if loss.input_field is not None]
         rows = step.batch.details.get("tokens", ())
-        shifts += [(row.field, row.shift) for row in rows if row.source not in (None, FROM_LOSS) and row.counted]
+        own = [row for row in rows if row.counted and (row.source != FROM_LOSS or row.field == DECODER_TOKENS)]
+        shifts = [(row.field, row.shift) for row in own] or shifts
         for field, shift in shifts:
             if self.streak(shift in (0, 2)) >= 2:
                 message = (

@@ -88,13 +88,13 @@ class TermConstant(TableRule):
     steps: int = 20
 
     def __post_init__(self) -> None:
-        self._since: dict[tuple[str | None, str], tuple[float, int]] = {}  # each term's value, and its count of steps
+        self._since: dict[tuple[str | None, int], tuple[float, int]] = {}  # each term's value, and its count of steps
         self._varies = False  # whether any term has
 
     def look(self, step: StepView, row: TermRow) -> Finding | None:
         if row.micro_step or not (row.has_gradient and row.value and row.line) or _OF_WEIGHTS.search(row.name or ""):
             return None
-        first, count = self._since.get(key := (row.line, row.name or str(row.term)), (row.value, 0))
+        first, count = self._since.get(key := (row.line, row.term), (row.value, 0))
         is_same = math.isclose(row.value, first, rel_tol=1e-6)
         self._since[key], self._varies = (first, count + 1) if is_same else (math.nan, 0), self._varies or not is_same
         if not is_same or count + 1 < self.steps or not self._varies or _is_coin_toss(row.value):

@@ -49,6 +49,7 @@ class _OfDivergence(Rule):
             and last > 3 * self._first
             and value > 100 * self._first
             and _is_far(step, loss)
+            and (loss.kind is not None or value > 1)  # a policy gradient's loss starts at 0
         ):
             return f"the loss diverges: {before:.3g}, {last:.3g}, {value:.3g} in the last three steps"
         is_plain = loss.per_label is not None and bool(loss.chance) and bool(loss.last_ops) and (loss.weight or 0) > 0

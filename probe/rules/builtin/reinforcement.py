@@ -13,6 +13,7 @@ from trainprobe.rules.logged import MEANINGS, meant
 from trainprobe.rules.rule import SYMPTOMS, Rule
 from trainprobe.rules.view import StepView
 
+_OF_SCORING = "ratio", "drift", "clipped", "kl", "sequence_kl"
 _WINDOW = 5  # logged values, of which the median is taken
 
 
@@ -224,7 +225,7 @@ class PolicyMismatch(_LoggedRule):
         phases = {call.first.phase for call in step.calls}
         self._samplings += GENERATION in phases
         found = super().check_logged(step)
-        is_scored = REFERENCE in phases or any(self.series[key].count for key in ("ratio", "drift", "clipped"))
+        is_scored = REFERENCE in phases or any(self.series[key].count for key in _OF_SCORING)
         has_dropout = any(call.trains and call.first.training_mode and call.first.mode_matters for call in step.calls)
         if has_dropout and is_scored and self._samplings >= 3 and self.series["reward"].count and step.step <= 64:
             return self.said(

@@ -59,11 +59,13 @@ class Uninitialised(Rule):
         frozen = zero & tensors.matrix & ~tensors.trainable & ~is_adapter & _named(step, r"weight$")
         if frozen.any() and not tensors.rows[first(frozen)].shard:
             return self._found(step, frozen, "it is frozen, and all zeros")
-        matrices = tensors.matrix & tensors.held & step.grad.present
+        matrices = tensors.matrix & tensors.held & step.grad.present & ~is_adapter
         scales = zero & _named(step, r"(?i)(norm|ln_?\w?)\w*\.(weight|gamma)$")
-        is_dead = matrices.any() and not (matrices & step.grad.nonzero).any()
-        stuck = scales if is_dead and scales.any() else zero & matrices & is_dead
-        return self._found(step, stuck, "it is all zeros, and no matrix gets a gradient") if stuck.sum() > 1 else None
+        if matrices.sum() < 2 or (matrices & step.grad.nonzero).any():
+            return None
+        # A norm of zeros that has a gradient itself is what stops all others.
+        stuck = scales if (scales & step.grad.nonzero).any() else matrices & zero[matrices].all()
+        return self._found(step, stuck, "it is all zeros, and no matrix gets a gradient") if stuck.any() else None
 
     def _found(self, step: StepView, among: Flags, what: str) -> Finding:
         message = f"it was never initialised or loaded: {what}{others(among)}"
