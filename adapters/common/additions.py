@@ -50,6 +50,8 @@ class Additions:
             frame = sys._getframe(1)
             while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith(_BETWEEN):
                 frame = frame.f_back
+            if str(frame.f_globals.get("__name__")).startswith(_FRAMEWORK_LOSSES):
+                return result
             place = Place(frame.f_code.co_filename, frame.f_lineno, (frame.f_code, frame.f_lasti))
             for sums, (own, given) in noted:
                 sums.note(result, (given, own) if is_reflected else (own, given), place)
@@ -57,3 +59,5 @@ class Additions:
 
 
 _BETWEEN = "trainprobe.core.patch", __name__, "trainprobe.adapters.torch._compat", "torch._dynamo", "mindspore.common"
+# A sum in here is part of one loss function, such as label smoothing in a cross entropy.
+_FRAMEWORK_LOSSES = "mindspore.ops.", "mindspore.nn.loss.", "mindspore.mint.", "torch.nn.functional"

@@ -1,10 +1,12 @@
 """Finding what the program holds, by the names under which it holds it."""
 
+import dis
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
-from itertools import islice
-from types import FrameType, FunctionType, MethodType, ModuleType
+from functools import lru_cache
+from itertools import islice, pairwise
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from trainprobe.adapters.common.framework import Framework
@@ -75,8 +77,20 @@ def _variables(frame: FrameType) -> Mapping[str, Any]:
     """Before Python 3.13, to ask for a function's variables leaves a copy in its frame, which would keep them alive."""
     code = frame.f_code
     found = dict(frame.f_globals) if is_of_the_program(str(frame.f_globals.get("__name__"))) else {}
-    if code.co_flags & inspect.CO_OPTIMIZED and {"locals", "vars", "exec"}.isdisjoint(code.co_names):
+    if code.co_flags & inspect.CO_OPTIMIZED and not _asks_for_its_variables(code):
         found |= (own := frame.f_locals)
         if type(own) is dict and sys.gettrace() is None:
             own.clear()
     return {name: value for name, value in found.items() if name[:2] != "__"}
+
+
+@lru_cache(256)
+def _asks_for_its_variables(code: CodeType) -> bool:
+    """A function that calls `locals()` may keep that copy, which must stay as it is."""
+    if {"locals", "vars", "exec"}.isdisjoint(code.co_names):
+        return False
+    return any(
+        load.opname == "LOAD_GLOBAL"
+        and (load.argval in ("locals", "exec") or (load.argval == "vars" and "CALL" in then.opname))
+        for load, then in pairwise(dis.get_instructions(code))
+    )

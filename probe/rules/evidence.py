@@ -145,7 +145,7 @@ def could_matter(need: str, unmet: Collection[str], last: StepView | None) -> bo
     if need in ("rl", "sampling"):
         return "generation" not in unmet and "labels" in unmet
     if need in ("kind", "labels"):  # the rules on tokens stand in
-        return "targets" in unmet
+        return "targets" in unmet and "kind" in unmet
     if need in ("adam", "state") and last is not None and not last.is_on("optimizer"):
         return True
     return need not in _OPTIONAL and (need in DEFAULT_MONITORS or need not in MONITORS)

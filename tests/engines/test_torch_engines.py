@@ -17,7 +17,17 @@ PIPELINES = ["pipeline", "pipeline_of_named_tensors"]
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    results = launch(folder, 2, "torch_programs", *TWO, *PIPELINES, "pipeline_on_nan", "collectives", "local_gradients")
+    results = launch(
+        folder,
+        2,
+        "torch_programs",
+        *TWO,
+        *PIPELINES,
+        "pipeline_on_nan",
+        "own_experts",
+        "collectives",
+        "local_gradients",
+    )
     results |= launch(folder, 4, "torch_programs", *FOUR)
     return lambda name: (folder / name, results[name])
 
@@ -63,6 +73,12 @@ def test_stages_with_the_same_names_stay_apart(job, name):
 def test_shape_inference_is_no_pass_of_the_training(job):
     run = trainprobe.load(job("pipeline_on_nan")[0])
     assert (len(run.findings()), run.steps().backward_passes.tolist(), run.batches().nans.sum()) == (0, [2] * 4, 0)
+
+
+def test_experts_may_differ_between_ranks(job):
+    run = trainprobe.load(job("own_experts")[0])
+    merged = run.stats("param_post", "*weight", 3, merged=True)
+    assert (len(run.findings()), merged.name.value_counts()["expert.weight"], len(merged)) == (0, 2, 6)
 
 
 def test_each_collective_with_what_it_sent_and_got(job):

@@ -190,6 +190,18 @@ def pipeline_on_nan(out):
     torch.use_deterministic_algorithms(False)
 
 
+def own_experts(out):
+    """All ranks begin alike. The program reduces every gradient but those of the experts, which are each rank's own."""
+    model = nn.Sequential()
+    model.add_module("shared", model_of()), model.add_module("expert", nn.Linear(1, 3))
+    with trainprobe.attach(model, optimizer := torch.optim.Adam(model.parameters()), out=out):
+        for step in range(4):
+            loss_of(model, 10 * step + dist.get_rank()).backward()
+            for parameter in model.shared.parameters():
+                dist.all_reduce(parameter.grad)
+            optimizer.step(), optimizer.zero_grad()
+
+
 def collectives(out):
     """Returns what each call sent and got. Rank 1 makes its asynchronous call only once rank 0 is past its own."""
     rank, model, seen = dist.get_rank(), model_of(), []

@@ -103,8 +103,9 @@ class MindSporeData(DataAccess):
         node = _compat.grad_node(tensor)
         return node is not None and _compat.sequence_number(node) < LEAF and bool(_compat.requires_grad(tensor))
 
-    def gives_gradients(self) -> bool:
-        return bool(_compat.executor.grad_flag())
+    def gives_gradients(self, module: Any) -> bool:
+        """A cell that is differentiated itself starts the recording only inside its call."""
+        return bool(_compat.executor.grad_flag() or module.requires_grad)
 
     def is_real_pass(self) -> bool:
         is_compiled = self._compiling.depth or _compat.is_tracing() or ms.get_context("mode") == ms.GRAPH_MODE

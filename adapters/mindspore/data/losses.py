@@ -67,7 +67,12 @@ class LossWatch:
 
     def _around_cell(self, call: Callable[..., Any], cell: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = call(cell, *args, **kwargs)
-        if type(cell) in _KINDS and self._pending.call is None and self._monitor.due and self._access.gives_gradients():
+        if (
+            type(cell) in _KINDS
+            and self._pending.call is None
+            and self._monitor.due
+            and self._access.gives_gradients(cell)
+        ):
             given = [one for one in (*args, *kwargs.values())[:2] if isinstance(one, ms.Tensor)]
             if len(given) == 2 and self._access.is_real_pass():
                 self._pending.call = _CellCall(cell, given[0], given[1], result)

@@ -99,7 +99,7 @@ class TorchData(DataAccess):
     def has_history(self, tensor: Any) -> bool:
         return tensor.grad_fn is not None
 
-    def gives_gradients(self) -> bool:
+    def gives_gradients(self, module: Any) -> bool:
         return torch.is_grad_enabled() or not (_compat.forward_gradients_enabled() or torch.is_inference_mode_enabled())
 
     def is_real_pass(self) -> bool:

@@ -81,6 +81,8 @@ def _commonest(evidence: list[_Evidence], has_stepped: bool, blocks: list[Any] |
     gradients = [now(stats) for _, scope, _, stats in blocks or () if scope in (schema.GRAD, UNSTORED_GRAD)]
     if gradients and not any((stats[schema.ZEROS] < stats[schema.NUMEL]).any() for stats in gradients):
         votes = [outcome for outcome in votes if outcome[:1] == (0,)]  # they were wiped in place, or zero anyway
+    elif gradients or any(outcome[:1] != (0,) for outcome in votes):  # a program that wipes only some holds them still
+        votes = [outcome for outcome in votes if outcome[:1] != (0,)]
     return dict(zip(_COLUMNS, max(votes, key=votes.count, default=()), strict=False))
 
 

@@ -69,8 +69,8 @@ class DataAccess(ABC):
         """Whether it was computed from something that gets a gradient."""
 
     @abstractmethod
-    def gives_gradients(self) -> bool:
-        """Whether operations that run now do."""
+    def gives_gradients(self, module: Any) -> bool:
+        """Return whether a call of the module, made now, gives gradients."""
 
     @abstractmethod
     def is_real_pass(self) -> bool:

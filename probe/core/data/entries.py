@@ -107,7 +107,7 @@ class Entries:
             if first is None or self._access.has_history(first):
                 return None
             tree = _subtree(self._modules, named.module())
-            is_layer_in_validation = len(tree) == 1 and not self._access.gives_gradients()
+            is_layer_in_validation = len(tree) == 1 and not self._access.gives_gradients(module)
             if is_layer_in_validation or not any(self._modules.contents(one)[0] for one in tree):
                 return None
         return self.add(module, named)

@@ -1,11 +1,11 @@
 """Telling the passes of preference and reinforcement learning from validation. None of them gives gradients."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from trainprobe.core.schema.data import GENERATION, REFERENCE, TRAINING, VALIDATION
 
-CACHE_ARGUMENTS = frozenset({"past_key_values", "cache_position", "kv_cache", "kv_caches", "past", "start_pos"})
+_CACHE_WORDS = frozenset({"cache", "caches", "past", "kv"})
 
 
 class CallFacts(NamedTuple):
@@ -13,6 +13,12 @@ class CallFacts(NamedTuple):
     has_cache: bool
     shape: tuple[int, ...] | None  # of its first field, if that holds tokens
     checksum: int | None  # of that field
+
+
+def has_cache(arguments: Mapping[str, Any]) -> bool:
+    """A switch such as `use_cache` is no cache: it is on in validation too."""
+    given = (name for name, value in arguments.items() if value is not None and not isinstance(value, bool))
+    return any(not _CACHE_WORDS.isdisjoint(name.split("_")) for name in given)
 
 
 def phases(calls: Sequence[CallFacts]) -> list[str]:
@@ -25,6 +31,8 @@ def phases(calls: Sequence[CallFacts]) -> list[str]:
         grows = index > 1 and all(_follows(calls[index - back - 1], calls[index - back]) for back in range(2))
         if grows:
             found[index - 2 : index + 1] = [GENERATION] * 3
+        elif index and _decodes(calls[index - 1], call, found[index - 1]):
+            found[index - 1 : index + 1] = [GENERATION] * 2
         elif call.has_cache:
             found[index] = GENERATION
     for index, call in enumerate(calls):
@@ -39,3 +47,10 @@ def _follows(earlier: CallFacts, later: CallFacts) -> bool:
     if earlier.trains or earlier.shape is None or later.shape is None:
         return False
     return later.shape == (earlier.shape[0], earlier.shape[1] + 1)
+
+
+def _decodes(earlier: CallFacts, later: CallFacts, earlier_phase: str) -> bool:
+    """Single tokens after a prompt show a cache that the model keeps itself."""
+    if earlier.trains or earlier.shape is None or later.shape != (earlier.shape[0], 1):
+        return False
+    return earlier.shape[1] > 1 or earlier_phase == GENERATION

@@ -15,7 +15,7 @@ from trainprobe.core.arrays import Int64s
 from trainprobe.core.data.access import MOST_FETCHED, Field
 from trainprobe.core.data.draws import Draw, DrawLog, DrawMatcher, bad_row_as_drawn
 from trainprobe.core.data.entries import Entries, Entry, ModuleAccess
-from trainprobe.core.data.phases import CACHE_ARGUMENTS, CallFacts, phases
+from trainprobe.core.data.phases import CallFacts, has_cache, phases
 from trainprobe.core.data.token_counts import token_row
 from trainprobe.core.data.tokens import TokenCall, TokenReader, is_like_tokens
 from trainprobe.core.data.values import batch_values
@@ -211,13 +211,13 @@ class DataMonitor(FeedMonitor):
         if self._waiting and len(self._waiting) >= MOST_WAITING:
             self.context.loop.store_without_step()
         mode = getattr(entry.named.module(), "training", True)
-        call = _Call(entry, access.gives_gradients(), bool(mode), None, [self._measure(fields[0])])
+        call = _Call(entry, access.gives_gradients(module), bool(mode), None, [self._measure(fields[0])])
         for given in fields[1:]:  # labels are often the input itself
             is_again = given.tensor is fields[0].tensor
             call.fields += ((given.name, *call.fields[0][1:]) if is_again else self._measure(given),)
         call.passes_before = self.context.loop.passes_of_each() if is_made else None
         if not call.gives_gradients:
-            call.has_cache = any(kwargs.get(name) is not None for name in CACHE_ARGUMENTS)
+            call.has_cache = has_cache(kwargs)
         elif entry.tokens is not None or True in map(is_like_tokens, fields):
             self._read_tokens(call, fields)
         if call.fields[0][3] is not None:
