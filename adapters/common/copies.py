@@ -46,7 +46,8 @@ def holdings(framework: Framework, params: ParameterList, optimizer: Any) -> Hol
             continue
         tensors = _tensors_in(framework, value)
         pairs = [(weight, _counterpart(name, weight, tensors, (trained, everything))) for name, weight in witnesses]
-        if all(other is not None for _, other in pairs) and (role, id(pairs[0][1])) not in taken:
+        is_whole = len({id(other) for _, other in pairs if other is not None}) == len(pairs)  # and not one layer of it
+        if is_whole and (role, id(pairs[0][1])) not in taken:
             taken.add((role, id(pairs[0][1])))
             is_alias = all(weight is other for weight, other in pairs)
             # With adapters switched off, a model is its own reference. A module may also have the model as a part.

@@ -201,6 +201,23 @@ def test_a_layer_that_is_held_still_at_first_is_no_warning(out, layer, hold):
     assert stored.severity.tolist() == ["info"]
 
 
+def test_a_gradient_that_is_zeroed_but_for_one_row_is_not_wiped(out):
+    table = nn.Embedding(500, 8)
+    with trainprobe.attach(table, optimizer := torch.optim.SGD(table.parameters(), 0.1), out=out, strict=True):
+        for _ in range(8):
+            table(torch.arange(500)).square().sum().backward()
+            table.weight.grad[:251], table.weight.grad[252:] = 0, 0
+            optimizer.step(), optimizer.zero_grad()
+    assert "grads_discarded" not in warned(trainprobe.load(out))
+
+
+@pytest.mark.parametrize(("rate", "rules"), [(0.01, []), (0.0, ["no_gradient"])])
+def test_a_weight_that_the_program_updates_itself_needs_no_gradient(out, rate, rules):
+    model, loss_of = regressor()
+    model.balance = nn.Parameter(torch.zeros(4))
+    assert warned(fit(out, model, loss_of, 30, lambda: model.balance.data.add_(rate))) == rules
+
+
 def test_a_healthy_verdict_is_one_line(out):
     record(out, 110)
     plain, whole = (CliRunner().invoke(app, ["diagnose", str(out), *more]).output for more in ([], ["--all"]))

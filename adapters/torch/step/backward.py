@@ -75,12 +75,13 @@ def _outcome(passes: Sequence[_Pass], holds: Lazy[bool], is_same: bool, has_step
     return (0, kept + discarded, False) if not now(holds) else (kept, discarded, carried) if is_same else ()
 
 
-def _commonest(evidence: list[_Evidence], has_stepped: bool, blocks: list[Any] | None) -> dict[str, Any]:
-    """`blocks` are the step's statistics, if nobody has looked at the gradients' values."""
+def _commonest(evidence: list[_Evidence], has_stepped: bool, blocks: list[Any], has_looked: bool) -> dict[str, Any]:
+    """`blocks` are the step's statistics. `has_looked` says that the evidence rests on some elements' values."""
     votes = [outcome for own in evidence if (outcome := _outcome(*own, has_stepped)) is not None]
-    gradients = [now(stats) for _, scope, _, stats in blocks or () if scope in (schema.GRAD, UNSTORED_GRAD)]
+    gradients = [now(stats) for _, scope, _, stats in blocks if scope in (schema.GRAD, UNSTORED_GRAD)]
     if gradients and not any((stats[schema.ZEROS] < stats[schema.NUMEL]).any() for stats in gradients):
-        votes = [outcome for outcome in votes if outcome[:1] == (0,)]  # they were wiped in place, or zero anyway
+        # They were wiped in place, or zero anyway.
+        votes = [outcome for outcome in votes if has_looked or outcome[:1] == (0,)]
     elif gradients or any(outcome[:1] != (0,) for outcome in votes):  # a program that wipes only some holds them still
         votes = [outcome for outcome in votes if outcome[:1] != (0,)]
     return dict(zip(_COLUMNS, max(votes, key=votes.count, default=()), strict=False))
@@ -220,8 +221,7 @@ class BackwardWatch:
         is_blinded = self._is_blinded()
         record.columns["backward_passes"] = (self._view.follows_passes and not is_blinded and self.passes) or None
         if self._evidence and not is_blinded:
-            shown_by = None if self.careful_steps else record.stats
-            record.later += ((_commonest, self._evidence, self.has_stepped, shown_by),)
+            record.later += ((_commonest, self._evidence, self.has_stepped, record.stats, self.careful_steps > 0),)
 
     def reset(self) -> None:
         missed, latest = True, self._view.model.latest

@@ -73,7 +73,13 @@ class NoGradient(Rule):
         rested[:] = idle
         uses = self.memory(step, "uses", 0)
         uses += used
-        due = idle >= self.steps
+        by_hand = self.memory(step, "by_hand", 0)  # as a router's balancing bias is updated
+        if step.previous is not None and step.follows_previous:
+            then = step.previous.post
+            by_hand[:] = (by_hand + (step.pre.present & then.present & (step.pre.checksum != then.checksum))) * (
+                idle > 0
+            )
+        due = (idle >= self.steps) & (2 * by_hand < idle)
         if not due.any() or self._has_converged(step, uses):
             return None
         # What has rested and come back is used only sometimes, and so are the other experts or heads of its kind.

@@ -247,6 +247,7 @@ class LrCollapse(Rule):
         super().__post_init__()
         self._peak, self._peak_at, self._fell_at = 0.0, 0, 0
         self._first_loss: float | None = None
+        self._rate, self._falls = 0.0, 0  # the steps in a row at which it has fallen
 
     def check(self, step: StepView) -> Finding | None:
         row = step.row
@@ -255,12 +256,18 @@ class LrCollapse(Rule):
             self._peak, self._peak_at = rate, row.step
         loss = step.losses[-1].value if step.losses else None
         self._first_loss = self._first_loss or loss
+        self._rate, self._falls = rate, (self._falls + 1) * (0 < rate < self._rate)
+        # A decay that is meant ends the run, or comes once the loss has fallen.
+        has_converged = loss is not None and 0 <= loss < 0.2 * (self._first_loss or 0)
+        if not has_converged and self._is_spent_in_an_epoch(step):
+            message = (
+                f"the learning rate has fallen from {self._peak:.3g} to {rate:.3g} in the first epoch, and falls on"
+            )
+            return self.finding(step, message, lr=rate, peak=self._peak, steps=self._falls)
         if not (count := self.streak(0 < rate < self.share * self._peak)):
             return None
         self._fell_at = row.step if count == 1 else self._fell_at
         fall, length = self._fell_at - self._peak_at, step.batches[-1].loader_length if step.batches else None
-        # A decay that is meant ends the run, or comes once the loss has fallen.
-        has_converged = loss is not None and 0 <= loss < 0.2 * (self._first_loss or 0)
         if (
             fall > max(self.within, 2 * (length or 0))
             or row.step - self._fell_at < max(self.steps, fall)
@@ -272,6 +279,15 @@ class LrCollapse(Rule):
             f"and is now {rate:.3g}"
         )
         return self.finding(step, message, lr=rate, peak=self._peak, steps=fall)
+
+    def _is_spent_in_an_epoch(self, step: StepView) -> bool:
+        """Return whether a second epoch has begun with next to nothing left of a rate that falls at every step."""
+        if self._falls < self.steps or self._rate > 0.02 * self._peak:
+            return False
+        batch = next((call.first for call in step.calls if call.trains), None)
+        if batch is None or batch.epoch != 1 or batch.position is None:
+            return False
+        return 0.1 <= batch.position / (batch.loader_length or math.inf) <= 0.25
 
 
 @dataclass

@@ -165,14 +165,14 @@ class KlRunaway(_LoggedRule):
     advice = "Raise the KL coefficient or lower the learning rate, and check the penalty's sign."
     explains = SYMPTOMS | {"entropy_collapse"}
 
-    limit: float = 10.0
+    limit: float = 25.0
 
     def look(self, step: StepView, values: Mapping[str, float]) -> Finding | None:
         key = next((key for key in ("kl", "sequence_kl") if key in values), None)
         if key is None or not (kl := self.series[key]).has_two_windows:
             return None
-        limit = self.limit * (10 if key == "sequence_kl" else 1)
-        if max(kl.latest) < -0.1 * self.limit:
+        limit = self.limit * (4 if key == "sequence_kl" else 1)
+        if max(kl.latest) < -1:
             message = f"the KL divergence from the reference is negative, at {kl.now:.3g}"
             advice = "Sample from the whole distribution: no top_k, top_p, minimum length or other temperature."
             return replace(self.said(step, message, kl=kl.now), advice=advice)

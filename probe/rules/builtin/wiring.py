@@ -11,6 +11,8 @@ from trainprobe.rules.block import StepBlock
 from trainprobe.rules.rule import SPIKES, SYMPTOMS, Rule, first, has_restarted_adapters, others
 from trainprobe.rules.view import StepView
 
+_SCHEDULE_FREE_STATE = "z"
+
 
 @dataclass
 class ConcurrentStep(Rule):
@@ -147,7 +149,8 @@ def _harmless_change(step: StepView, last: StepView, changed: Flags) -> str | No
         np.abs(a - b) for a, b in ((old.min, new.min), (old.max, new.max), (old.mean, new.mean), (old.rms, new.rms))
     ]
     is_rounding = np.max(gaps, axis=0) <= within * old.largest
-    if 2 * changed.sum() >= step.learning.sum() and is_rounding[changed].all():
+    is_explained = _SCHEDULE_FREE_STATE in step.scope_names or 2 * changed.sum() >= step.learning.sum()
+    if is_explained and is_rounding[changed].all():
         return "only its last bits changed between steps, as when a schedule-free optimizer goes to eval() and back"
     return None
 

@@ -1,13 +1,16 @@
 """Whole steps through the device path, on CPU tensors or on TRAINPROBE_TEST_DEVICE."""
 
 import contextlib
+import copy
 import os
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import pandas as pd
 import pytest
 import torch
+from language import batch
 from torch import nn
 from torch_runs import mlp
 
@@ -34,9 +37,9 @@ def run(out, steps=5, around=contextlib.nullcontext, **settings):
     with trainprobe.attach(model, optimizer, out=out, monitors=MONITORS, strict=True, **settings) as probe:
         for step in range(steps):
             with around() if step else contextlib.nullcontext():  # the first step checks the back end and counts
-                for batch in batches:
+                for given in batches:
                     scaler.scale(
-                        loss := nn.functional.cross_entropy(model(batch), labels, reduction="sum") * 9
+                        loss := nn.functional.cross_entropy(model(given), labels, reduction="sum") * 9
                     ).backward()
                 probe.log(early=loss)
                 if step % 2:
@@ -46,6 +49,27 @@ def run(out, steps=5, around=contextlib.nullcontext, **settings):
                 probe.log(loss=loss, again=loss, of_a_subclass=loss.as_subclass(Marked))
                 loss.detach().zero_()
     return trainprobe.load(out)
+
+
+@contextlib.contextmanager
+def lagging(monkeypatch, reads, copies):
+    """No copy from the device arrives. Our reads of a tensor are listed, and our copies counted."""
+
+    def count(frame, event, function):
+        ours = frame.f_globals.get("__name__", "").startswith("trainprobe")
+        if event == "c_call" and ours and function.__name__ in READS and isinstance(function.__self__, torch.Tensor):
+            reads.append((frame.f_code.co_name, function.__name__))
+        elif event == "call" and ours and frame.f_code.co_name == "download":
+            copies[-1] += 1
+
+    copies.append(0)
+    with monkeypatch.context() as patch:
+        patch.setattr(Copy, "done", lambda self: False)
+        sys.setprofile(count)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
@@ -68,30 +92,12 @@ def test_a_device_that_lags_gives_the_hosts_tables_with_no_read(tmp_path, monkey
 
         return call
 
-    def count(frame, event, function):
-        ours = frame.f_globals.get("__name__", "").startswith("trainprobe")
-        if event == "c_call" and ours and function.__name__ in READS and isinstance(function.__self__, torch.Tensor):
-            reads.append((frame.f_code.co_name, function.__name__))
-        elif event == "call" and ours and frame.f_code.co_name == "download":
-            copies[-1] += 1
-
-    @contextlib.contextmanager
-    def lagging():
-        copies.append(0)
-        with monkeypatch.context() as patch:
-            patch.setattr(Copy, "done", lambda self: False)
-            sys.setprofile(count)
-            try:
-                yield
-            finally:
-                sys.setprofile(None)
-
     monkeypatch.setenv("TRAINPROBE_BACKEND", way)
     if way == "triton":
         from triton.runtime.interpreter import GridExecutor
 
         monkeypatch.setattr(GridExecutor, "__call__", uncounted(GridExecutor.__call__))
-    got = run(tmp_path / way, steps, lagging)
+    got = run(tmp_path / way, steps, partial(lagging, monkeypatch, reads, copies))
     assert (reads, set(copies)) == ([], {3})  # one for the step, and one for each call of log
     assert got.steps().skipped.tolist() == [True] + [False] * (steps - 1)
     timed = ["time", "duration_s", "compute_s", "host_memory_bytes", "device_memory_bytes"]
@@ -101,6 +107,41 @@ def test_a_device_that_lags_gives_the_hosts_tables_with_no_read(tmp_path, monkey
             assert frames[0].checksum.tolist() == frames[1].checksum.tolist()
             frames = [frame.assign(mean=frame["mean"] / frames[1]["norm"]) for frame in frames]
         pd.testing.assert_frame_equal(*frames, rtol=1e-5, atol=1e-6)
+
+
+class Bigram(nn.Sequential):
+    def forward(self, input_ids, attention_mask):
+        return super().forward(input_ids)
+
+
+def run_language(out, around=contextlib.nullcontext):
+    """The labels show only in the logits' gradient, the loss has two terms, and there is an EMA."""
+    torch.manual_seed(0)
+    model = Bigram(nn.Embedding(32, 16), nn.Linear(16, 32)).to(DEVICE)
+    ema_model, optimizer = copy.deepcopy(model), torch.optim.AdamW(model.parameters(), fused=True)
+    batches = [{key: value.to(DEVICE) for key, value in batch().items()} for _ in range(5)]
+    with trainprobe.attach(model, optimizer, out=out, strict=True):
+        for step, given in enumerate(batches):
+            with around() if step else contextlib.nullcontext():
+                logits = model(given["input_ids"], given["attention_mask"])
+                scores = logits[:, :-1].log_softmax(-1).gather(-1, given["input_ids"][:, 1:, None])[..., 0]
+                likelihood, z_loss = (scores * (given["labels"][:, 1:] >= 0)).mean(), logits[:, 5].square().mean()
+                (1e-3 * z_loss - likelihood).backward(), optimizer.step(), optimizer.zero_grad()
+                torch._foreach_lerp_(
+                    [own.data for own in ema_model.parameters()], [w.data for w in model.parameters()], 0.1
+                )
+    return trainprobe.load(out)
+
+
+def test_tokens_terms_and_copies_need_no_read(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRAINPROBE_BACKEND", "host")
+    expected, reads, copies = run_language(tmp_path / "host"), [], []
+    monkeypatch.setenv("TRAINPROBE_BACKEND", "portable")
+    got = run_language(tmp_path / "portable", partial(lagging, monkeypatch, reads, copies))
+    assert (reads, set(copies)) == ([], {1})
+    for table, rows in (("tokens", 5), ("terms", 10), ("copies", 4)):
+        assert len(getattr(got, table)()) == rows
+        pd.testing.assert_frame_equal(getattr(got, table)(), getattr(expected, table)(), rtol=1e-5, atol=1e-6)
 
 
 def test_a_finding_comes_once_the_device_has_caught_up(out, monkeypatch):
@@ -141,7 +182,8 @@ def test_cuda_itself_sees_no_wait(out):
         yield
         torch.cuda.set_sync_debug_mode("default")
 
-    assert len(run(out, around=forbidding).steps()) == 5
+    assert len(run(out / "mixed", around=forbidding).steps()) == 5
+    assert len(run_language(out / "language", forbidding).tokens()) == 5
 
 
 @on_cuda
