@@ -24,7 +24,7 @@ ON_THE_OLDEST = tests/adapters/torch/test_steps.py tests/adapters/mindspore/test
 	tests/adapters/mindspore/test_bad_step.py -k "not (inductor or compiled_optimizer)"
 
 .PRECIOUS: .venv/version-%/ready
-.PHONY: demo quick docs lock test test-oldest test-versions test-aarch64 test-ports test-both test-latest browser test-engines test-deepspeed test-device device-report links lint bench soak zoo zoo-pretrained clean
+.PHONY: demo quick docs lock test test-oldest test-versions test-aarch64 test-ports test-both test-slow test-latest browser test-engines test-deepspeed test-device device-report links lint bench soak zoo zoo-pretrained clean
 
 demo: .venv/latest/ready
 	$(LATEST)/trainprobe demo --out runs/demo
@@ -34,7 +34,10 @@ test:
 	$(MAKE) --no-print-directory -j 2 lint test-latest test-oldest test-both
 
 test-both: browser .venv/both/ready .venv/triton_ascend/ready
-	$(BOTH)/pytest -n 2 --dist loadfile -q
+	$(BOTH)/pytest -n 2 --dist loadfile -q -m "not slow"
+
+test-slow: .venv/both/ready
+	$(BOTH)/pytest -n 2 --dist loadfile -q -m slow
 
 test-latest: .venv/latest/ready
 	$(LATEST)/pytest -q $(BESIDE_NUMPY_2)

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from trainprobe.adapters.common._compat import COMPILER
 from trainprobe.adapters.common.patch import Patch, Subscribers
 from trainprobe.core.data.source_names import Place
 from trainprobe.core.data.sums import Sums
@@ -58,6 +59,6 @@ class Additions:
         return result
 
 
-_BETWEEN = "trainprobe.core.patch", __name__, "trainprobe.adapters.torch._compat", "torch._dynamo", "mindspore.common"
+_BETWEEN = "trainprobe.core.patch", __name__, "trainprobe.adapters.torch._compat", COMPILER, "mindspore.common"
 # A sum in here is part of one loss function, such as label smoothing in a cross entropy.
 _FRAMEWORK_LOSSES = "mindspore.ops.", "mindspore.nn.loss.", "mindspore.mint.", "torch.nn.functional"

@@ -17,6 +17,10 @@ _ROLES = {
         r"\b(rollout|sampler|sampling|behaviou?r|inference|vllm|engine|old (policy|model|actor)|(policy|pi) old)\b"
     ),
 }
+# What has such a word in its name is a snapshot, the model itself, or an average of something else.
+_OTHER_PURPOSES = re.compile(
+    r"\b(ckpt|checkpoint|best|backup|collected|stored|saved|loaded|source|online|grads?|gradients?|fisher)\b"
+)
 _WITNESSES, _MOST_COPIES, _MOST_TENSORS = 3, 8, 100_000
 
 _Named = list[tuple[str, Any]]
@@ -64,11 +68,14 @@ def _is_for(scheduler: dict[str, Any], members: set[int]) -> bool:
 def _role(path: Path, value: Any) -> str | None:
     """The last two names count, as in `ema.shadow_params`, and the class of a module."""
     for text in (*reversed(path[-2:]), type(value).__name__):
-        words = re.sub(r"[^a-z]+", " ", re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", text).lower())
         for role, pattern in _ROLES.items():
-            if pattern.search(words):
-                return role
+            if pattern.search(_words(text)):
+                return None if _OTHER_PURPOSES.search(_words(" ".join(path))) else role
     return None
+
+
+def _words(name: str) -> str:
+    return re.sub(r"[^a-z]+", " ", re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name).lower())
 
 
 def _tensors_in(framework: Framework, value: Any) -> _Named:

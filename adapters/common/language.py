@@ -1,13 +1,16 @@
 """Finding a language model's special tokens, in its configuration and in the program's tokenizer."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from trainprobe.adapters.common._compat import ATTENTION_SETTING
 from trainprobe.adapters.common.framework import Framework
 from trainprobe.adapters.common.variables import attributes_of, program_objects
 from trainprobe.core.data.language import Language
+from trainprobe.core.interrupts import own_faults
 from trainprobe.core.lazy import Lazy, then
 
 _WRAPPERS_DEEP = 4
@@ -17,6 +20,7 @@ _NAMES = {
     "padding": ("pad_token_id", "pad_id"),
 }
 _CLOSERS = "end", "eot", "eos", "eom", "stop", "return", "</"
+_TOKENIZER_LIBRARIES = "transformers", "torchtune", "torchtitan", "megatron", "mindformers", "mindnlp", "litgpt"
 _UNTRAINED_BELOW = 0.3  # of the usual distance from the mean row
 
 
@@ -28,21 +32,21 @@ def language_of(framework: Framework, module: Any, row_distances: Callable[[Any]
     size = next((own["vocab_size"] for own in settings if type(own.get("vocab_size")) is int), None)
     tokenizer = _tokenizer(framework, size)
     ids = {
-        key: _ids([*(getattr(tokenizer, name, None) for name in names), *(own.get(names[0]) for own in settings)])
+        key: _ids([*(_setting(tokenizer, name) for name in names), *(own.get(names[0]) for own in settings)])
         for key, names in _NAMES.items()
     }
     closers = [token_id for text, token_id in _added_tokens(tokenizer).items() if _closes_a_turn(text)]
     is_causal = any(kind.__name__.endswith(("ForCausalLM", "LMHeadModel")) for m in layers for kind in type(m).__mro__)
     has_decoder = any(own.get("is_encoder_decoder") is True for own in settings)
     of_transformers = any(type(config).__module__.startswith("transformers.") for config in configs)
-    attention = " ".join(str(own.get("_attn_implementation_internal")) for own in settings)
+    attention = " ".join(str(own.get(ATTENTION_SETTING)) for own in settings)
     head = _frozen_output_rows(framework, module, size)
     return Language(
         start=next(iter(ids["start"]), None),
         ends=tuple(dict.fromkeys([*ids["ends"], *(token for token in closers if token not in ids["padding"][:1])])),
         padding=next(iter(ids["padding"]), None),
-        unknown=next(iter(_ids([getattr(tokenizer, "unk_token_id", None)])), None),
-        has_tokenizer=bool(_ids(getattr(tokenizer, name, None) for name in _NAMES["ends"])),
+        unknown=next(iter(_ids([_setting(tokenizer, "unk_token_id")])), None),
+        has_tokenizer=bool(_ids(_setting(tokenizer, name) for name in _NAMES["ends"])),
         shifts_labels=is_causal and of_transformers and not has_decoder,
         has_decoder=has_decoder,
         mask_joins_documents=of_transformers and "flash" not in attention,
@@ -71,16 +75,30 @@ def _tokenizer(framework: Framework, size: int | None) -> Any:
     """Return the nearest whose tokens fit into the model's vocabulary."""
     for _, value in program_objects(framework):
         if any("Tokenizer" in kind.__name__ for kind in type(value).__mro__):
-            own_size = getattr(value, "vocab_size", None)
+            own_size = _setting(value, "vocab_size")
             fits = size is None or type(own_size) is not int or size // 2 <= own_size <= size
-            if fits and _ids(getattr(value, name, None) for name in _NAMES["ends"]):
+            if fits and _ids(_setting(value, name) for name in _NAMES["ends"]):
                 return value
     return None
 
 
 def _added_tokens(tokenizer: Any) -> dict[str, int]:
-    added: dict[str, int] = getattr(tokenizer, "get_added_vocab", dict)()
-    return added
+    try:
+        return dict(tokenizer.get_added_vocab()) if _is_of_a_library(tokenizer) else {}
+    except own_faults():  # it has no such method
+        return {}
+
+
+def _is_of_a_library(tokenizer: Any) -> bool:
+    return any(str(kind.__module__).partition(".")[0] in _TOKENIZER_LIBRARIES for kind in type(tokenizer).__mro__)
+
+
+def _setting(tokenizer: Any, name: str) -> Any:
+    """Only a library's properties are run. They are known to change nothing."""
+    try:
+        return getattr(tokenizer, name) if _is_of_a_library(tokenizer) else inspect.getattr_static(tokenizer, name)
+    except own_faults():  # it has no such setting
+        return None
 
 
 def _closes_a_turn(text: str) -> bool:

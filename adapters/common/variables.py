@@ -6,15 +6,16 @@ import sys
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from itertools import islice, pairwise
-from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from types import CodeType, FrameType, FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
+from trainprobe.adapters.common._compat import TEST_RUNNERS
 from trainprobe.adapters.common.framework import Framework
 from trainprobe.adapters.common.origins import is_of_the_program
 
 _DEEPEST, _MOST_LOOKED_INTO, _MOST_ITEMS = 5, 2000, 64
 _OPAQUE = (str, bytes, int, float, type, type(None), ModuleType, FunctionType, MethodType)
-_NO_PART_OF_THE_PROGRAM = "trainprobe", "torch", "mindspore", "contextlib", "runpy", "threading", "_pytest", "pluggy"
+_NO_PART_OF_THE_PROGRAM = "trainprobe", "torch", "mindspore", "contextlib", "runpy", "threading", *TEST_RUNNERS
 
 Path = tuple[str, ...]
 
@@ -42,9 +43,17 @@ def program_objects(framework: Framework) -> Iterator[tuple[Path, Any]]:
 
 def attributes_of(value: Any) -> dict[str, Any]:
     try:
+        if not _has_plain_attributes(type(value)):
+            return {}
         return dict(object.__getattribute__(value, "__dict__"))
     except (AttributeError, TypeError):
         return {}
+
+
+def _has_plain_attributes(kind: type) -> bool:
+    """A proxy computes its `__dict__`."""
+    found = next((vars(base)["__dict__"] for base in kind.__mro__ if "__dict__" in vars(base)), None)
+    return isinstance(found, GetSetDescriptorType | MemberDescriptorType)
 
 
 def _contents(framework: Framework, value: Any) -> list[tuple[str, Any]]:

@@ -15,6 +15,10 @@ _lock = threading.RLock()
 _patches: dict[tuple[int, str], "_Patch"] = {}
 
 
+def call_inherited(owner: type, name: str, instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(super(owner, instance), name)(*args, **kwargs)
+
+
 class _Patch:
     def __init__(self, owner: Any, name: str) -> None:
         self.owner, self.name = owner, name
@@ -22,7 +26,7 @@ class _Patch:
         self.interceptors: list[Interceptor] = []
         self.original = getattr(owner, name)
         if self.own is None and isinstance(owner, type):  # a base class may itself be patched later
-            self.original = lambda instance, /, *args, **kwargs: getattr(super(owner, instance), name)(*args, **kwargs)
+            self.original = functools.partial(call_inherited, owner, name)
         self.chain = self.original
 
         @functools.wraps(getattr(owner, name))

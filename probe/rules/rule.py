@@ -37,7 +37,7 @@ class Rule:
     """
 
     id: str = ""  # that of a user's rule is its key in the setting `rules`
-    order: ClassVar[int] = 1000  # causes are asked before their effects, and else in the order in which things happen
+    order: ClassVar[int] = 9999  # causes are asked before their effects, and else in the order in which things happen
     advice: ClassVar[str] = ""
     severity: ClassVar[str] = "warning"
     needs: ClassVar[tuple[str, ...]] = ()  # without which it is blind: keys of `evidence.EVIDENCE`, or monitors

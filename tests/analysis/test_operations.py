@@ -182,6 +182,7 @@ def test_training_keeps_its_bits(out, kind):
     assert set(trainprobe.load(out).ops().phase) == {"forward", "backward"}
 
 
+@pytest.mark.slow
 def test_two_runs_on_mindspore(tmp_path):
     import ports
 

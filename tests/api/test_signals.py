@@ -31,6 +31,11 @@ def handling(handler):
         signal.signal(signal.SIGUSR1, before)
 
 
+def is_inside_the_update(frame):
+    """Adam adds to its counters through the patch that sees a loss's terms. Half an update has no right number."""
+    return any(outer.f_code.co_name == "_single_tensor_adam" for outer, _ in traceback.walk_stack(frame))
+
+
 class Job:
     def __init__(self, out, kind=torch.optim.Adam, **settings):
         self.model, self.updates = mlp(), 0
@@ -50,7 +55,9 @@ class Job:
             own = frame.f_back if event == "call" else frame if event == "c_return" else None
             if own is not None and own.f_globals["__name__"].startswith("trainprobe."):
                 passed += 1
-                if passed == signal_at:
+                if passed == signal_at and is_inside_the_update(own):
+                    passed -= 1
+                elif passed == signal_at:
                     sys.setprofile(None)
                     signal.raise_signal(signal.SIGUSR1)
 

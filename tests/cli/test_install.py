@@ -21,6 +21,7 @@ def call(*arguments, **options):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_installed_package(tmp_path, origin):
     source = tmp_path / "source"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__"))

@@ -142,6 +142,7 @@ def test_a_monitor_with_a_table_and_a_rule_takes_four_files(tmp_path):
     assert done.stdout.split() == ["6", "both_signs", "12", "True"], done.stderr
 
 
+@pytest.mark.slow
 def test_mypy_catches_a_wrong_setting(tmp_path):
     lines = [
         "import trainprobe",

@@ -98,6 +98,7 @@ def test_a_divisor(way, dtype):
 @pytest.mark.parametrize(
     "dtype", [torch.uint8, torch.int8, torch.bool, torch.int16, torch.int32, torch.int64, torch.float8_e5m2], ids=str
 )
+@pytest.mark.slow
 def test_large_integers_stay_on_the_device(way, dtype, monkeypatch):
     if way.framework == "mindspore" and dtype == torch.float8_e5m2:
         dtype = torch.uint8

@@ -71,6 +71,7 @@ def test_the_ranks_of_a_machine_share_one_compiler_and_it_ends_with_a_kill(tmp_p
             time.sleep(0.05)
 
 
+@pytest.mark.slow
 def test_training_starts_while_a_child_mends_a_damaged_cache_and_the_rows_are_the_same(tmp_path):
     shutil.copytree(cache.folder(), tmp_path / "cache/trainprobe")
     for path in (tmp_path / "cache").rglob("*.nb?"):

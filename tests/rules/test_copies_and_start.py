@@ -43,6 +43,18 @@ def test_an_ema(out, make, share, rules):
     assert warned(fit(out, model, loss_of, 26, lambda: follow(ema, model, share), lr=1e-3)) == rules
 
 
+def test_what_is_kept_beside_an_ema_is_no_fault_of_it(out):
+    model, loss_of = regressor()
+    ema = cloned(model)
+    _others = {
+        "checkpoint": {"ema": cloned(model)},
+        "first_ema": cloned(model),
+        "ema": {"source": model.state_dict()},
+        "grad_ema": [torch.randn_like(weight) for weight in model.parameters()],
+    }
+    assert warned(fit(out, model, loss_of, 26, lambda: follow(ema, model, 0.1), lr=1e-3)) == []
+
+
 @pytest.mark.parametrize("backend", ["host", "portable"])
 def test_the_distance_is_that_of_the_compared_elements(out, monkeypatch, backend):
     monkeypatch.setenv("TRAINPROBE_BACKEND", backend)

@@ -7,6 +7,7 @@ FIRST_OF_EACH = {one.rules: one for one in reversed(load_reports(with_mindspore=
 
 
 @pytest.mark.parametrize("report", FIRST_OF_EACH.values(), ids=lambda report: report.id)
+@pytest.mark.slow
 def test_the_cause_is_named_and_not_in_the_twin(report):
     assert report.is_named(report.findings(faulty=True))
     assert not {finding.rule for finding in report.findings(faulty=False)} & set(report.rules)

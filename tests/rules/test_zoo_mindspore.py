@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 import warm
 from torch_runs import script
 
@@ -18,6 +19,7 @@ PROGRAM = f"""
 """
 
 
+@pytest.mark.slow
 def test_each_program_gets_the_right_verdict():
     """In a process of its own: blocking launches are far quicker on small tensors, and cannot be turned off again.
 

@@ -176,7 +176,7 @@ def a_router_that_only_picks(attach):
     fit(attach, blobs(Experts(4, weighted=False)), steps=30)
 
 
-@faulty("no_gradient", "*.a.weight", at=19)
+@faulty("uninitialised", "*.a.weight", at=0)
 def lora_with_both_factors_zero(attach):
     task = lora()
     for block in task.model.blocks:

@@ -21,6 +21,8 @@ class MindSporeGraph:
     def number(self, node: Any) -> Hashable:
         return int(_compat.sequence_number(node))
 
+    identity = number
+
     def inputs(self, node: Any) -> list[Any]:
         """The function's own arguments are leaves too, but get no gradient."""
         nodes = (before for before, _ in node.next_functions if before is not None)

@@ -91,6 +91,10 @@ class TorchData(DataAccess):
     def is_on_host(self, tensor: Any) -> bool:
         return self._way == "host" or (not self._way and bool(tensor.is_cpu) and tensor.layout == torch.strided)
 
+    def share_memory(self, tensor: Any, other: Any) -> bool:
+        are_plain = all(type(own) in PLAIN_TYPES and _compat.has_storage(own) for own in (tensor, other))
+        return tensor is other or (are_plain and tensor.data_ptr() == other.data_ptr() != 0)
+
     def memory_of(self, tensor: Any) -> Hashable:
         if type(tensor) is not torch.Tensor or not _compat.has_storage(tensor) or tensor.is_inference():
             return id(tensor)

@@ -10,6 +10,7 @@ from trainprobe.adapters.torch import _compat, patches
 from trainprobe.adapters.torch.data.terms import RESHAPES, SCALINGS, flaw_of
 from trainprobe.adapters.torch.device.arrays import capturing
 from trainprobe.core.errors import Unsupported
+from trainprobe.core.patch import call_inherited
 from trainprobe.core.replay.state import REPLAY
 
 _PLAIN = torch.Tensor, torch.nn.Parameter
@@ -22,6 +23,9 @@ class TorchGraph:
 
     def number(self, node: Any) -> Hashable:
         return int(_compat.sequence_number(node))
+
+    def identity(self, node: Any) -> Hashable:
+        return id(node)
 
     def inputs(self, node: Any) -> list[Any]:
         return [before for before, _ in node.next_functions if before is not None]
@@ -38,7 +42,8 @@ class TorchGraph:
         return id(parameter)
 
     def hides_parameters(self, node: Any) -> bool:
-        return "Checkpoint" in node.name()
+        """All results of a compiled function share one node, whatever each depends on."""
+        return "Checkpoint" in node.name() or "CompiledFunction" in node.name()
 
     def flaw(self, node: Any) -> str | None:
         try:
@@ -67,5 +72,6 @@ def _is_loss_like(tensor: Any, other: Any) -> bool:
 
 
 _compat.never_compile(_is_loss_like)
+_compat.never_compile(call_inherited)
 _compat.never_compile(Additions.around)
 ADDITIONS = Additions(patches.TENSOR_SUMS, _is_loss_like, _compat.disable)

@@ -26,7 +26,9 @@ _MOVE_GRADIENTS = frozenset({"FullyShardedDataParallel", "FSDPModule"})
 
 
 class ShardReader(TorchReader):
-    def layout(self, parameter: LocalShard) -> dict[str, Any]:
+    def layout(self, parameter: Any) -> dict[str, Any]:
+        if not isinstance(parameter, LocalShard):  # a buffer
+            return super().layout(parameter)
         shard, own = parameter.shard, layout_of(local_part(parameter.holder))
         return own | {
             "shape": shard.shape,

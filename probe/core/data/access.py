@@ -60,6 +60,9 @@ class DataAccess(ABC):
     @abstractmethod
     def is_on_host(self, tensor: Any) -> bool: ...
 
+    def share_memory(self, tensor: Any, other: Any) -> bool:
+        return tensor is other or self.memory_of(tensor) == self.memory_of(other)
+
     @abstractmethod
     def memory_of(self, tensor: Any) -> Hashable:
         """The same for a tensor and its views, until it is changed in place."""

@@ -26,6 +26,9 @@ class Graph(Protocol):
     def number(self, node: Any) -> Hashable:
         """Return what tells a node from all others that this thread has made."""
 
+    def identity(self, node: Any) -> Hashable:
+        """Return what tells a node that is held from those of all threads."""
+
     def inputs(self, node: Any) -> list[Any]:
         """Return the nodes before it through which a gradient flows."""
 
@@ -139,13 +142,13 @@ def reach_of(graph: Graph, node: Any, names: Mapping[Hashable, str]) -> Reach:
 
 def _before(graph: Graph, node: Any) -> tuple[list[Any], dict[Hashable, None]]:
     """Return the nodes and the leaves that a node rests on, nearest first."""
-    nodes, leaves, met = [node], dict[Hashable, None](), {graph.number(node)}
+    nodes, leaves, met = [node], dict[Hashable, None](), {graph.identity(node)}
     for current in nodes:
         for before in graph.inputs(current):
             if (leaf := graph.leaf(before)) is not None:
                 leaves[leaf] = None
-            elif (number := graph.number(before)) not in met:
-                met.add(number)
+            elif (identity := graph.identity(before)) not in met:
+                met.add(identity)
                 nodes.append(before)
     return nodes, leaves
 

@@ -1,5 +1,6 @@
 """Counting what a language model's batch holds, and what of it the loss is about."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from trainprobe.core.arrays import Flags, Int64s
 from trainprobe.core.data.language import Language
 from trainprobe.core.data.tokens import DECODER_TOKENS, LABELS, LOSS_MASK, MASK, POSITIONS, SHIFTED, TOKENS, TokenCall
-from trainprobe.core.lazy import now
+from trainprobe.core.lazy import Lazy, now
 from trainprobe.core.schema.language import FROM_ARGUMENT, FROM_GRADIENT, FROM_LOSS, TokenRow
 
 _NONE = -1  # for a token that is not known
@@ -26,6 +27,9 @@ class _Targets(NamedTuple):
 def token_row(number: int, vpp_stage: int, call: TokenCall, pools: bool) -> TokenRow:
     """A model that `pools` a sequence into one vector has no next token to predict."""
     arrays = {role: np.asarray(now(values)).reshape(shape) for role, (shape, values) in call.arrays.items()}
+    call.reader.is_time_first = call.reader.is_time_first or (call.is_close_look and _is_time_first(call, arrays))
+    if call.reader.is_time_first:
+        call, arrays = _transposed(call), {role: values.T for role, values in arrays.items()}
     ids, language, mask = arrays[TOKENS], call.reader.language, arrays.get(MASK)
     mask = mask if mask is not None and mask.shape == ids.shape else None
     padding = _padding_id(ids, mask, language)
@@ -37,7 +41,8 @@ def token_row(number: int, vpp_stage: int, call: TokenCall, pools: bool) -> Toke
     real = ~(in_front | behind) if mask is None or mask.all() else mask != 0
     columns: dict[str, Any] = {"seen": int(real.sum()), "padded": int((~real).any(1).sum())}
     columns |= _of_input(ids, real, language, padding) | _of_documents(call, arrays, real)
-    columns["padding_attended"] = int((in_front if mask is None else in_front & (mask != 0)).any(1).sum())
+    attended = in_front if mask is None else in_front & (mask != 0)
+    columns["padding_in_view"] = 0 if call.has_unread_mask else int(attended.any(1).sum())
     has_decoder = language.has_decoder or DECODER_TOKENS in arrays
     targets = _targets(call, arrays)
     if targets is not None and (targets.shift == 1 or language.shifts_labels or has_decoder or not pools):
@@ -50,6 +55,34 @@ def token_row(number: int, vpp_stage: int, call: TokenCall, pools: bool) -> Toke
             columns |= _beside_input(ids, targets, language)
     name = DECODER_TOKENS if DECODER_TOKENS in arrays and columns.get("source") == FROM_LOSS else call.name
     return TokenRow(number, vpp_stage, name, ids.shape[0], ids.shape[1], **columns)
+
+
+def _is_time_first(call: TokenCall, arrays: dict[str, Any]) -> bool:
+    """The targets or the padding show it: they fit the columns, and not the rows."""
+    ids = arrays[TOKENS]
+    targets = arrays.get(LABELS) if call.loss_target is None else np.asarray(now(call.loss_target[0]))
+    if targets is not None and targets.size == ids.size:
+        targets = targets.reshape(ids.shape)
+        counts = (targets >= 0) & (targets != call.reader.language.padding)
+        if _shift(ids, targets, counts) is not None:
+            return False
+        if counts.sum() >= 2 * _LEAST_COMPARED and _shift(ids.T, targets.T, counts.T) == 1:
+            return True
+    pads = ids == call.reader.language.padding
+    fits_rows, fits_columns = ((np.logical_or(*_runs(own)) == own).all() for own in (pads, pads.T))
+    return bool(pads.sum() >= 4 and fits_columns and not fits_rows and not pads[0].any())
+
+
+def _transposed(call: TokenCall) -> TokenCall:
+    def turned(values: Lazy[Any]) -> Any:
+        return np.asarray(now(values)).reshape(-1, call.shape[1]).T
+
+    target, pulls = call.loss_target, call.pulls
+    target = (turned(target[0]), target[1]) if target and not np.asarray(now(target[0])).size % call.shape[1] else None
+    if pulls is not None:
+        (length, sequences, *rest), values = pulls
+        pulls = ((sequences, length, *rest), [*map(turned, values)]) if sequences == call.shape[1] else None
+    return replace(call, shape=call.shape[::-1], loss_target=target, pulls=pulls)
 
 
 def _runs(flags: Flags) -> tuple[Flags, Flags]:

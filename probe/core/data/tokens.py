@@ -12,7 +12,7 @@ from trainprobe.core.lazy import Lazy
 
 TOKENS, LABELS, SHIFTED, MASK = "tokens", "labels", "shifted labels", "attention mask"
 LOSS_MASK, POSITIONS, DOCUMENTS = "loss mask", "positions", "documents"
-DECODER_TOKENS = "decoder_input_ids"
+DECODER_TOKENS, _OTHER_MASK = "decoder_input_ids", "other mask"
 _ROLES = {
     **dict.fromkeys(["input_ids", "tokens", "token_ids", "idx", "ids"], TOKENS),
     **dict.fromkeys(["labels", "label_ids", "targets", "target_ids"], LABELS),
@@ -37,6 +37,7 @@ class TokenCall:
     is_close_look: bool
     arrays: dict[str, tuple[tuple[int, ...], Lazy[Any]]] = field(default_factory=dict)
     separates: bool = False  # whether an argument tells the model where documents begin
+    has_unread_mask: bool = False  # whether an argument of another name or form may hide the padding
     loss_target: tuple[Lazy[Any], int | None] | None = None  # with the ignored index
     pulls: tuple[tuple[int, ...], Sequence[Lazy[Any]]] | None = None  # the logits' shape, and `DataAccess.pulls`
 
@@ -57,6 +58,7 @@ class TokenReader:
     def __init__(self, language: Language, vocabularies: dict[str | None, int]) -> None:
         self.language, self.vocabularies = language, vocabularies
         self.trusts_labels = True  # until a close look shows that the loss counts other tokens
+        self.is_time_first = False  # once a batch has shown that its sequences are its columns
         self._calls = 0
         self._roles: dict[str, str | None] = {}
 
@@ -64,7 +66,8 @@ class TokenReader:
         roles, by_role = self._roles, dict[str | None, Field]()
         for given in fields:
             if given.name not in roles:
-                roles[given.name] = _ROLES.get(given.name.rpartition(".")[2])
+                name = given.name.rpartition(".")[2]
+                roles[given.name] = _ROLES.get(name, _OTHER_MASK if "mask" in name or "len" in name else None)
             by_role[roles[given.name]] = given
         tokens = by_role[TOKENS] if TOKENS in by_role else next(filter(is_like_tokens, fields), None)
         if tokens is None or not is_like_tokens(tokens):
@@ -78,8 +81,9 @@ class TokenReader:
             if role is None or role == TOKENS:
                 continue
             given = by_role[role]
-            if role == DOCUMENTS or given.shape[2:]:
-                call.separates = True
+            if role in (DOCUMENTS, _OTHER_MASK) or given.shape[2:]:
+                call.separates |= role == DOCUMENTS or given.shape[2:] != ()
+                call.has_unread_mask = True
             elif given.shape[1:] and given.shape[0] * given.shape[1] <= MOST_FETCHED:
                 call.arrays[role] = given.shape, values if given.tensor is tokens.tensor else access.copy(given.tensor)
         return call

@@ -78,7 +78,7 @@ class CopiesMonitor(ContinuousMonitor):
         pairs = [[access.field("", tensor) for tensor in pair] for pair in copy.pairs]
         if any(weight.shape != other.shape or not other.is_float for weight, other in pairs):
             return None
-        is_shared = all(access.memory_of(weight.tensor) == access.memory_of(other.tensor) for weight, other in pairs)
+        is_shared = all(access.share_memory(weight.tensor, other.tensor) for weight, other in pairs)
         try:
             values = [
                 tuple(access.copy(own.tensor, math.prod(own.shape) // _ELEMENTS | 1) for own in pair) for pair in pairs

@@ -35,7 +35,7 @@ class TokenRow(NamedTuple):
     has_tokenizer: Annotated[bool, "Whether the program's tokenizer was found."] = False
     end_is_padding: Annotated[bool, "Whether the end token is also the padding."] = False
     doubled_starts: Annotated[int, "The sequences that begin with two start tokens."] = 0
-    padding_attended: Annotated[int, "Those with padding in front that no attention mask hides."] = 0
+    padding_in_view: Annotated[int, "Those with padding in front that no attention mask hides."] = 0
     joins: Annotated[int, "The places where another document begins within a sequence."] = 0
     joins_attended: Annotated[int, "Those across which nothing keeps attention from reaching."] = 0
     positions_restart: Annotated[bool, "Whether `position_ids` begin again within a sequence."] = False

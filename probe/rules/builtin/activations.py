@@ -46,7 +46,7 @@ class _OfModules(Rule):
 @dataclass
 class DeadUnits(_OfModules):
     id = "dead_units"
-    order = 210
+    order = 870
     advice = "Lower the learning rate or warm up, check the biases before this layer, or use a leaky rectifier."
     needs = ("units",)
     least_steps = DEAD_AFTER + 4
@@ -69,7 +69,7 @@ class DeadUnits(_OfModules):
 @dataclass
 class ActivationGrowth(_OfModules):
     id = "activation_growth"
-    order = 200
+    order = 860
     advice = "Normalise this module's input or output, add weight decay, or lower the learning rate."
     needs = ("activation",)
     least_steps = _EARLY_STEPS + 3
@@ -108,7 +108,7 @@ class ActivationGrowth(_OfModules):
 @dataclass
 class AttentionLogitGrowth(_OfModules):
     id = "attention_logit_growth"
-    order = 190
+    order = 850
     advice = "Normalise queries and keys (QK layer norm), check the 1/sqrt(d) factor, or lower the learning rate."
     needs = ("attention",)
     least_steps = 3

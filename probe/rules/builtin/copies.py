@@ -72,7 +72,7 @@ class _CopyRule(TableRule):
 @dataclass
 class CopyStale(_CopyRule):
     id = "copy_stale"
-    order = 142
+    order = 690
 
     steps: int = 2000
 
@@ -81,7 +81,9 @@ class CopyStale(_CopyRule):
         if is_narrow and course.steps >= 16 and (row.unmoved or 0.0) > 0.8 and (course.has_moved or is_late):
             message = f"is in {row.dtype}, which rounds its updates away: {row.unmoved:.0%} of its elements stand still"
             return message, "Keep the average in fp32."
-        if row.role == REFERENCE or course.has_moved or not is_late:
+        # Beside a copy that does follow, this one is a snapshot of it.
+        follows = any(other.has_moved and other.rows[-1].role == row.role for other in self._courses.values())
+        if row.role == REFERENCE or follows or not is_late:
             return None
         message = f"has not changed in {course.steps} steps, while the weights have moved {row.distance:.1%} away"
         what = (
@@ -93,7 +95,7 @@ class CopyStale(_CopyRule):
 @dataclass
 class CopyIsTheModel(_CopyRule):
     id = "copy_is_the_model"
-    order = 60
+    order = 340
     explains = frozenset({"constant_loss", "changed_outside_step"})
 
     steps: int = 2000
@@ -110,7 +112,7 @@ class CopyIsTheModel(_CopyRule):
 @dataclass
 class CopyFromOtherWeights(_CopyRule):
     id = "copy_from_other_weights"
-    order = 63
+    order = 380
 
     steps: int = 8
 
@@ -125,7 +127,7 @@ class CopyFromOtherWeights(_CopyRule):
 @dataclass
 class WeightsUntied(Rule):
     id = "weights_untied"
-    order = 65
+    order = 400
     advice = (
         "Tie them again after the model is made, moved or resized, with tie_weights() or by giving both one Parameter."
     )
@@ -158,7 +160,7 @@ def _are_alike(one: Scope, places: Any, other: Scope, other_places: Any) -> Flag
 @dataclass
 class MasterOverwrites(Rule):
     id = "master_overwrites_weights"
-    order = 67
+    order = 430
     severity = "error"
     advice = "Load the weights before the optimizer makes its fp32 copies, or load those too."
     needs = ("param", "consecutive")
@@ -192,7 +194,7 @@ class MasterOverwrites(Rule):
 @dataclass
 class MasterNotCopied(Rule):
     id = "master_not_copied"
-    order = 81
+    order = 570
     severity = "error"
     advice = "Copy the master weights into the model after each step."
     needs = ("param", "consecutive")

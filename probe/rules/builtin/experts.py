@@ -34,7 +34,7 @@ def _listed(unit: str, numbers: list[int]) -> str:
 @dataclass
 class RouterCollapse(Rule):
     id = "router_collapse"
-    order = 164
+    order = 740
     advice = "Add the load-balancing loss to the loss, or raise its weight. Check the router's bias and learning rate."
     needs = ("routers",)
     least_steps = 20
@@ -123,7 +123,7 @@ class _Dead(Rule):
 @dataclass
 class DeadExpert(_Dead):
     id = "dead_expert"
-    order = 166
+    order = 750
     advice = "Check the router's weights and bias for that expert, and that the load-balancing loss is in the loss."
     needs = ("experts",)
     explains = frozenset({"no_gradient", "not_updating"})
@@ -139,7 +139,7 @@ class DeadExpert(_Dead):
 @dataclass
 class DeadHead(_Dead):
     id = "dead_head"
-    order = 168
+    order = 760
     advice = "Look for a head mask, or for weights of that head that are 0 on both of its sides."
     needs = ("heads",)
     unit = HEAD

@@ -43,7 +43,7 @@ def _used(step: StepView) -> Flags:
 @dataclass
 class NoGradient(Rule):
     id = "no_gradient"
-    order = 220
+    order = 880
     advice = "Look for detach(), no_grad, an unused layer or dead units. If it is meant to rest, freeze it."
     needs = ("grad", "between")
     least_steps = 20
@@ -165,7 +165,7 @@ def _share_of_largest(step: StepView | StepBlock) -> Floats:
 @dataclass
 class GradVanishing(_Small):
     id = "grad_vanishing"
-    order = 230
+    order = 890
     advice = (
         "Look for saturated activations or a tiny factor after this layer; add residual connections or normalisation."
     )
@@ -191,7 +191,7 @@ class GradVanishing(_Small):
 @dataclass
 class GradBelowEps(_Small):
     id = "grad_below_eps"
-    order = 240
+    order = 900
     advice = "Lower Adam's epsilon, or scale the loss up."
     needs = ("adam",)
     explains = frozenset({"grad_vanishing", "not_updating", "update_lost_to_rounding"})

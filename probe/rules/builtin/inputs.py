@@ -17,7 +17,7 @@ class NonfiniteData(PassRule):
     """`nonfinite` names the same cause where it has spoilt an update."""
 
     id = "nonfinite_data"
-    order = 22
+    order = 60
     advice = "Mend or drop that sample where the data is prepared."
     needs = ("batches",)
     explains = frozenset({"loss_scale_collapse"})
@@ -32,7 +32,7 @@ class NonfiniteData(PassRule):
 @dataclass
 class InputScale(PassRule):
     id = "input_scale"
-    order = 58
+    order = 290
     advice = "Standardise it to a mean near 0 and a standard deviation near 1, and only once."
     needs = ("batches", "layers")
     explains = SYMPTOMS | {"dead_units", "activation_growth"}
@@ -85,7 +85,7 @@ class InputScale(PassRule):
 @dataclass
 class ValidationShift(PassRule):
     id = "validation_shift"
-    order = 62
+    order = 370
     advice = "Give validation the same normalisation as training."
     needs = ("batches",)
 
@@ -134,7 +134,7 @@ class ValidationInTrainingMode(PassRule):
     """Teachers, rollouts and pseudo-labels also run without gradients, but at every step and on ever new data."""
 
     id = "validation_in_training_mode"
-    order = 64
+    order = 390
     advice = "Call model.eval() before validation and model.train() after it; on MindSpore, set_train."
     needs = ("batches",)
 

@@ -22,7 +22,7 @@ def _are_from_data(loss: LossRow) -> bool:
 @dataclass
 class LabelsMasked(LossRule):
     id = "labels_masked"
-    order = 18
+    order = 30
     severity = "error"
     advice = "Check what masks the labels: a length limit that cuts the answer off, or a template that never matches."
     needs = ("losses", "labels")
@@ -44,7 +44,7 @@ class LabelsMasked(LossRule):
 @dataclass
 class LabelsOutOfRange(LossRule):
     id = "labels_out_of_range"
-    order = 19
+    order = 40
     severity = "error"
     advice = "Scale or renumber the labels where they are loaded, or take a loss and a last activation that fit them."
     needs = ("losses", "labels")
@@ -79,7 +79,7 @@ class LabelsOutOfRange(LossRule):
 @dataclass
 class SortedByClass(LossRule):
     id = "sorted_by_class"
-    order = 73
+    order = 480
     advice = "Shuffle the training set as a whole: shuffle=True, or a buffer larger than a class."
     needs = ("losses", "labels")
     explains = SYMPTOMS | {"labels_all_alike"}
@@ -136,7 +136,7 @@ class SortedByClass(LossRule):
 @dataclass
 class LabelsAllAlike(LossRule):
     id = "labels_all_alike"
-    order = 74
+    order = 490
     advice = "Check where the labels are made: a cast after a division, or a lookup that never matches. Or shuffle."
     needs = ("losses", "labels")
     explains = SYMPTOMS
@@ -182,7 +182,7 @@ class LabelsAllAlike(LossRule):
 @dataclass
 class ClassImbalance(LossRule):
     id = "class_imbalance"
-    order = 76
+    order = 510
     severity = "info"
     advice = "If the model predicts only that class, weight the classes or sample the rare ones more often."
     needs = ("losses", "labels")
@@ -209,7 +209,7 @@ class ClassImbalance(LossRule):
 @dataclass
 class LabelShift(PassRule):
     id = "label_shift"
-    order = 52
+    order = 170
     severity = "error"
     advice = "Shift the labels by one exactly once. A transformers model does that itself: give it labels=input_ids."
     needs = ("batches", "compared")
@@ -234,7 +234,7 @@ class LabelShift(PassRule):
 @dataclass
 class LabelLeak(LossRule):
     id = "label_leak"
-    order = 54
+    order = 200
     advice = "Take that column out of the features."
     needs = ("losses", "compared")
 

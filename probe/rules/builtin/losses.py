@@ -33,7 +33,7 @@ class _OfForm(LossRule):
 @dataclass
 class ActivationTwice(_OfForm):
     id = "activation_twice"
-    order = 44
+    order = 100
     advice = "Give the loss the raw logits. Apply the softmax or sigmoid only where you want probabilities."
 
     def look(self, step: StepView, loss: LossRow) -> Finding | None:
@@ -58,7 +58,7 @@ class ActivationTwice(_OfForm):
 @dataclass
 class NotLogProbabilities(_OfForm):
     id = "not_log_probabilities"
-    order = 46
+    order = 110
     advice = "End the model in log_softmax, or give raw logits to cross_entropy."
 
     def look(self, step: StepView, loss: LossRow) -> Finding | None:
@@ -77,7 +77,7 @@ class NotLogProbabilities(_OfForm):
 @dataclass
 class SoftmaxAxis(_OfForm):
     id = "softmax_axis"
-    order = 42
+    order = 90
     advice = "Take the softmax over the axis of the classes. One output needs a sigmoid and binary cross-entropy."
 
     def look(self, step: StepView, loss: LossRow) -> Finding | None:
@@ -95,7 +95,7 @@ class SoftmaxAxis(_OfForm):
 @dataclass
 class LossBroadcast(_OfForm):
     id = "loss_broadcast"
-    order = 48
+    order = 120
     advice = "Give the prediction and the target the same shape, as with squeeze(-1)."
 
     def look(self, step: StepView, loss: LossRow) -> Finding | None:
@@ -114,7 +114,7 @@ class LossBroadcast(_OfForm):
 @dataclass
 class NegativeLoss(LossRule):
     id = "negative_loss"
-    order = 56
+    order = 230
     severity = "error"
     advice = "Check that the loss gets log-probabilities or logits as it expects, and targets between 0 and 1."
     needs = ("losses", "kind")
@@ -136,7 +136,7 @@ class NegativeLoss(LossRule):
 @dataclass
 class UnevenAccumulation(Rule):
     id = "uneven_accumulation"
-    order = 296
+    order = 980
     severity = "info"
     advice = "Sum each pass's loss, and divide by the labels of the whole step."
     needs = ("losses", "labels")

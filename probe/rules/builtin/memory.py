@@ -39,7 +39,7 @@ class _Floors:
 @dataclass
 class MemoryGrowth(Rule):
     id = "memory_growth"
-    order = 290
+    order = 960
     advice = "Look for tensors that are kept with their graphs, such as `total += loss`: use item() or detach()."
     least_steps = 10 * (_WINDOWS + 1)
     sees_skipped = of_process = provisional = True

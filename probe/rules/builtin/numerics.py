@@ -92,7 +92,7 @@ def _with_cause(step: StepView, found: Finding | None) -> Finding | None:
 @dataclass
 class Nonfinite(_OfNan):
     id = "nonfinite"
-    order = 20
+    order = 50
     severity = "error"
     advice = "The gradient was finite, so the state overflowed or was damaged: clip gradients, and keep state in fp32."
     sees_skipped = fatal = True
@@ -195,7 +195,7 @@ class Nonfinite(_OfNan):
 @dataclass
 class LossScaleCollapse(_OfNan):
     id = "loss_scale_collapse"
-    order = 30
+    order = 70
     severity = "error"
     advice = "The overflow is not the scale's doing: look for NaN or Inf in the forward pass, or use bf16."
     needs = ("scaler",)
@@ -252,7 +252,7 @@ class LossScaleCollapse(_OfNan):
 @dataclass
 class ClippedBeforeUnscale(Rule):
     id = "clipped_before_unscale"
-    order = 120
+    order = 620
     severity = "error"
     advice = "Unscale before clipping: call scaler.unscale_(optimizer) first, or multiply the limit by the scale."
     needs = ("scaler", "grad")

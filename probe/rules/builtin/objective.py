@@ -15,6 +15,7 @@ from trainprobe.rules.builtin.passes import TableRule
 from trainprobe.rules.rule import SYMPTOMS, Rule
 from trainprobe.rules.view import StepView
 
+_OF_A_BASELINE = re.compile(r"(?i)(\b|_)(ref|reference|base|baseline|best|old)(\b|_)")
 _OF_WEIGHTS = re.compile(r"(?i)l1|l2|reg|decay|norm|penal")  # such a term changes as slowly as the weights do
 _NOISE = 1e-5  # a gradient norm that only rounding has made
 
@@ -22,7 +23,7 @@ _NOISE = 1e-5  # a gradient norm that only rounding has made
 @dataclass
 class TermWithoutGradient(TableRule):
     id = "term_without_gradient"
-    order = 49
+    order = 130
     table = "terms"
     advice = "Keep it in the graph: look for detach(), item(), no_grad or torch.tensor(...) where it is made."
     needs = ("losses",)
@@ -61,7 +62,9 @@ def _words(term: TermRow) -> str:
 
 
 def _is_meant(step: StepView, term: TermRow, terms: list[TermRow]) -> bool:
-    """A surrogate takes its own value off again, and a KL divergence its target's entropy."""
+    """A surrogate takes its own value off again, and a KL divergence its target's entropy. A baseline is a constant."""
+    if (term.value or 0.0) < 0 and _OF_A_BASELINE.search(term.name or ""):
+        return True
     values = [(other.value or 0.0, other.has_gradient) for other in terms]
     dead = [value for value, has_gradient in values if not has_gradient]
     if any(math.isclose(-own, value, rel_tol=1e-4) for value, is_live in values if is_live for own in dead):
@@ -78,7 +81,7 @@ def _is_meant(step: StepView, term: TermRow, terms: list[TermRow]) -> bool:
 @dataclass
 class TermConstant(TableRule):
     id = "term_constant"
-    order = 51
+    order = 160
     table = "terms"
     advice = "Check its formula, and the axes that it sums over."
     needs = ("losses",)
@@ -110,7 +113,7 @@ class TermConstant(TableRule):
 @dataclass
 class SoftmaxMisapplied(TableRule):
     id = "softmax_misapplied"
-    order = 50
+    order = 140
     table = "terms"
     needs = ("losses",)
     explains = frozenset({"no_gradient", "grad_vanishing", "grad_below_eps", "router_collapse"})
@@ -127,7 +130,7 @@ class SoftmaxMisapplied(TableRule):
 @dataclass
 class ConstantLoss(Rule):
     id = "constant_loss"
-    order = 77
+    order = 530
     needs = ("loss", "grad")
     least_steps = 12
     explains = SYMPTOMS | {"grads_discarded", "no_advantage", "completions_cut"}

@@ -63,7 +63,7 @@ class _OfDivergence(Rule):
 @dataclass
 class TargetScale(_OfDivergence):
     id = "target_scale"
-    order = 174
+    order = 780
     advice = "Standardise the targets, and undo that on the predictions."
 
     largest: float = 100.0
@@ -94,7 +94,7 @@ class TargetScale(_OfDivergence):
 @dataclass
 class SummedLoss(_OfDivergence):
     id = "summed_loss"
-    order = 176
+    order = 790
     advice = "Take the mean over the batch, or divide the learning rate by the batch size."
 
     def check(self, step: StepView) -> Finding | None:
@@ -111,7 +111,7 @@ class SummedLoss(_OfDivergence):
 @dataclass
 class LrTooHigh(_OfDivergence):
     id = "lr_too_high"
-    order = 182
+    order = 820
     advice = "Lower the learning rate, tenfold to begin with, or warm it up."
 
     silent: float = 0.85
@@ -151,7 +151,7 @@ class LrTooHigh(_OfDivergence):
 @dataclass
 class LossAtChance(LossRule):
     id = "loss_at_chance"
-    order = 295
+    order = 970
     advice = "Check that inputs and labels belong together, as after a shuffle. Then try to overfit one batch."
     needs = ("losses", "labels")
     least_steps = 100
@@ -233,7 +233,7 @@ def _of_a_blind_guess(loss: LossRow) -> float | None:
 @dataclass
 class LrCollapse(Rule):
     id = "lr_collapse"
-    order = 152
+    order = 720
     advice = "Check that a schedule in epochs is not stepped after each batch, and that a decay is not applied twice."
     needs = ("lr",)
     least_steps = 20
@@ -293,7 +293,7 @@ class LrCollapse(Rule):
 @dataclass
 class NoUpdate(PassRule):
     id = "no_update"
-    order = 78
+    order = 540
     severity = "error"
     advice = "Call optimizer.step(). With accumulation, check that its condition can be met within an epoch."
     needs = ("losses",)
@@ -320,7 +320,7 @@ class NoUpdate(PassRule):
 @dataclass
 class AllFrozen(Rule):
     id = "all_frozen"
-    order = 79
+    order = 550
     severity = "error"
     advice = "Set requires_grad on the parameters that are to be trained, and give the optimizer those."
     needs = ("grad",)

@@ -129,7 +129,7 @@ def _out_of_line(series: Sequence[Series], holders: tuple[int, ...]) -> set[int]
 @dataclass
 class ReplicaDivergence(RankRule):
     id = "replica_divergence"
-    order = 50
+    order = 150
     severity = "error"
     advice = (
         "Seed or broadcast the weights alike, call the wrapped model, and clip alike on every rank. "
@@ -177,7 +177,7 @@ class ReplicaDivergence(RankRule):
 @dataclass
 class RankOutlier(RankRule):
     id = "rank_outlier"
-    order = 60
+    order = 350
     advice = "Look at this rank's share of the data and its loss scaling. If those are sound, suspect its device."
     blind = "it needs the local_grad monitor or a logged loss, on two ranks that do the same work"
     explains = SPIKES
@@ -216,7 +216,7 @@ class RankOutlier(RankRule):
 @dataclass
 class Straggler(RankRule):
     id = "straggler"
-    order = 300
+    order = 990
     advice = "The others wait for this rank: look at its data loading, its share of the work, and its machine."
     blind = "it needs two ranks that do the same work, and if they hold shards the collective monitor"
 

@@ -43,7 +43,7 @@ class _OfResume(Rule):
 @dataclass
 class WeightsDifferAtResume(_OfResume):
     id = "weights_differ_at_resume"
-    order = 126
+    order = 630
     severity = "error"
     advice = "Load the weights that were being trained, from the same checkpoint as the optimizer, with strict=True."
     needs = ("resume", "param")
@@ -132,7 +132,7 @@ def _is_rounded(step: StepView, among: Any) -> bool:
 @dataclass
 class LrJumpAtResume(_OfResume):
     id = "lr_jump_at_resume"
-    order = 128
+    order = 640
     advice = "Save the scheduler's state with the checkpoint, and load it after the scheduler is made."
     needs = ("resume", "lr")
     explains = SPIKES
@@ -185,7 +185,7 @@ def _first_in_training(rows: list[BatchRow]) -> ModelCall | None:
 @dataclass
 class BatchesReplayed(_OfResume):
     id = "batches_replayed"
-    order = 132
+    order = 670
     advice = "Save the place in the data with the checkpoint, or seed the order with the epoch and skip what was done."
     needs = ("resume", "batches")
 
@@ -227,7 +227,7 @@ class BatchesReplayed(_OfResume):
 @dataclass
 class PreprocessingChanged(_OfResume):
     id = "preprocessing_changed"
-    order = 129
+    order = 650
     advice = "Save what the preprocessing has fitted, such as means and vocabularies, and load it with the weights."
     needs = ("resume", "batches")
     explains = SPIKES

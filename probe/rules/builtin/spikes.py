@@ -68,7 +68,7 @@ class _Spike(Rule):
 @dataclass
 class LossSpike(_Spike):
     id = "loss_spike"
-    order = 270
+    order = 930
     advice = "Look at this step's batch and at any change of schedule. If it recurs, clip or lower the learning rate."
     needs = ("loss",)
 
@@ -95,7 +95,7 @@ class LossSpike(_Spike):
 @dataclass
 class GradSpike(_Spike):
     id = "grad_spike"
-    order = 280
+    order = 940
     advice = "Look at this step's batch, and at the tensors that carry the gradient. Clipping limits the harm."
     needs = ("grad",)
 
@@ -120,7 +120,7 @@ class TensorSpike(Rule):
     """The norm of a large model hides what happens to one of its tensors."""
 
     id = "tensor_spike"
-    order = 285
+    order = 950
     advice = "Look at what feeds this tensor in that step: a division by a small number, a rare token, a faulty kernel."
     needs = ("grad",)
     least_steps, explains_for, repeats = HISTORY + 1, 0, True
@@ -188,7 +188,7 @@ class TensorSpike(Rule):
 @dataclass
 class StaleSecondMoment(_Spike):
     id = "stale_second_moment"
-    order = 260
+    order = 920
     advice = "Adam's v lags behind the gradient, so updates are too large: lower beta2 (to 0.95), or clip updates."
     needs = ("adam",)
 

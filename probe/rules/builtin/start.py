@@ -25,7 +25,7 @@ def _named(step: StepView, pattern: str) -> Flags:
 @dataclass
 class Uninitialised(Rule):
     id = "uninitialised"
-    order = 17
+    order = 20
     severity = "error"
     advice = "After to_empty(), torch.empty or a load with missing keys, initialise it or load it: buffers too."
     needs = ("param",)
@@ -64,8 +64,13 @@ class Uninitialised(Rule):
         if matrices.sum() < 2 or (matrices & step.grad.nonzero).any():
             return None
         # A norm of zeros that has a gradient itself is what stops all others.
-        stuck = scales if (scales & step.grad.nonzero).any() else matrices & zero[matrices].all()
-        return self._found(step, stuck, "it is all zeros, and no matrix gets a gradient") if stuck.any() else None
+        if (scales & step.grad.nonzero).any():
+            return self._found(step, scales, "it is all zeros, and no matrix gets a gradient")
+        if not zero[matrices].all():
+            return None
+        message = f"every matrix that trains starts at zero, so none ever gets a gradient{others(matrices)}"
+        found = self.finding(step, message, first(matrices), schema.PARAM_PRE, tensors=matrices.sum())
+        return replace(found, advice="Initialise them at random, or load them. Of two factors, only one may be zero.")
 
     def _found(self, step: StepView, among: Flags, what: str) -> Finding:
         message = f"it was never initialised or loaded: {what}{others(among)}"
@@ -86,7 +91,7 @@ def _fault_of_buffer(row: FirstBufferRow) -> str | None:
 @dataclass
 class PartlyLoaded(Rule):
     id = "partly_loaded"
-    order = 59
+    order = 310
     advice = "Load the checkpoint with strict=True, or read the missing keys that the load returns."
     needs = ("param", "model")
 
@@ -106,7 +111,7 @@ class PartlyLoaded(Rule):
 @dataclass
 class AdapterStartsRandom(Rule):
     id = "adapter_starts_random"
-    order = 59
+    order = 320
     advice = "Start the second factor at zero, so that the adapter leaves the model as it is at first."
     needs = ("param", "model")
 
@@ -125,7 +130,7 @@ class AdapterStartsRandom(Rule):
 @dataclass
 class TypeTooNarrow(Rule):
     id = "type_too_narrow"
-    order = 58
+    order = 300
     advice = "Keep it in fp32: cast the weights alone, load with dtype=..., or train under autocast."
     needs = ("param",)
 

@@ -39,7 +39,7 @@ def _has_new_state(step: StepView, previous: StepView) -> bool:
 @dataclass
 class OptimizerStateReset(Rule):
     id = "optimizer_state_reset"
-    order = 130
+    order = 660
     advice = "Save and load the optimizer's state with the weights, and make the optimizer only once."
     needs = ("state",)
     explains = SPIKES | {"state_inconsistent", "update_too_large", "changed_outside_step"}
@@ -107,7 +107,7 @@ class OptimizerStateReset(Rule):
 @dataclass
 class StateInconsistent(Rule):
     id = "state_inconsistent"
-    order = 170
+    order = 770
     severity = "error"
     advice = (
         "Suspect the optimizer's kernel, the memory, or code that edits "

@@ -74,7 +74,7 @@ def _share(total: _Totals, key: str) -> str:
 @dataclass
 class PaddingInLoss(_TargetRule):
     id = "padding_in_loss"
-    order = 53
+    order = 180
     advice = "Set the labels to -100 where attention_mask is 0, or mask those positions out of the loss."
     explains = SYMPTOMS | {"class_imbalance", "end_token_not_learnt"}
 
@@ -90,7 +90,7 @@ class PaddingInLoss(_TargetRule):
 @dataclass
 class AnswersMasked(_TextRule):
     id = "answers_masked"
-    order = 54
+    order = 210
     advice = (
         "Decode the tokens whose labels count. Check the response template, the chat template and the length limit."
     )
@@ -114,7 +114,7 @@ class AnswersMasked(_TextRule):
 @dataclass
 class SequencesTruncated(_TextRule):
     id = "sequences_truncated"
-    order = 55
+    order = 220
     advice = "Raise the length limit, or leave the long samples out."
     explains = frozenset({"end_token_not_learnt"})
 
@@ -136,7 +136,7 @@ class SequencesTruncated(_TextRule):
 @dataclass
 class EndTokenNotLearnt(_TextRule):
     id = "end_token_not_learnt"
-    order = 56
+    order = 240
     advice = "Append the end token to each sample and keep its label. Mask padding by attention_mask, not by its id."
 
     def takes(self, row: TokenRow) -> bool:
@@ -167,7 +167,7 @@ class EndTokenNotLearnt(_TextRule):
 @dataclass
 class StartTokenDoubled(_TokenRule):
     id = "start_token_doubled"
-    order = 57
+    order = 250
     advice = "Tokenize text that a chat template has made with add_special_tokens=False."
 
     def judge(self, total: _Totals, rows: list[TokenRow]) -> str | None:
@@ -178,19 +178,19 @@ class StartTokenDoubled(_TokenRule):
 @dataclass
 class PaddingAttended(_TokenRule):
     id = "padding_attended"
-    order = 57
+    order = 260
     advice = "Give the model the attention_mask, or pad on the right."
 
     def judge(self, total: _Totals, rows: list[TokenRow]) -> str | None:
-        if 4 * total["padding_attended"] < total["sequences"] or total["padding_attended"] == total["sequences"]:
+        if 4 * total["padding_in_view"] < total["sequences"] or total["padding_in_view"] == total["sequences"]:
             return None
-        return f"{_share(total, 'padding_attended')} have padding in front, and no attention mask hides it"
+        return f"{_share(total, 'padding_in_view')} have padding in front, and no attention mask hides it"
 
 
 @dataclass
 class PackedDocumentsAttend(_TokenRule):
     id = "packed_documents_attend"
-    order = 59
+    order = 330
     advice = (
         "To keep them apart, restart position_ids at each, and give no plain attention_mask or a block-diagonal one."
     )
@@ -208,7 +208,7 @@ class PackedDocumentsAttend(_TokenRule):
 @dataclass
 class UnknownTokens(_TokenRule):
     id = "unknown_tokens"
-    order = 57
+    order = 270
     advice = "Use the model's own tokenizer, or add the missing tokens to it."
 
     share: float = 0.15
@@ -221,7 +221,7 @@ class UnknownTokens(_TokenRule):
 @dataclass
 class TargetsFrozen(_TextRule):
     id = "targets_frozen"
-    order = 53
+    order = 190
     advice = "Train those rows too: with peft, through modules_to_save or trainable_token_indices."
     explains = SYMPTOMS
 
@@ -235,7 +235,7 @@ class TargetsFrozen(_TextRule):
 @dataclass
 class PromptMaskMisplaced(_TargetRule):
     id = "prompt_mask_misplaced"
-    order = 57
+    order = 280
     advice = "Mask just the prompt, in the chosen and the rejected sequence alike, and shift the mask with the labels."
 
     def judge(self, total: _Totals, rows: list[TokenRow]) -> str | None:

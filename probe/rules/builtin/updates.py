@@ -40,7 +40,7 @@ def _kept_in_full(step: StepView) -> Flags:
 @dataclass
 class UpdateTooLarge(Rule):
     id = "update_too_large"
-    order = 180
+    order = 810
     advice = "Lower the learning rate, warm it up, or clip; check that the loss is a mean and not a sum."
     needs = ("param", "grad")
     least_steps = 10
@@ -106,7 +106,7 @@ class UpdateTooLarge(Rule):
 @dataclass
 class UpdateLostToRounding(Rule):
     id = "update_lost_to_rounding"
-    order = 250
+    order = 910
     advice = "Keep fp32 master weights (train under autocast), or use stochastic rounding or Kahan summation."
     needs = ("param", "grad")
     least_steps = 10
@@ -153,7 +153,7 @@ class UpdateLostToRounding(Rule):
 @dataclass
 class NotUpdating(Rule):
     id = "not_updating"
-    order = 160
+    order = 730
     severity = "error"
     advice = "The optimizer does not write to this tensor: look for a copy in its place, or try another implementation."
     needs = ("param", "grad", "lr")
@@ -200,7 +200,7 @@ class NotUpdating(Rule):
 @dataclass
 class LrZero(Rule):
     id = "lr_zero"
-    order = 150
+    order = 710
     advice = "Check that the scheduler is stepped, and that its length is in the unit that it is stepped in."
     needs = ("lr", "between")
     least_steps = 20

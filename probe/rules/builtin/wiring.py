@@ -30,7 +30,7 @@ class ConcurrentStep(Rule):
 @dataclass
 class NotInOptimizer(Rule):
     id = "not_in_optimizer"
-    order = 80
+    order = 560
     severity = "error"
     advice = "Make the optimizer after the model is final, or add_param_group. If it is meant to rest, freeze it."
     needs = ("param", "grad", "model")
@@ -67,7 +67,7 @@ class NotInOptimizer(Rule):
 @dataclass
 class ChangedOutsideStep(Rule):
     id = "changed_outside_step"
-    order = 140
+    order = 680
     advice = "If this is not meant, look for a load_state_dict, an in-place edit, or swapped weights not put back."
     needs = ("param", "consecutive")
     least_steps = 2
@@ -163,7 +163,7 @@ def _when(step: StepView, place: int) -> str:
 @dataclass
 class GradsNotCleared(Rule):
     id = "grads_not_cleared"
-    order = 90
+    order = 580
     severity = "error"
     advice = "Call zero_grad() on this optimizer after each step, or reset the accumulator."
     needs = ("passes",)
@@ -180,7 +180,7 @@ class GradsNotCleared(Rule):
 @dataclass
 class GradsDiscarded(Rule):
     id = "grads_discarded"
-    order = 100
+    order = 590
     severity = "error"
     advice = "Clear gradients only after the step, not between its backward passes or just before it."
     needs = ("passes",)
@@ -202,7 +202,7 @@ class GradsDiscarded(Rule):
 @dataclass
 class AccumulationMismatch(Rule):
     id = "accumulation_mismatch"
-    order = 110
+    order = 600
     advice = "Step when (index + 1) % accumulation_steps == 0, and step or clear at the end of an epoch."
     needs = ("accumulation", "passes")
     least_steps = 2
@@ -230,7 +230,7 @@ class AccumulationMismatch(Rule):
 @dataclass
 class ClippedBetweenPasses(Rule):
     id = "clipped_between_passes"
-    order = 115
+    order = 610
     advice = "Clip once, after the last backward pass and just before the step."
     needs = ("passes",)
     least_steps = 3
@@ -250,7 +250,7 @@ class ClippedBetweenPasses(Rule):
 @dataclass
 class SchedulerTooFast(Rule):
     id = "scheduler_too_fast"
-    order = 148
+    order = 700
     advice = "Call scheduler.step() once, and only where the optimizer steps."
     needs = ("copies",)
     least_steps = 5
@@ -275,7 +275,7 @@ class SchedulerTooFast(Rule):
 @dataclass
 class EvalModeTraining(Rule):
     id = "eval_mode_training"
-    order = 70
+    order = 470
     advice = "Call model.train() (set_train() on MindSpore) again after validation."
     needs = ("model",)
     least_steps = 3

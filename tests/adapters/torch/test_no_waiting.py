@@ -73,7 +73,7 @@ def lagging(monkeypatch, reads, copies):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("way", ["portable", "triton"])
+@pytest.mark.parametrize("way", ["portable", pytest.param("triton", marks=pytest.mark.slow)])
 def test_a_device_that_lags_gives_the_hosts_tables_with_no_read(tmp_path, monkeypatch, way):
     monkeypatch.setenv("TRAINPROBE_BACKEND", "host")
     steps = 5 if way == "portable" else 2

@@ -111,7 +111,7 @@ def test_running_a_cell_again_does_not_double_the_rows(settings):
         probes.append(trainprobe.attach(model, optimizer, **settings))
         train(model, optimizer, 2)
     probes[-1].stop()
-    steps = [step for out in sorted({probe.out for probe in probes}) for step in trainprobe.load(out).steps().step]
+    steps = [step for out in dict.fromkeys(probe.out for probe in probes) for step in trainprobe.load(out).steps().step]
     assert steps == [0, 1, 2, 3]
 
 

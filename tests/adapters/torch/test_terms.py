@@ -106,3 +106,31 @@ def test_a_loss_that_teaches_nothing_is_blamed_and_no_tensor(out, way, said):
     model, _ = regressor()
     found = fit(out, model, lambda: way(model), 30).findings()
     assert (found.rule.tolist(), said in found.message[0], found.name.isna().all()) == (["constant_loss"], True, True)
+
+
+def test_the_compiler_takes_no_addition_of_a_frame_that_it_has_given_up(out):
+    (model, _), graphs = regressor(), []
+
+    @torch.compile(backend=lambda graph, _: (graphs.append(graph), graph.forward)[1])
+    def loss_of():
+        hidden, total = model(torch.randn(4, 8)), 0
+        for _ in range(2):
+            if hidden.sum() > 1e9:
+                break
+            hidden = hidden + 1
+            total = total + hidden.square().mean() + hidden.abs().mean()
+        return total
+
+    loss_of().backward(), model.zero_grad()
+    count = len(graphs)
+    assert (len(fit(out, model, loss_of).terms()) > 0, len(graphs)) == (True, count)
+
+
+def test_a_baseline_needs_no_gradient(out):
+    model, error_of = regressor()
+
+    def loss_of():
+        error, reference_error = error_of(), 5 * torch.rand(())
+        return error - reference_error + 0.01 * model[0].weight.square().mean()
+
+    assert warned(fit(out, model, loss_of, 20)) == []

@@ -1,5 +1,7 @@
 """The table `tokens` and its rules, on a transformers Llama."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from language import (
@@ -185,3 +187,41 @@ def test_sampling_and_scoring_are_no_validation(out):
 
     phases = fit(out, model := llama(), loss_of, 2).batches().phase.tolist()
     assert phases == [*["generation"] * 3, "reference", "training"] * 2
+
+
+class Bigram(torch.nn.Sequential):
+    def __init__(self):
+        super().__init__(torch.nn.Embedding(VOCABULARY, 16), torch.nn.Linear(16, VOCABULARY))
+        self.config = SimpleNamespace(pad_token_id=PAD, vocab_size=VOCABULARY)
+
+    def forward(self, input_ids, **masks):
+        return super().forward(input_ids)
+
+    def loss(self, ids, targets, **masks):
+        return functional.cross_entropy(self(ids, **masks).flatten(0, 1), targets.flatten(), ignore_index=PAD)
+
+
+@pytest.mark.parametrize("name", ["attention_mask", "key_padding_mask"])
+def test_a_mask_of_another_form_may_hide_the_padding(out, name):
+    model, ids = Bigram(), batch(on_left=True)["input_ids"]
+    mask = (ids[:, :-1] != PAD)[:, None, None] if name == "attention_mask" else ids[:, :-1] == PAD
+    assert warned(fit(out, model, lambda: model.loss(ids[:, :-1], ids[:, 1:], **{name: mask}))) == []
+
+
+def test_sequences_may_be_the_columns(out):
+    model, ids = Bigram(), batch()["input_ids"].T.contiguous()
+    run = fit(out, model, lambda: model.loss(ids[:-1], ids[1:]))
+    wanted = [6, len(ids) - 1, int((ids[1:] != PAD).sum()), 1]
+    assert (run.tokens()[["sequences", "length", "counted", "shift"]].values.tolist(), warned(run)) == (
+        [wanted] * 6,
+        [],
+    )
+
+
+def test_no_property_of_the_programs_is_run(out):
+    class OwnTokenizer:
+        vocab_size = eos_id = property(lambda self: ran.append("setting"))
+        __dict__ = property(lambda self: ran.append("attributes"))
+
+    ran, model, ids, _tokenizer = [], Bigram(), batch()["input_ids"], OwnTokenizer()
+    assert (len(fit(out, model, lambda: model.loss(ids[:, :-1], ids[:, 1:])).tokens()), ran) == (6, [])
