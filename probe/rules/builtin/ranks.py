@@ -262,7 +262,7 @@ class Straggler(RankRule):
 class CollectiveMismatch(RankRule):
     id = "collective_mismatch"
     independent = True
-    order = 40
+    order = 80
     severity = "error"
     advice = "Every rank must make the same collectives in the same order: look for one under an `if`, or uneven data."
     blind = "the collective monitor was off, or lost calls, on all ranks but one"
