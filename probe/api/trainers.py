@@ -1,4 +1,4 @@
-"""For `trainprobe run`: gives each trainer a callback that reports its metrics, unless it has one of ours."""
+"""Under `trainprobe run`, each trainer gets a callback that reports its metrics, unless it has one of ours."""
 
 import importlib
 import sys

@@ -57,10 +57,10 @@ def show(verdict: "Diagnosis", every_rule: bool = False) -> None:
     if not verdict.findings:
         screen.print(f"No findings in {verdict.steps:,} steps." if verdict.steps else "The run has no step to check.")
     unchecked = [blind for blind in verdict.unchecked if blind.matters or every_rule]
-    several = len({one.optimizer for one in unchecked}) > 1
+    several = len({blind.optimizer for blind in unchecked}) > 1
     reasons: dict[str, dict[str, None]] = {}
-    for one in unchecked:
-        reasons.setdefault(f"optimizer {one.optimizer}: " * several + one.reason, {})[one.rule] = None
+    for blind in unchecked:
+        reasons.setdefault(f"optimizer {blind.optimizer}: " * several + blind.reason, {})[blind.rule] = None
     if reasons:
         screen.print("\nNot checked:")
     for reason, rules in reasons.items():

@@ -31,7 +31,7 @@ from trainprobe.core.source import Source
 
 
 class TorchReplayer(Replayer):
-    """It keeps each thread's passes apart, since threads may train models of their own."""
+    """Each thread's passes are kept apart, since threads may train models of their own."""
 
     files = FILES
 

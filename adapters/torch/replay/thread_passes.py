@@ -50,7 +50,7 @@ class ThreadPasses:
 
     @property
     def knows_state_before(self) -> bool:
-        """It still does after one optimizer's step, while the passes wait for another's."""
+        """The state stays known after one optimizer's step, while the passes wait for another's."""
         return self.is_kept or (self._was_kept and bool(self._passes))
 
     def backward(self, call: Callable[[], Any], losses: Any, seeds: Any) -> Any:

@@ -29,10 +29,12 @@ class Skipping:
         undo.callback(patches.SCALER_UPDATE.apply(self._around_update))
 
     def begin(self, scaler: Any) -> None:
-        self._aside += [(one, one.grad) for one in self._view.held() if one.is_leaf and one.grad is not None]
+        self._aside += [(held, held.grad) for held in self._view.held() if held.is_leaf and held.grad is not None]
         if not self._counters:
-            groups = (group for one in self._view.optimizers() for group in own_groups(one))
-            self._counters = [(one, {k: v for k, v in one.items() if isinstance(v, int | float)}) for one in groups]
+            groups = (group for optimizer in self._view.optimizers() for group in own_groups(optimizer))
+            self._counters = [
+                (group, {k: v for k, v in group.items() if isinstance(v, int | float)}) for group in groups
+            ]
         for parameter, _ in self._aside:
             parameter.grad = None
         self._scaler = (lambda: None) if scaler is None else weakref.ref(scaler)

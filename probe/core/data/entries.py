@@ -130,7 +130,7 @@ class Entries:
         if not (rows := next((shape[0] for shape in shapes if len(shape) > 1), None)):
             return
         taken, source = self._access.field("", first), given.get(self._access.memory_of(first))
-        tokens = [one for one in given.values() if not one.is_float and len(one.shape) == 2 and one.shape[1] > 1]
+        tokens = [ids for ids in given.values() if not ids.is_float and len(ids.shape) == 2 and ids.shape[1] > 1]
         if source is not None and source.name not in (*entry.layers, *entry.normalised):
             entry.layers[source.name], entry.newest = named.fqn.name, source.name if source.is_float else None
         if (
@@ -141,7 +141,7 @@ class Entries:
             key = None if source is None else source.name
             entry.vocabularies[key] = max(entry.vocabularies.get(key, 0), rows)
         elif taken.is_float and len(taken.shape) == 2:
-            entry.pools |= any(taken.shape[0] in one.shape and taken.shape[0] < math.prod(one.shape) for one in tokens)
+            entry.pools |= any(taken.shape[0] in ids.shape and taken.shape[0] < math.prod(ids.shape) for ids in tokens)
 
     def _is_root(self, named: NamedModule) -> bool:
         """The outermost module of a model, wrappers not counted."""

@@ -14,7 +14,7 @@ _IDLE_PASSES = 64  # without a sum, after which a program that has had one is le
 
 
 class TermWatch:
-    """It watches the first passes, then one in 16, 32 and so on up to 256, and every pass once one has had terms."""
+    """The first passes are watched, then one in 16, 32 and so on up to 256, and all once one has had terms."""
 
     def __init__(
         self,

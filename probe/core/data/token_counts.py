@@ -16,7 +16,7 @@ _LEAST_COMPARED = 16
 
 
 class _Targets(NamedTuple):
-    """For each position, the token that it is taught and whether that counts."""
+    """Each position has the token that it is taught, and a flag for whether that counts."""
 
     source: str
     tokens: Int64s
@@ -91,7 +91,7 @@ def _runs(flags: Flags) -> tuple[Flags, Flags]:
 
 
 def _padding_id(ids: Int64s, mask: Any, language: Language) -> int:
-    """With no mask and no name for it, padding shows in that most rows close with runs of one token, of any length."""
+    """Padding that no mask or setting names shows in that most rows close with runs of one token, of any length."""
     if mask is not None and (hidden := ids[mask == 0]).size:
         return _commonest(hidden)[0]
     last, count = _commonest(ids[:, -1])

@@ -53,7 +53,7 @@ class CopiesMonitor(ContinuousMonitor):
         self._has_found = False
 
     def arm(self, selection: Selection, due: bool) -> None:
-        """It looks only inside steps."""
+        """This monitor looks only inside steps."""
 
     def before_step(self, step: Step) -> None:
         if step.optimizer in self._next_look and step.step < self._next_look[step.optimizer][0]:

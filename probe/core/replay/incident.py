@@ -135,7 +135,9 @@ class BadStepCase:
     def _parts(self, room: float) -> tuple[dict[str, tuple[Any, dict[str, Any]]], str]:
         """Each that can be saved, as an outline with its tensors, and words on the others."""
         files, parts = self.replayer.files, dict[str, tuple[Any, dict[str, Any]]]()
-        batches = [self.replayer.batch(one) for one in self.replayer.passes_of([self.source]) if one.obstacle is None]
+        batches = [
+            self.replayer.batch(kept) for kept in self.replayer.passes_of([self.source]) if kept.obstacle is None
+        ]
         for name, what in ((BATCHES, "It was"), (STATE, "The weights were")):
             try:
                 value = batches if name == BATCHES else self.replayer.state(self.source)

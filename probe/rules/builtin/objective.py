@@ -148,7 +148,7 @@ class ConstantLoss(Rule):
         return self._has_learnt and not any(_is_coin_toss(row.loss) for row in block.rows)
 
     def check(self, step: StepView) -> Finding | None:
-        """It judges the step before, whose loss may have been logged late."""
+        """Judge the step before, whose loss may have been logged late."""
         if step.row.skipped or (last := step.previous) is None or last.row.skipped:
             return None
         loss, norm = last.row.loss, last.raw_grad_norm

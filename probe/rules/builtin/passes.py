@@ -21,7 +21,7 @@ class PassRule(Rule):
 
 
 class TableRule(PassRule):
-    """It looks at the rows of one table, which most runs do not have."""
+    """Such a rule looks at the rows of one table, which most runs do not have."""
 
     table: ClassVar[str]
 

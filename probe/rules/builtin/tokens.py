@@ -18,7 +18,7 @@ _Totals = Counter[str]  # of the columns over some calls, with the count of `cal
 
 
 class _TokenRule(TableRule):
-    """It judges a few calls at a time, since one batch may be odd."""
+    """Such a rule judges a few calls at a time, since one batch may be odd."""
 
     table = "tokens"
     needs: ClassVar[tuple[str, ...]] = ("tokens",)
@@ -57,7 +57,7 @@ class _TargetRule(_TokenRule):
 
 
 class _TextRule(_TargetRule):
-    """It is about text that the program was given. What a policy has sampled may be cut or masked on purpose."""
+    """Such a rule is about given text. What a policy has sampled may be cut or masked on purpose."""
 
     def check(self, step: StepView) -> Finding | None:
         logged = {} if step.previous is None else meant(step.previous.row.logged)
