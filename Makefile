@@ -15,6 +15,7 @@ REPORT ?= build/device-report.txt
 BESIDE_NUMPY_2 = tests/kernels tests/rules tests/analysis tests/exporters/test_formats.py tests/exporters/test_convert.py \
 	tests/api tests/adapters/torch/test_steps.py --ignore tests/analysis/test_report.py \
 	--deselect tests/rules/test_zoo.py::test_a_healthy_program_gives_none \
+	--deselect tests/rules/test_zoo.py::test_every_rule_has_a_faulty_program --ignore tests/rules/test_copies_and_start.py \
 	--ignore tests/kernels/test_start.py --ignore tests/analysis/test_ports.py --ignore tests/analysis/test_operations.py \
 	--ignore tests/rules/test_reports.py -k "not (mindspore or triton or dask or tensorboard or fsdp2 or another_order or compiled or the_demo)"
 VERSIONS = $(shell sed -n 's/^\([a-z]*\) .*/\1/p' tests/versions/environments.txt)
