@@ -145,6 +145,7 @@ def test_one_that_a_collection_of_garbage_loses_in_the_probes_code_is_raised_aga
 
 @pytest.mark.parametrize("exits", [False, True])
 @pytest.mark.parametrize("settings", [{}, {"on_finding": print}], ids=["default", "decoding in the loop"])
+@pytest.mark.slow
 def test_stop_in_a_handler_leaves_each_step_as_a_row_or_a_gap(tmp_path, exits, settings):
     def handler(*_):
         updates.append(job.updates)

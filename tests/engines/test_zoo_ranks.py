@@ -2,6 +2,8 @@ import pytest
 import zoo_ranks
 from zoo_cases import load_cases, mistake
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def verdicts(tmp_path_factory):

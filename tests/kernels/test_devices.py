@@ -142,6 +142,7 @@ SHAPES = st.tuples(st.integers(2, 3), st.integers(2, 3), st.integers(2, 2500))
 
 @settings(max_examples=12)
 @given(dtype=st.sampled_from(FLOATS), shape=SHAPES, data=st.data())
+@pytest.mark.slow
 def test_the_checksums_of_shards_add_up(way, dtype, shape, data):
     assert_shards_add_up(way, dtype, shape, data)
 

@@ -26,6 +26,7 @@ def test_one_cause_gives_one_right_finding(case):
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if not case.rule], ids=lambda case: case.id)
+@pytest.mark.slow
 def test_a_healthy_program_gives_none(case):
     assert verdict(case, seed=0) == []
 
