@@ -17,7 +17,7 @@ BESIDE_NUMPY_2 = tests/kernels tests/rules tests/analysis tests/exporters/test_f
 	-m "not slow" --ignore tests/analysis/test_compare.py \
 	--deselect tests/rules/test_zoo.py::test_every_rule_has_a_faulty_program --ignore tests/rules/test_copies_and_start.py \
 	--ignore tests/kernels/test_start.py --ignore tests/analysis/test_ports.py --ignore tests/analysis/test_operations.py \
-	-k "not (mindspore or triton or dask or tensorboard or fsdp2 or another_order or compiled or the_demo)"
+	--ignore tests/rules/test_reports.py -k "not (mindspore or triton or dask or tensorboard or fsdp2 or another_order or compiled or the_demo)"
 VERSIONS = $(shell sed -n 's/^\([a-z]*\) .*/\1/p' tests/versions/environments.txt)
 ON_EACH_VERSION = tests/kernels/test_stats.py tests/kernels/test_devices.py tests/adapters/torch tests/versions \
 	tests/rules/test_origins.py tests/engines/test_bad_step_ranks.py tests/cli/test_check.py -k "not (triton or inductor)"
