@@ -39,7 +39,8 @@ class Series:
         # A converged run's loss may jump a thousandfold and still be nothing.
         if (jump := self._measure(loss)) is None or jump.sigmas < sigmas or abs(loss) < 0.25 * self._early:
             return None
-        if min(self._values) <= 0 and loss <= self.peak:  # a signed loss has no scale, so only a new high counts
+        # A signed loss has no scale but its own range.
+        if (lowest := min(self._values)) <= 0 and loss <= self.peak + (self.peak - lowest) / 2:
             return None
         factor = factor if jump.sigmas < 2 * sigmas else 1 + (factor - 1) / 4
         return jump if jump.over_usual >= factor and jump.over_highest >= (1 + factor) / 2 else None

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -112,7 +112,9 @@ class GradSpike(_Spike):
             return None
         if step.previous is not None and (step.grad.present & ~step.previous.grad.present)[_carrier(step)[0] or 0]:
             return None  # a layer that was frozen or idle has joined
-        return self._report(step, "gradient norm", schema.GRAD, norm, jump)
+        found = self._report(step, "gradient norm", schema.GRAD, norm, jump)
+        # Sound runs with small batches now and then have one that is just past the factor.
+        return replace(found, severity="info") if jump.over_usual < 2 * self.factor else found
 
 
 @dataclass
