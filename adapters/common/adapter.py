@@ -11,9 +11,9 @@ from trainprobe.adapters.common.catalog import Catalog
 from trainprobe.adapters.common.framework import Framework
 from trainprobe.core.errors import SettingsError
 from trainprobe.core.monitors.base import MonitorContext
-from trainprobe.core.replay.passes import Replayer
 from trainprobe.core.runtime.hooks import StepHooks
 from trainprobe.core.runtime.schedule import MonitorClasses
+from trainprobe.replay.passes import Replayer
 
 _NAMES = ("torch", "mindspore")
 _SEARCH_DEPTH = 4

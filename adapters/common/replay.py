@@ -15,7 +15,7 @@ import numpy as np
 
 from trainprobe.adapters.common.catalog import Catalog, CatalogView
 from trainprobe.adapters.common.framework import Framework
-from trainprobe.adapters.common.origins import is_of_the_program
+from trainprobe.adapters.common.lines import is_of_the_program
 from trainprobe.core.parameters import QualifiedName
 from trainprobe.core.source import Source
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 M = TypeVar("M", bound="StandaloneMonitor")
-_OF_ATTACH = {"out", "format", "monitors", "ranks", "rules", "on_finding", "escalate", "bad_step", "side_pass"}
+_OF_ATTACH = {"out", "format", "monitors", "ranks", "rules", "on_finding", "escalate", "bad_step", "side_pass", "audit"}
 
 
 class _Keywords(TypedDict, total=False):

@@ -11,7 +11,7 @@ from typing import Any
 
 from trainprobe.adapters.common._compat import TEST_RUNNERS
 from trainprobe.adapters.common.framework import Framework
-from trainprobe.adapters.common.origins import is_of_the_program
+from trainprobe.adapters.common.lines import is_of_the_program
 
 _DEEPEST, _MOST_LOOKED_INTO, _MOST_ITEMS = 5, 2000, 64
 _OPAQUE = (str, bytes, int, float, type, type(None), ModuleType, FunctionType, MethodType)

@@ -15,7 +15,7 @@ from trainprobe.adapters.common.schedulers import step_methods
 from trainprobe.adapters.mindspore import _compat
 
 _ALWAYS, _RUN, _PASSES = "always", "under `trainprobe run`", "`activation`, `local_grad`, `attention`, `router`, `op`"
-_REPLAYS = "`bad_step`, `side_pass`"
+_REPLAYS = "`bad_step`, `side_pass`, a step that is audited"
 _FAMILIES = ms.nn.Optimizer, optim.Optimizer
 
 

@@ -162,6 +162,31 @@ def without_accumulation_hooks(parameters: Iterable[torch.Tensor]) -> Iterator[N
             hooks.update(contents)
 
 
+def _is_ours(function: Any) -> bool:
+    while (inner := getattr(function, "__wrapped__", None) or getattr(function, "func", None)) is not None:
+        function = inner
+    return str(getattr(function, "__module__", "")).startswith(("trainprobe.", "torch."))
+
+
+def has_foreign_hooks(parameter: torch.Tensor) -> bool:
+    return not all(map(_is_ours, (parameter._backward_hooks or {}).values()))
+
+
+def has_foreign_step_hooks(optimizer: Any) -> bool:
+    module = sys.modules["torch.optim.optimizer"]
+    tables = [getattr(optimizer, f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post")]
+    tables += [getattr(module, f"_global_optimizer_{when}_hooks", {}) for when in ("pre", "post")]
+    return not all(_is_ours(hook) for table in tables for hook in table.values())
+
+
+def has_own_state_dict(module: Any) -> bool:
+    """Return whether code other than PyTorch's runs when it is saved or loaded."""
+    methods = "state_dict", "load_state_dict", "_load_from_state_dict", "_save_to_state_dict", "set_extra_state"
+    tables = "_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"
+    is_own = any(not str(getattr(type(module), name).__module__).startswith("torch.nn.") for name in methods)
+    return is_own or any(vars(module).get(name) for name in tables)
+
+
 def is_causal_bias(mask: Any) -> bool:
     return hasattr(mask, "_materialize")
 
@@ -206,6 +231,15 @@ _is_transformed = find("torch:_C._are_functorch_transforms_active", otherwise=bo
 
 def in_backward() -> bool:
     return bool(_graph_task() != -1)
+
+
+def custom_function_name(node: Any) -> str | None:
+    """Return the name of the autograd function that made a node, unless that is PyTorch's own."""
+    kind = getattr(node, "_forward_cls", None)
+    is_own = kind is None or kind.__module__.startswith(
+        ("torch.utils", "torch.distributed", "torch.nn", "torch._functorch")
+    )
+    return None if kind is None or is_own or "Checkpoint" in kind.__name__ else str(kind.__name__)
 
 
 def saved_tensor(node: Any, name: str) -> Any:
@@ -346,6 +380,31 @@ def eagerly() -> AbstractContextManager[Any]:
     return _stance("force_eager") if _stance else _with_compiler_off()
 
 
+def as_compiled() -> AbstractContextManager[Any]:
+    """Inside it, compiled code runs as it was compiled, and raises where it would have to be compiled again."""
+    return cast(AbstractContextManager[Any], _stance("fail_on_recompile"))
+
+
+def no_compiled_replay() -> str | None:
+    if "torch._inductor.cudagraph_trees" in sys.modules and _has_captured_graphs():
+        return "a CUDA graph would overwrite results that the program may still read"
+    return lacking(_stance)
+
+
+def _has_captured_graphs() -> bool:
+    return bool(getattr(sys.modules["torch._inductor.cudagraph_trees"].local, "tree_manager_containers", True))
+
+
+def compiler_of(module: Any) -> Callable[[Any], Any] | None:
+    """Return what compiles a function with the settings of a compiled module."""
+    if (context := vars(module).get("dynamo_ctx")) is not None:
+        return cast(Callable[[Any], Any], context)
+    closure = getattr(vars(module).get(COMPILED_CALL), "__closure__", None) or ()
+    return next(
+        (cell.cell_contents for cell in closure if type(cell.cell_contents).__name__ == "OptimizeContext"), None
+    )
+
+
 @contextlib.contextmanager
 def _with_compiler_off() -> Iterator[None]:
     """Each compiled function switches the compiler on for its own call, through this one name."""
@@ -454,6 +513,7 @@ def group_timeout(group: Any) -> timedelta:
 # DDP, DTensor, pipelines and FSDP
 reduced_parameters = attrgetter("_module_parameters")  # of DDP
 allows_uneven_inputs = attrgetter("_join_config.enable")
+SHARDING_MODULES = "torch.distributed.fsdp", "torch.distributed._composable"
 FLAT_PARAMETER = "_flat_param"
 
 

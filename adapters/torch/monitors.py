@@ -84,7 +84,7 @@ class TorchDataMonitor(_TorchMonitor, DataMonitor):
     def module_access(self) -> ModuleAccess:
         _compat.never_compile(self.leave)
         self.watch_logits = _compat.disable(self.watch_logits)  # type: ignore[method-assign]
-        return TorchModules(Watcher(self.watched, _compat.disable(self.enter), self.leave))
+        return TorchModules(Watcher.of(self.watched, _compat.disable(self.enter), self.leave))
 
     def watch_loaders(self, undo: ExitStack) -> DrawLog:
         undo.callback(loaders.watch_loaders(partial(self.context.loop.failed, self.kind)))

@@ -16,7 +16,7 @@ from trainprobe.adapters.common.schedulers import step_methods
 from trainprobe.adapters.torch import _compat
 
 _ALWAYS, _RUN = "always", "under `trainprobe run`"
-_REPLAYS = "`bad_step`, `side_pass`"
+_REPLAYS = "`bad_step`, `side_pass`, a step that is audited"
 _HOOK_CALLER = _compat.STEP_WRAPPER, sys.modules[torch.optim.Optimizer.__module__].__file__
 
 
@@ -221,6 +221,18 @@ TENSOR_BACKWARD = Patch(
     _REPLAYS,
     "That mode ends there. It cannot remove itself while it handles a call.",
     calls_of(lambda: [(torch.Tensor, "backward")]),
+)
+WITNESS_HOOK = Patch(
+    "A gradient hook on each trained parameter and on each module's results",
+    "a step that is audited",
+    "The gradients of the program's own pass are compared with those of a replay.",
+    lambda parameter, hook: parameter.register_hook(hook).remove,
+)
+SAMPLING = Patch(
+    "`torch.multinomial` and `Tensor.multinomial`",
+    "a step that is audited",
+    "The probabilities with which a rollout's tokens were drawn are compared with those of training.",
+    calls_of(lambda: [(torch, "multinomial"), (torch.Tensor, "multinomial")]),
 )
 SCHEDULER_STEP = Patch(
     "`step` of the learning-rate schedulers",

@@ -12,6 +12,7 @@ import pyarrow as pa
 from trainprobe.core.config.settings import Settings
 from trainprobe.core.launch import Launch
 from trainprobe.core.schema.arrow import Encoder
+from trainprobe.core.schema.audits import AuditRow
 from trainprobe.core.schema.batch import Gap, StepBatch, Vocabulary
 from trainprobe.core.schema.details import CollectiveRow
 from trainprobe.core.schema.findings import Finding
@@ -66,6 +67,7 @@ class Store:
         self.findings: deque[Finding] = deque()  # any thread may add to it
         self.calls: deque[CollectiveRow] = deque()  # and to this
         self.marks: deque[MarkRow] = deque()
+        self.audits: deque[AuditRow] = deque()
         self._last_call: float | None = None
         self._spans: dict[int, dict[str, tuple[int, int]]] = {}  # each part's first and last steps
         # Given up when the disk is full, so that the manifest has room to say so.
@@ -122,7 +124,12 @@ class Store:
         if batches:
             names = {"stats", "signals"}.union(*(batch.details for batch in batches))
             tables |= {name: self._encoder.table(name, batches) for name in sorted(names)}
-        queues: dict[str, deque[Any]] = {"findings": self.findings, "collectives": self.calls, "marks": self.marks}
+        queues: dict[str, deque[Any]] = {
+            "findings": self.findings,
+            "collectives": self.calls,
+            "marks": self.marks,
+            "audits": self.audits,
+        }
         taken = {name: [queue[index] for index in range(len(queue))] for name, queue in queues.items() if queue}
         tables |= {name: self._encoder.rows(name, rows) for name, rows in taken.items()}
         if closed:

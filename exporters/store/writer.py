@@ -19,6 +19,7 @@ import pyarrow as pa
 from trainprobe.core.config.settings import Settings
 from trainprobe.core.errors import describe, say, warn
 from trainprobe.core.launch import Launch
+from trainprobe.core.schema.audits import AuditRow
 from trainprobe.core.schema.batch import Gap, StepBatch, Vocabulary
 from trainprobe.core.schema.details import CollectiveRow
 from trainprobe.core.schema.findings import Finding
@@ -106,6 +107,9 @@ class RunWriter:
 
     def found(self, finding: Finding) -> None:
         self._store.findings.append(finding)
+
+    def audited(self, row: AuditRow) -> None:
+        self._store.audits.append(row)
 
     def called(self, row: CollectiveRow, urgent: bool) -> None:
         if len(self._store.calls) >= _MOST_CALLS:

@@ -1,52 +1,61 @@
 """The checklist of a trial run: its experiments, what its rows show, and what the rules make of them."""
 
-import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
+from typing import NamedTuple
 
 from trainprobe.analysis.diagnose.diagnosis import Diagnosis
 from trainprobe.analysis.run import Run
 from trainprobe.core import schema
 from trainprobe.core.schema import data
-from trainprobe.core.trial import trial
-from trainprobe.core.trial.trial import FAILED, PASSED, UNCHECKED, Result
+from trainprobe.core.schema.audits import AUDIT_RULES, FAILED, NOT_CHECKED, OUTCOMES, PASSED
 from trainprobe.rules.catalogue import RANK_RULES, RULES
 
 _SOMETIMES_USED = re.compile("expert", re.I)
 _MAY_CANCEL = re.compile("(bias|beta)$")  # before a norm or a softmax, its true gradient is 0
+_LEAST_STEPS = 4  # for a gradient to pass the layers that start at 0, also after a first learning rate of 0
 
 
-def experiments(folder: Path) -> Iterator[Result]:
-    """A failure stands. Otherwise the later try counts, and among optimizers and ranks a pass."""
-    latest: dict[object, Result] = {}
-    for path in sorted(folder.glob(trial.RESULTS.format("*"))):
-        results = (Result(**json.loads(line)) for line in path.read_text(encoding="utf-8").split("\n")[:-1])
-        for one in results:
-            key = path, one.optimizer, one.title
-            if key not in latest or latest[key].verdict != FAILED:
-                latest[key] = one
-    for title in (trial.APART, trial.FUTURE, trial.DETERMINISTIC, trial.RESTORES, trial.REGISTERED):
-        found = [one for one in latest.values() if one.title == title]
-        unseen = Result(title, UNCHECKED, "no step's passes could be run again in time, as in a graph or an engine")
-        yield min(found, key=lambda one: (FAILED, PASSED, UNCHECKED).index(one.verdict), default=unseen)
+class Result(NamedTuple):
+    title: str
+    verdict: str
+    words: str
 
 
-def gradients(run: Run) -> Result:
+def results(run: Run, diagnosis: Diagnosis) -> list[Result]:
+    of_rows = [gradients(run, diagnosis.steps), first_loss(run)] if diagnosis.steps else []
+    gaps = [Result("Part of the record", NOT_CHECKED, reason) for reason in run.gaps()["reason"].unique()]
+    return [*experiments(run, diagnosis), *of_rows, *rules(diagnosis, run.attempts()["rank"].nunique() > 1), *gaps]
+
+
+def experiments(run: Run, diagnosis: Diagnosis) -> Iterator[Result]:
+    """A failure stands, and else a pass. Of those that are alike, the latest is shown."""
+    advice = {finding.message[:80]: f". {finding.advice}" for finding in diagnosis.findings}
+    for title, rows in run.audits(parts=True).groupby("part", sort=False):
+        row = min(rows[::-1].itertuples(), key=lambda row: OUTCOMES.index(str(row.outcome)))
+        more = advice.get(str(row.reason)[:80], "")
+        yield Result(str(title), str(row.outcome), f"{row.reason}{more}")
+
+
+def gradients(run: Run, steps: int) -> Result:
     title, tensors = "Every parameter gets a gradient", run.tensors()
     rows = run.sql(
         f"SELECT name, bool_or(zeros < numel) AS moved FROM stats WHERE scope = '{schema.GRAD}' GROUP BY name"
     )
     if rows.empty:
-        return Result(title, UNCHECKED, "no gradient could be recorded")
+        return Result(title, NOT_CHECKED, "no gradient could be recorded")
     moved = dict(zip(rows["name"], rows["moved"], strict=True))
     names = list(dict.fromkeys(tensors.loc[tensors["trainable"].astype(bool) & tensors["group"].notna(), "name"]))
     idle = [name for name in names if not moved.get(name) and not (name in moved and _MAY_CANCEL.search(name))]
+    if idle and steps < _LEAST_STEPS:
+        return Result(
+            title, NOT_CHECKED, f"{len(idle)} tensors had none so far, and it takes {_LEAST_STEPS} steps to tell"
+        )
     if lacking := [name for name in idle if not _SOMETIMES_USED.search(name)]:
         listed = ", ".join(lacking[:6]) + f" and {len(lacking) - 6} more" * (len(lacking) > 6)
         return Result(title, FAILED, f"no step gave one to {listed}. Look for a detach, or freeze what is unused")
     if idle:
-        return Result(title, UNCHECKED, f"all did but {len(idle)} of the experts' tensors, which may need more steps")
+        return Result(title, NOT_CHECKED, f"all did but {len(idle)} of the experts' tensors, which may need more steps")
     return Result(title, PASSED, f"all {len(names)} trained tensors did")
 
 
@@ -54,7 +63,7 @@ def first_loss(run: Run) -> Result:
     title, rows = "The first loss is near chance", run.losses().dropna(subset=["per_label", "chance"])
     rows = rows[~rows["kind"].isin(data.REGRESSION) & (rows["step"] == run.steps()["step"].min())]
     if rows.empty:
-        return Result(title, UNCHECKED, "the loss is not one of classes, or does not show its labels")
+        return Result(title, NOT_CHECKED, "the loss is not one of classes, or does not show its labels")
     loss, chance = float(rows["per_label"].mean()), float(rows["chance"].mean())
     words = f"it is {loss:.3g} for each label, and an even guess gives {chance:.3g}"
     if loss > max(1.5 * chance, chance + 1):
@@ -65,7 +74,11 @@ def first_loss(run: Run) -> Result:
 
 
 def rules(diagnosis: Diagnosis, has_ranks: bool) -> Iterator[Result]:
-    found = [finding for finding in diagnosis.findings if finding.severity != "info"]
+    found = [
+        finding
+        for finding in diagnosis.findings
+        if finding.severity != "info" and finding.rule not in AUDIT_RULES.values()
+    ]
     for finding in found:
         yield Result(finding.label, FAILED, f"{finding.placed(len(diagnosis.optimizers) > 1)}. {finding.advice}")
     reasons: dict[str, dict[str, None]] = {}
@@ -80,4 +93,4 @@ def rules(diagnosis: Diagnosis, has_ranks: bool) -> Iterator[Result]:
     }
     silent = [rule for rule in RULES if rule not in others]
     yield Result(f"{len(silent)} rules found nothing", PASSED, ", ".join(silent))
-    yield from (Result(", ".join(some), UNCHECKED, reason) for reason, some in reasons.items())
+    yield from (Result(", ".join(some), NOT_CHECKED, reason) for reason, some in reasons.items())

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from trainprobe.core.errors import RunError, describe, warn
-from trainprobe.core.replay.incident import BATCHES, STATE
-from trainprobe.core.replay.passes import TensorFiles
-from trainprobe.core.replay.trees import decoded
 from trainprobe.exporters.store.incidents import ABOUT, incident_folders, part_path
+from trainprobe.replay.incident import BATCHES, STATE
+from trainprobe.replay.passes import TensorFiles
+from trainprobe.replay.trees import decoded
 
 _FRAMEWORKS = ("torch", "mindspore")
 

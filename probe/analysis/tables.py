@@ -19,6 +19,7 @@ from trainprobe.analysis import progress, unmatched
 from trainprobe.analysis.lineage import Lineage
 from trainprobe.analysis.memory import collected, require_free_memory
 from trainprobe.core.errors import RunError, nearest, warn
+from trainprobe.core.schema.audits import OUTCOMES
 from trainprobe.core.schema.frames import to_frame
 from trainprobe.core.schema.table import STEP_KEYS
 from trainprobe.core.schema.tables import TABLES, decoded, empty_table
@@ -159,6 +160,27 @@ class RunTables:
         self, steps: Numbers = None, *, optimizer: Texts = None, rank: Numbers = None, attempt: Numbers = None
     ) -> pd.DataFrame:
         return self._frame("copies", steps, rank, attempt, optimizer=optimizer)
+
+    def audits(
+        self,
+        steps: Numbers = None,
+        *,
+        parts: bool = False,
+        optimizer: Texts = None,
+        rank: Numbers = None,
+        attempt: Numbers = None,
+    ) -> pd.DataFrame:
+        """Return a row for each experiment that was made or left out, or with `parts` for each of their parts."""
+        rows = self._frame("audits", steps, rank, attempt, optimizer=optimizer)
+        if parts or rows.empty:
+            return rows if parts else rows.drop(columns="part")
+        keys = [*STEP_KEYS, "experiment"]
+        has_several = rows.duplicated(keys, keep=False)
+        rows["reason"] = rows["reason"].mask(
+            has_several, rows["part"] + " (" + rows["outcome"] + "): " + rows["reason"] + "."
+        )
+        rows = rows.sort_values("outcome", key=lambda outcomes: outcomes.map(OUTCOMES.index), kind="stable")
+        return rows.groupby(keys, as_index=False).agg({"outcome": "first", "reason": " ".join})
 
     def tensors(
         self, name: Texts = None, *, optimizer: Texts = None, rank: Numbers = None, attempt: Numbers = None

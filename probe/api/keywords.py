@@ -27,6 +27,11 @@ class BadStepTable(TypedDict, total=False):
     in_a_row: int
 
 
+class AuditTable(TypedDict, total=False):
+    every: int
+    skip: str | Iterable[str]
+
+
 class LiveKeywords(TypedDict, total=False):
     """Those that may change during a run."""
 
@@ -51,4 +56,5 @@ class Keywords(LiveKeywords, total=False):
     strict: bool | None
     bad_step: BadStepAction | BadStepTable | Literal[False] | None
     side_pass: bool | None
+    audit: bool | AuditTable | None
     notify: str | None

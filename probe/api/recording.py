@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,17 @@ from trainprobe.core.config.settings import Settings
 from trainprobe.core.errors import SettingsError
 from trainprobe.core.launch import current_launch
 from trainprobe.core.runtime.failures import FailurePolicy
-from trainprobe.core.runtime.guard import Incidents
 from trainprobe.core.runtime.hooks import StepHooks
-from trainprobe.core.runtime.replays import ReplayPlan
 from trainprobe.core.runtime.schedule import check_monitors
 from trainprobe.core.runtime.session import Session
 from trainprobe.core.source import Source
-from trainprobe.core.trial.trial import trial_of_this_process
 from trainprobe.exporters.store.attempts import default_folder
 from trainprobe.exporters.store.incidents import IncidentFolder
 from trainprobe.exporters.store.resume import earlier_run
 from trainprobe.exporters.store.writer import RunWriter
+from trainprobe.replay.guard import Incidents
+from trainprobe.replay.session import ReplayPlan, Replays
+from trainprobe.replay.trial import trial_of_this_process
 from trainprobe.rules.catalogue import RuleSet
 from trainprobe.rules.engine import RuleEngine
 from trainprobe.rules.view import RunContext
@@ -69,12 +70,9 @@ def open_session(
     store = IncidentFolder(settings.out, writer.attempt, launch.rank)
     incidents = None if settings.bad_step is None else Incidents(settings.bad_step, store, writer.attempt, launch.rank)
     trial = trial_of_this_process(launch.rank) if stays_open else None
-    plan = (
-        ReplayPlan(adapter.make_replayer, incidents, settings.side_pass, trial)
-        if incidents or settings.side_pass
-        else None
-    )
-    session = Session(settings, adapter.monitors, writer, policy, engine if rules else None, stays_open, plan)
+    plan = ReplayPlan(adapter.make_replayer, settings, incidents, writer.attempt, launch.rank, trial)
+    extend = partial(Replays, plan) if plan.settings_on else None
+    session = Session(settings, adapter.monitors, writer, policy, engine if rules else None, stays_open, extend)
     session.start(followed)
     return session
 

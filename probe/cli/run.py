@@ -43,6 +43,7 @@ def run(
     escalate: Annotated[bool | None, typer.Option("--escalate", help="Look deeper after a finding.")] = None,
     bad_step: Annotated[str | None, typer.Option(help="On NaN or a spike: explain, skip or stop.")] = None,
     side_pass: Annotated[bool | None, typer.Option("--side-pass", help="See inside a compiled model.")] = None,
+    audit: Annotated[bool | None, typer.Option("--audit", help="Test the first steps by experiment.")] = None,
     notify: Annotated[str | None, typer.Option(help="Post each warning and error here.", metavar="URL")] = None,
     strict: Annotated[bool | None, typer.Option("--strict", help="Raise when recording fails.")] = None,
 ) -> None:

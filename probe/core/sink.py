@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
+from trainprobe.core.schema.audits import AuditRow
 from trainprobe.core.schema.batch import Gap, StepBatch, Vocabulary
 from trainprobe.core.schema.details import CollectiveRow
 from trainprobe.core.schema.findings import Finding
@@ -38,6 +39,8 @@ class Sink(Protocol):
 
     def note(self, gap: Gap) -> None: ...
     def found(self, finding: Finding) -> None: ...
+
+    def audited(self, row: AuditRow) -> None: ...
 
     def called(self, row: CollectiveRow, urgent: bool) -> None:
         """Store the row without waiting for its step to end. If it is `urgent`, wait a moment for that."""

@@ -13,9 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 import trainprobe
 from trainprobe.adapters.torch.replay import ranks
 from trainprobe.adapters.torch.step.scaling import Scaling
-from trainprobe.core.replay.state import REPLAY
+from trainprobe.core.pause import PAUSE
 from trainprobe.core.runtime import process
-from trainprobe.core.runtime.guard import Guard
+from trainprobe.replay.guard import Guard
 
 
 def _own(fault, without=(), **options):
@@ -138,7 +138,7 @@ def _short_of_memory(model, where):
     """Make a replay raise on rank 1, in the middle of its forward or its backward pass."""
 
     def fail(*_):
-        if REPLAY.is_running and _is_second():
+        if PAUSE.is_on and _is_second():
             raise torch.OutOfMemoryError("out of memory")
 
     def hook(module, args, result):

@@ -15,7 +15,7 @@ from trainprobe.adapters.mindspore.device.reader import MindSporeReader
 from trainprobe.adapters.mindspore.step.families import OPTIMIZERS
 from trainprobe.core.lazy import Lazy
 from trainprobe.core.passes.autograd import LEAF, Autograd, CallObserver, Edge, around_call
-from trainprobe.core.replay.state import REPLAY
+from trainprobe.core.pause import PAUSE
 
 
 class _State(threading.local):
@@ -37,7 +37,7 @@ class MindSporeAutograd(Autograd):
 
     @property
     def compiling(self) -> bool:
-        return self._state.compiling > 0 and not REPLAY.is_side_pass  # which runs at the start of a compiled call
+        return self._state.compiling > 0 and not PAUSE.spares_modules  # which runs at the start of a compiled call
 
     def install(self, calls: CallObserver, undo: ExitStack) -> None:
         self._calls = calls

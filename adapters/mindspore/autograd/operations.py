@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import mindspore as ms
 
-from trainprobe.adapters.common.origins import call_sites_text, flattened
+from trainprobe.adapters.common.lines import call_sites_text, flattened
 from trainprobe.adapters.common.patch import Undo
 from trainprobe.adapters.mindspore import _compat, patches
 from trainprobe.adapters.mindspore.autograd.graph import MindSporeAutograd

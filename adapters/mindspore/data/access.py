@@ -18,7 +18,7 @@ from trainprobe.core.data.entries import ModuleAccess
 from trainprobe.core.data.language import Language
 from trainprobe.core.lazy import Lazy
 from trainprobe.core.passes.autograd import LEAF, around_call
-from trainprobe.core.replay.state import REPLAY
+from trainprobe.core.pause import PAUSE
 
 _ELEMENTS_AT_ONCE = 1 << 21
 
@@ -109,7 +109,7 @@ class MindSporeData(DataAccess):
 
     def is_real_pass(self) -> bool:
         is_compiled = self._compiling.depth or _compat.is_tracing() or ms.get_context("mode") == ms.GRAPH_MODE
-        return not is_compiled and not _compat.in_backward() and not REPLAY.is_running
+        return not is_compiled and not _compat.in_backward() and not PAUSE.is_on
 
     def quietly(self) -> AbstractContextManager[Any]:
         quiet: AbstractContextManager[Any] = _compat.without_dispatch_modes()

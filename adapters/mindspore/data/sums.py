@@ -9,7 +9,7 @@ from trainprobe.adapters.common.additions import Additions
 from trainprobe.adapters.mindspore import _compat, patches
 from trainprobe.adapters.mindspore.data.losses import SCALINGS
 from trainprobe.core.passes.autograd import LEAF
-from trainprobe.core.replay.state import REPLAY
+from trainprobe.core.pause import PAUSE
 from trainprobe.core.schema.data import SOFTMAX_TWICE
 
 
@@ -53,7 +53,7 @@ def _is_loss_like(tensor: Any, other: Any) -> bool:
     is_number = isinstance(other, int | float) or (type(other) is ms.Tensor and other.size == 1)
     if not is_number or type(tensor) is not ms.Tensor or tensor.size != 1 or not _compat.executor.grad_flag():
         return False
-    return not (REPLAY.is_running or _compat.is_tracing() or _compat.in_backward())
+    return not (PAUSE.is_on or _compat.is_tracing() or _compat.in_backward())
 
 
 ADDITIONS = Additions(patches.TENSOR_SUMS, _is_loss_like, lambda function: function)

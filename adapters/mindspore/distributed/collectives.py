@@ -8,7 +8,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import communication
 
-from trainprobe.adapters.common.origins import call_site_text, flattened
+from trainprobe.adapters.common.lines import call_site_text, flattened
 from trainprobe.adapters.mindspore import _compat, patches
 from trainprobe.core.launch import current_launch
 from trainprobe.core.monitors.collective import CollectiveMonitor, Ticket

@@ -11,7 +11,7 @@ from trainprobe.adapters.common.catalog import CatalogView
 from trainprobe.adapters.common.replay import check_fit, named_modules, named_weights, view_of
 from trainprobe.adapters.mindspore.framework import FRAMEWORK
 from trainprobe.adapters.mindspore.replay.operations import put, set_random_state
-from trainprobe.core.replay.passes import TensorFiles
+from trainprobe.replay.passes import TensorFiles
 
 
 def _own_state(optimizer: Any) -> list[Any]:

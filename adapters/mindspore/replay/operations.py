@@ -1,29 +1,28 @@
-"""Running PyNative code so that it leaves no mark on the program, and tracing its operations."""
+"""Running PyNative code so that it leaves no mark on the program."""
 
 import contextlib
-import math
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any
 
 import mindspore as ms
 import numpy as np
 
-from trainprobe.adapters.common.origins import flattened
 from trainprobe.adapters.common.replay import attributes_kept, host_random_state, set_host_random_state
 from trainprobe.adapters.mindspore import _compat, patches
-from trainprobe.adapters.mindspore.autograd.nodes import NodeNotes, is_stored, memory_of
+from trainprobe.adapters.mindspore.autograd.nodes import is_stored
 from trainprobe.adapters.mindspore.device.tensors import device_of
-from trainprobe.core.replay.state import REPLAY, ReplayError
-from trainprobe.core.replay.trace import BACKWARD, Seen, Site, Trace, nowhere
+from trainprobe.adapters.mindspore.replay.tracing import TraceMode, inputs_of, is_older
+from trainprobe.core.pause import PAUSE
+from trainprobe.replay.errors import ReplayError
+from trainprobe.replay.trace import Site, Trace, nowhere
 
 # The older operators keep their random state inside the kernel, from where it cannot be put back.
 _RANDOM = re.compile("Dropout|Random|Standard|Uniform|Bernoulli|Multinomial|Gamma|Poisson|Randperm|TruncatedNormal")
 _COLLECTIVE = re.compile(
     "AllReduce|AllGather|ReduceScatter|AlltoAll|Broadcast$|Barrier|Send|Receive|DistComm|InnerComm"
 )
-_GRADIENTS = "gradients"  # stands for the memory of all, since their sums are made unseen
 
 
 def random_state() -> dict[str, Any]:
@@ -50,67 +49,26 @@ def put(parameter: Any, values: Any) -> None:
         ms.ops.assign(parameter, values)
 
 
-def looked_at(values: Iterable[Any], memory: Hashable = None) -> list[Seen]:
-    found = []
-    for tensor in (one for one in flattened(values) if is_stored(one) and one.is_floating_point()):
-        elements = tensor.asnumpy()
-        least, most = float(elements.min()), float(elements.max())
-        found.append(Seen.of(memory or memory_of(tensor), least, most))
-    return found
+class ReplayMode(TraceMode):
+    """Undoes what operations do to the program's own state. MindSpore heeds one mode, so this one also traces."""
 
-
-class _Forward(NamedTuple):
-    site: Site
-    given: Sequence[Seen] = ()  # its gradient is made from them too, and ReLU may hide their NaN from the loss
-    tensors: Sequence[Any] = ()  # held, so that their memory is not used again
-
-
-class ReplayMode(_compat.DispatchMode):  # type: ignore[misc]
     def __init__(
         self, undo: ExitStack, trace: Trace | None = None, site: Callable[[str], Site] = nowhere, seed: int = 0
     ) -> None:
-        self._undo, self._trace, self._site = undo, trace, site
-        self._saved: set[int] = set()
-        self._nodes = NodeNotes[_Forward]()
-        self._random = np.random.default_rng(seed)
+        super().__init__(trace, site)
+        self._undo, self._saved, self._random = undo, set[int](), np.random.default_rng(seed)
         self.has_stood_in = False  # for a random operation
 
     def __ms_dispatch__(self, func: Any, args: Any, kwargs: Any = None) -> Any:
-        name, trace, is_older = func.name, self._trace, bool(args) and isinstance(args[0], ms.ops.Primitive)
-        inputs = list(flattened(args[2] if is_older else args))
+        name, inputs = func.name, inputs_of(args)
         if _COLLECTIVE.match(name):
             raise ReplayError("its pass has a collective, for which this rank would wait in vain")
         self._save(inputs, is_written=name.startswith(("Assign", "Inplace", "Scatter")))
-        if is_older and _RANDOM.match(name):
+        if is_older(args) and _RANDOM.match(name):
             return self._stand_in(name, args[0], args[2])
-        if trace is None or "Empty" in name or _compat.in_backward():
+        if _compat.in_backward():
             return func(*args, **kwargs or {})
-        self._nodes.used(inputs)
-        given = looked_at(inputs[name.startswith(("InplaceCopy", "InplaceFill", "InplaceZero")) :])
-        result, site = func(*args, **kwargs or {}), self._site(name)
-        outputs = looked_at([result[0] if name == "BatchNorm" else result])
-        is_spoilt = not all(math.isfinite(one.peak) for one in given)
-        for output in outputs:
-            self._nodes.made(output.memory, _Forward(site, given, inputs) if is_spoilt else _Forward(site))
-        literal = any(isinstance(value, float) and not math.isfinite(value) for value in inputs)
-        trace.saw(lambda: site, lambda: given, outputs, literal)
-        return result
-
-    def trace_backward(self, results: Sequence[Any]) -> None:
-        """Not every backward operation is dispatched, so the nodes are hooked."""
-        for node, note in self._nodes.behind(results):
-            forward = note or _Forward(nowhere(""))
-            site = forward.site._replace(operation=f"the gradient of {node.name()}", phase=BACKWARD)
-            patches.NODE_HOOK.apply(node, self._hook_for(site, forward.given), False)
-
-    def _hook_for(self, site: Site, saved: Sequence[Seen]) -> Callable[..., None]:
-        def hook(made: Any, given: Any) -> None:
-            assert self._trace is not None
-            self._trace.saw(
-                lambda: site, lambda: [*saved, *looked_at(given, _GRADIENTS)], looked_at(made, _GRADIENTS), False
-            )
-
-        return hook
+        return super().__ms_dispatch__(func, args, kwargs)
 
     def _save(self, inputs: Sequence[Any], is_written: bool) -> None:
         for index, one in enumerate(inputs):
@@ -131,10 +89,6 @@ class ReplayMode(_compat.DispatchMode):  # type: ignore[misc]
         return ms.Tensor(draw(tuple(args[0]), np.float32))
 
 
-def gradient_origin(trace: Trace) -> Any:
-    return trace.origin_of([Seen(_GRADIENTS, math.nan)])
-
-
 def is_buffer(parameter: Any) -> bool:
     """A small one that is not trained, as a batch norm's statistics are. A frozen matrix is none."""
     return not parameter.requires_grad and not parameter.has_init and parameter.size <= 1 << 16
@@ -144,7 +98,7 @@ def is_buffer(parameter: Any) -> bool:
 def sandbox(cells: Sequence[Any]) -> Iterator[ExitStack]:
     """Inside it, `jit` functions run eagerly and optimizers do nothing."""
     with ExitStack() as undo:
-        undo.enter_context(REPLAY.running(REPLAY.is_side_pass))
+        undo.enter_context(PAUSE(PAUSE.spares_modules))
         undo.callback(set_random_state, random_state())
         undo.enter_context(attributes_kept(cells))
         undo.callback(patches.EAGER_JIT.apply(_eagerly))
@@ -153,13 +107,13 @@ def sandbox(cells: Sequence[Any]) -> Iterator[ExitStack]:
 
 
 def _eagerly(call: Callable[..., Any], executor: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not REPLAY.is_running or is_of_mindspore(executor.fn):  # its own may be written for the compiler alone
+    if not PAUSE.is_on or is_of_mindspore(executor.fn):  # its own may be written for the compiler alone
         return call(executor, *args, **kwargs)
     return executor.fn(*args, **kwargs)
 
 
 def _idly(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return True if REPLAY.is_running else call(*args, **kwargs)
+    return True if PAUSE.is_on else call(*args, **kwargs)
 
 
 def is_of_mindspore(function: Any) -> bool:

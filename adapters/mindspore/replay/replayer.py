@@ -4,47 +4,42 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, cast
 
 import mindspore as ms
 import numpy as np
 
 from trainprobe.adapters.common.catalog import CatalogView
-from trainprobe.adapters.common.origins import calling_lines
+from trainprobe.adapters.common.lines import calling_lines
 from trainprobe.adapters.common.reader import Reader
-from trainprobe.adapters.common.replay import module_names, running_module, trained_parameters
+from trainprobe.adapters.common.replay import module_names, trained_parameters
 from trainprobe.adapters.mindspore import _compat, patches
 from trainprobe.adapters.mindspore.autograd.nodes import memory_of
 from trainprobe.adapters.mindspore.device.tensors import device_of
 from trainprobe.adapters.mindspore.replay import operations
+from trainprobe.adapters.mindspore.replay.audit.ops import OPS
+from trainprobe.adapters.mindspore.replay.audit.subject import MindSporeSubject, witnessed
+from trainprobe.adapters.mindspore.replay.audit.updates import updates_of
 from trainprobe.adapters.mindspore.replay.files import FILES, state_of
-from trainprobe.adapters.mindspore.replay.operations import ReplayMode, copy_of, looked_at, put, sandbox
-from trainprobe.adapters.mindspore.replay.subject import MindSporeSubject
+from trainprobe.adapters.mindspore.replay.operations import ReplayMode, copy_of, put, sandbox
+from trainprobe.adapters.mindspore.replay.run import KeptCall, PassRun, kept_copy, losses_in
+from trainprobe.adapters.mindspore.replay.tracing import gradient_origin, looked_at
 from trainprobe.core.errors import describe
 from trainprobe.core.interrupts import own_faults
 from trainprobe.core.launch import current_launch
 from trainprobe.core.lazy import now
 from trainprobe.core.monitors.base import MonitorContext
-from trainprobe.core.replay.incident import reason_of
-from trainprobe.core.replay.passes import MOST_KEPT_BYTES, MOST_PASSES, Outcome, Pass, Replayer, outcome
-from trainprobe.core.replay.ranks import Ranks, Terms
-from trainprobe.core.replay.state import REPLAY, ReplayError
-from trainprobe.core.replay.subject import Subject
-from trainprobe.core.replay.trace import FORWARD, Lines, Site, Trace
-from trainprobe.core.replay.trees import leaves, mapped
+from trainprobe.core.pause import PAUSE
 from trainprobe.core.source import Source
-
-
-@dataclass(eq=False)
-class _Call(Pass):
-    function: Any = None
-    arguments: Any = ((), {})
-    lines: Lines = ()
-    random: dict[str, Any] = field(default_factory=dict)
-    result: Any = None  # until its backward pass
-    seeds: Any = None
-    has_aux: bool = False
+from trainprobe.replay.audit.subject import Subject
+from trainprobe.replay.audit.update import UpdateCheck
+from trainprobe.replay.audit.witness import Sightings, Witness, first_elements
+from trainprobe.replay.errors import ReplayError, reason_of
+from trainprobe.replay.passes import MOST_KEPT_BYTES, MOST_PASSES, Outcome, Pass, Replayer, outcome
+from trainprobe.replay.ranks import Ranks, Terms
+from trainprobe.replay.trace import Trace
+from trainprobe.replay.trees import leaves, mapped
 
 
 class MindSporeReplayer(Replayer):
@@ -52,14 +47,16 @@ class MindSporeReplayer(Replayer):
 
     def __init__(self, context: MonitorContext, side_pass: bool) -> None:
         self._context, self._side_pass = context, side_pass
-        self._passes: list[_Call] = []
-        self._open: _Call | None = None
+        self._passes: list[KeptCall] = []
+        self._open: KeptCall | None = None
+        self._witness: Witness | None = None  # in a step that is audited
         self._steps_since = self._bytes = self._compiled_depth = 0
         self._buffers: list[tuple[Any, Any]] | None = None  # with their values before the step's first pass
         self._saw_graph = False  # in a function that was being differentiated
         self._without_passes = weakref.WeakSet[Any]()  # `jit` functions that have shown that they do not train
 
     def install(self, undo: ExitStack) -> None:
+        undo.callback(setattr, self, "_passes", [])
         undo.callback(patches.FORWARD_START.apply(self._around_start))
         undo.callback(patches.FORWARD_END.apply(self._around_end))
         undo.callback(patches.BACKWARD.apply(self._around_backward))
@@ -67,12 +64,23 @@ class MindSporeReplayer(Replayer):
         self._saw_graph = any(hasattr(cell.construct, _compat.JIT_MARK) for cell in self._cells())
         self._context.passes.follows_side_pass = self._saw_graph and self._side_pass
 
+    def witness(self, undo: ExitStack) -> None:
+        self._witness, names = Witness(OPS, follows_gradients=False), module_names(self._context.sources())
+        undo.callback(setattr, self, "_witness", None)
+        undo.callback(patches.CELL_CALL.apply(partial(self._around_cell, self._witness, names)))
+
+    def _around_cell(self, witness: Witness, names: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_seen = (
+            self._open is not None and self._open.result is None and self._is_outermost() and not self._compiled_depth
+        )
+        return witnessed(witness, names, self._open.sightings if self._open and is_seen else None, *args, **kwargs)
+
     def _cells(self) -> list[Any]:
         views = [cast(CatalogView, source.model) for source in self._context.sources()]
         return list({id(cell): cell for view in views for cell in view.catalog.all_modules()}.values())
 
     def _is_outermost(self) -> bool:
-        return not REPLAY.is_running and not _compat.in_backward() and not _compat.is_tracing()
+        return not PAUSE.is_on and not _compat.in_backward() and not _compat.is_tracing()
 
     def _around_start(
         self, call: Callable[..., Any], executor: Any, function: Any, /, *args: Any, **kwargs: Any
@@ -80,7 +88,7 @@ class MindSporeReplayer(Replayer):
         is_nested = self._open is not None and self._open.result is None and _compat.executor.requires_grad()
         result = call(executor, function, *args, **kwargs)  # first: before 2.8, no operation may come just before it
         if self._is_outermost() and not is_nested:
-            self._open = _Call(function=function, may_be_dropped=True, obstacle=_compat.no_operations())
+            self._open = KeptCall(function=function, may_be_dropped=True, obstacle=_compat.no_operations())
             try:
                 with _compat.no_grad():
                     self._keep(self._open, (args, kwargs))
@@ -88,12 +96,16 @@ class MindSporeReplayer(Replayer):
                 self._open.obstacle = f"keeping its pass raised {describe(error)}"
         return result
 
-    def _keep(self, one: _Call, arguments: Any) -> None:
+    def _keep(self, one: KeptCall, arguments: Any) -> None:
         if self._buffers is None:
             tensors = (tensor for source in self._context.sources() for tensor in source.model.parameters().parameters)
             self._buffers = [(tensor, copy_of(tensor)) for tensor in filter(operations.is_buffer, tensors)]
-        one.arguments = mapped(arguments, ms.Tensor, _kept)
+        one.arguments = mapped(arguments, ms.Tensor, kept_copy)
         one.lines, one.random = calling_lines(), operations.random_state()
+        if self._witness is not None:
+            one.sightings = Sightings(
+                weights=first_elements(OPS, [own for _, own in trained_parameters(self._context.sources())])
+            )
 
     def _around_end(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_outermost() and self._open is not None and args[1] is self._open.function:
@@ -109,9 +121,21 @@ class MindSporeReplayer(Replayer):
                     self._add(one, getattr(operation, "sens_param", False), has_aux, given)
             except own_faults() as error:  # the same
                 one.obstacle = f"keeping its pass raised {describe(error)}"
+            gradients = call(*args)
+            if self._witness is not None and one.sightings is not None and isinstance(weights, list | tuple):
+                self._note_gradients(self._witness, one.sightings, weights, gradients)
+            return gradients
         return call(*args)
 
-    def _add(self, one: _Call, has_seeds: bool, has_aux: bool, given: Sequence[Any]) -> None:
+    def _note_gradients(self, witness: Witness, sightings: Sightings, weights: Sequence[Any], gradients: Any) -> None:
+        try:
+            for weight, gradient in zip(weights, gradients, strict=True):
+                witness.gradient(id(weight), gradient)
+            sightings.gradients = witness.take_gradients()
+        except own_faults():  # the call gave more than the weights' gradients, so the audit compares only the outputs
+            witness.take_gradients()
+
+    def _add(self, one: KeptCall, has_seeds: bool, has_aux: bool, given: Sequence[Any]) -> None:
         if not self._steps_since and len(self._passes) >= MOST_PASSES:
             one.doubt = f"the step has over {MOST_PASSES} passes"
         if self._steps_since or len(self._passes) >= MOST_PASSES:
@@ -119,7 +143,7 @@ class MindSporeReplayer(Replayer):
         self._passes.append(one)
         one.has_aux, one.draw, (args, kwargs) = has_aux, self._context.latest.draw, one.arguments
         one.seeds = given[-1] if has_seeds and len(given) > len(args) + len(kwargs) else None
-        losses, one.result = _losses(one.result, has_aux), None
+        losses, one.result = losses_in(one.result, has_aux), None
         if len(losses) == 1 and losses[0].size == 1:
             number = cast(Reader, self._context.sources()[0].reader).number
             with _compat.no_grad():
@@ -160,9 +184,9 @@ class MindSporeReplayer(Replayer):
             passes.append(True)
             return call(*given)
 
-        with REPLAY.running(is_side_pass=True), sandbox(self._cells()) as undo:
+        with PAUSE(spares_modules=True), sandbox(self._cells()) as undo:
             undo.callback(patches.BACKWARD.apply(count))
-            args, kwargs = mapped((args, kwargs), ms.Tensor, _kept)
+            args, kwargs = mapped((args, kwargs), ms.Tensor, kept_copy)
             with ReplayMode(undo):
                 function(*args, **kwargs)
         if not passes:
@@ -186,50 +210,26 @@ class MindSporeReplayer(Replayer):
         trace: Trace | None = None,
         rows: Sequence[int] | None = None,
     ) -> Outcome:
-        kept, names, parameters = cast(_Call, one), module_names(sources), trained_parameters(sources)
-        args, kwargs = mapped(kept.arguments, ms.Tensor, lambda tensor: _of_rows(tensor, rows, one.rows))
-        losses: list[Any] = []
-
-        def site(name: str) -> Site:
-            until = differentiated.__code__
-            return Site(name, FORWARD, running_module(names, until), calling_lines(until, kept.lines))
-
-        def differentiated() -> Any:
-            losses.extend(_losses(kept.function(*args, **kwargs), kept.has_aux))
-            if trace is not None:
-                mode.trace_backward(losses)
-            seeds = leaves(kept.seeds, ms.Tensor) or [1.0] * len(losses)
-            return sum((loss * (seed / scale)).sum() for loss, seed in zip(losses, seeds, strict=True))
-
-        with sandbox(self._cells()) as undo:
-            for buffer, values in self._buffers or ():
-                undo.callback(put, buffer, copy_of(buffer))
-                put(buffer, values)
-            if isinstance(kept.function, ms.nn.Cell):  # else it would begin a graph of its own
-                undo.callback(setattr, kept.function, "requires_grad", kept.function.requires_grad)
-                kept.function.requires_grad = False
+        kept, parameters = cast(KeptCall, one), trained_parameters(sources)
+        replay = PassRun(kept, self._cells(), self._buffers or (), rows)
+        with replay.sandbox() as undo:
             if trace is not None:
                 for fqn, parameter in parameters:
                     trace.know(memory_of(parameter), f"the parameter {fqn.name}")
-                for tensor in leaves((args, kwargs), ms.Tensor):
+                for tensor in leaves(replay.arguments, ms.Tensor):
                     trace.know(memory_of(tensor), "the batch")
-            operations.set_random_state(kept.random)
-            try:
-                with (mode := ReplayMode(undo, trace, site)):
-                    total, gradients = ms.value_and_grad(differentiated, None, [p for _, p in parameters])()
-            except Exception:
-                _compat.executor.clear_res()
-                raise
+            with (mode := ReplayMode(undo, trace, partial(replay.site, module_names(sources)))):
+                total, gradients = replay(scale, [weight for _, weight in parameters], mode.trace_backward)
         if mode.has_stood_in:
             kept.doubt = "its dropout or noise was other than the step's, which MindSpore cannot draw again"
-        if REPLAY.is_side_pass:
+        if PAUSE.spares_modules:
             return Outcome(None, 0.0, None, None)
         with np.errstate(all="ignore"):
             arrays = (np.asarray(gradient.asnumpy(), np.float64) for gradient in gradients)
             norms = [(fqn, float(np.linalg.norm(one))) for (fqn, _), one in zip(parameters, arrays, strict=True)]
-        origin = None if trace is None else trace.origin_of(looked_at(losses))
+        origin = None if trace is None else trace.origin_of(looked_at(replay.losses))
         if trace is not None and origin is None and not all(math.isfinite(norm) for _, norm in norms):
-            origin = operations.gradient_origin(trace)
+            origin = gradient_origin(trace)
         return outcome(None if one.loss is None else float(total.item()), norms, origin, 1.0)
 
     def forget(self, source: Source, rewinds_random_state: bool) -> None:
@@ -237,7 +237,7 @@ class MindSporeReplayer(Replayer):
             put(buffer, values)
 
     def batch(self, one: Pass) -> tuple[tuple[Any, ...], dict[str, Any], list[Any]]:
-        args, kwargs = cast(_Call, one).arguments
+        args, kwargs = cast(KeptCall, one).arguments
         return args, kwargs, []
 
     def state(self, source: Source) -> dict[str, Any]:
@@ -246,8 +246,11 @@ class MindSporeReplayer(Replayer):
         return state_of(cast(CatalogView, source.model), source.optimizer.instance, earlier, random)
 
     def subject(self, source: Source) -> Subject:
-        last = cast(_Call, self.last_pass())
-        return MindSporeSubject(last.function, last.arguments, source)
+        calls = cast(list[KeptCall], self.passes_of([source]))
+        return MindSporeSubject(calls, source, partial(PassRun, cells=self._cells(), buffers=self._buffers or ()))
+
+    def update_check(self, source: Source) -> UpdateCheck:
+        return UpdateCheck(OPS, updates_of(source))
 
     def device(self, source: Source) -> str:
         return device_of(source.model.parameters().parameters[0])
@@ -255,17 +258,3 @@ class MindSporeReplayer(Replayer):
     def ranks(self, source: Source, warn: Callable[[str], None], terms: Terms) -> Ranks:
         """The reduced gradient is the same on all ranks, so they need not talk."""
         return Ranks(has_strangers=not current_launch().alone)
-
-
-def _kept(tensor: Any) -> Any:
-    return tensor if isinstance(tensor, ms.Parameter) or tensor.has_init else copy_of(tensor)
-
-
-def _losses(result: Any, has_aux: bool) -> list[Any]:
-    return leaves(result[:1] if has_aux else result, ms.Tensor)
-
-
-def _of_rows(tensor: Any, rows: Sequence[int] | None, count: int) -> Any:
-    if rows is None or isinstance(tensor, ms.Parameter) or not tensor.ndim or tensor.shape[0] % count:
-        return _kept(tensor)
-    return tensor.reshape(count, -1)[ms.Tensor(rows, ms.int32)].reshape(tensor.shape)

@@ -18,7 +18,7 @@ from mindspore.common.initializer import initializer
 from trainprobe.adapters.mindspore import _compat, patches
 from trainprobe.adapters.mindspore.step.optimizer import MindSporeOptimizer
 from trainprobe.adapters.mindspore.step.scaling import Scaling
-from trainprobe.core.replay.state import REPLAY
+from trainprobe.core.pause import PAUSE
 from trainprobe.core.runtime.recorder import Recorder
 
 _TOO_EARLY = "the graph was compiled before attach(); attach before the first step"
@@ -154,7 +154,7 @@ class GraphWatch:
 
     def _open(self) -> bool:
         """False inside a step or another compiled call."""
-        if self._view.stepping or self._call.open or REPLAY.is_running:
+        if self._view.stepping or self._call.open or PAUSE.is_on:
             return False
         self._call.open = True
         return True
@@ -181,7 +181,7 @@ class GraphWatch:
         """MindSpore calls `compile` before each run of a graph, to find it in its cache."""
         state = self._call
         optimizer = self._view.instance
-        if self._view.stepping or optimizer is None or state.compiling or self.capturing or REPLAY.is_running:
+        if self._view.stepping or optimizer is None or state.compiling or self.capturing or PAUSE.is_on:
             return call(*args, **kwargs)
         self._side.compiled_in, state.compiling, cached = False, True, _compat.compiled_graphs()
         remove_hook = patches.GRAPH_HOOK.apply(optimizer, self._key, self._hook)

@@ -17,11 +17,10 @@ from trainprobe.adapters.mindspore.step.graphs import GraphWatch
 from trainprobe.adapters.mindspore.step.optimizer import MindSporeOptimizer
 from trainprobe.adapters.mindspore.step.scaling import Scaling
 from trainprobe.core.monitors.grad import Unclipped
+from trainprobe.core.pause import PAUSE
 from trainprobe.core.plan.record import StepRecord
-from trainprobe.core.replay.state import REPLAY
-from trainprobe.core.runtime.hooks import StepHooks
+from trainprobe.core.runtime.hooks import StepHooks, UpdateGate
 from trainprobe.core.runtime.recorder import Recorder
-from trainprobe.core.runtime.replays import OptimizerReplays
 
 _TRACED = "after its first call, a step under jit(capture_mode='trace') is seen only inside `with probe.step():`"
 
@@ -67,7 +66,7 @@ class MindSporeHooks(StepHooks):
 
     def _around_step(self, call: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         view = self._view
-        if optimizer is not view.instance or view.stepping or REPLAY.is_running:
+        if optimizer is not view.instance or view.stepping or PAUSE.is_on:
             return call(optimizer, *args, **kwargs)
         if _compat.is_tracing() and not self.depth:
             self.recorder.warn(_TRACED)
@@ -87,7 +86,7 @@ class MindSporeHooks(StepHooks):
         return result
 
     def _judge(self, gradients: Sequence[Any]) -> bool:
-        if self.replays is None or _compat.is_tracing():
+        if self.gate is None or _compat.is_tracing():
             return False
         view, own, scale = self._view, self._view.loss_scale(), self._scaling.scale
         unclipped = None if self._unclipped is None else partial(self._unclipped.norm, own)
@@ -98,19 +97,19 @@ class MindSporeHooks(StepHooks):
             view.given = ()
 
     @property
-    def no_replays(self) -> str | None:
+    def no_gate(self) -> str | None:
         if self._view.instance is None:
-            return "they need an optimizer, before whose call they work"
-        return "they need PyNative mode" if ms.get_context("mode") == ms.GRAPH_MODE else None
+            return "there is no optimizer"
+        return "a pass can run again only in PyNative mode" if ms.get_context("mode") == ms.GRAPH_MODE else None
 
-    def follow_replays(self, replays: OptimizerReplays) -> None:
-        super().follow_replays(replays)
+    def set_gate(self, gate: UpdateGate) -> None:
+        super().set_gate(gate)
         if self.recorder.is_guarded:
             self.recorder.undo.callback(patches.SCHEDULER_STEP.apply(self._hold.around_step))
 
     def _around_wrapper(self, call: Callable[..., Any], wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A wrapper may change the weights again after its optimizer has."""
-        if wrapper is not self._wrapper() or REPLAY.is_running:
+        if wrapper is not self._wrapper() or PAUSE.is_on:
             return call(wrapper, *args, **kwargs)
         self.enter(gradients_come_late=True)
         try:
@@ -130,7 +129,7 @@ class MindSporeHooks(StepHooks):
 
     def _around_backward(self, call: Callable[..., Any], /, *args: Any) -> Any:
         result = call(*args)
-        if REPLAY.is_running or _compat.in_backward():  # a recomputed cell's, inside the real one
+        if PAUSE.is_on or _compat.in_backward():  # a recomputed cell's, inside the real one
             return result
         with self.recorder:
             weights = args[3] if isinstance(args[3], tuple | list) else [args[3]]
@@ -153,7 +152,7 @@ class MindSporeHooks(StepHooks):
 
     def _around_clip(self, call: Callable[..., Any], cell: Any, gradients: Any) -> Any:
         with self.recorder:
-            is_due = (self.recorder.due or self.recorder.is_guarded) and not REPLAY.is_running
+            is_due = (self.recorder.due or self.recorder.is_guarded) and not PAUSE.is_on
             if is_due and self._unclipped is None and self._passes.count and self._view.fits(gradients):
                 self._unclipped = self.recorder.before_clip(
                     self._view.inner.parameters, gradients, self._view.model.named
@@ -185,9 +184,9 @@ class MindSporeHooks(StepHooks):
             self.leave()
 
     def reset(self) -> None:
-        if self.replays is not None:
-            self._hold.step_ended(self.replays.has_left_out)
-            if self.recorder.is_guarded and not self.replays.has_looked and not self.skipped:
+        if self.gate is not None:
+            self._hold.step_ended(self.gate.has_left_out)
+            if self.recorder.is_guarded and not self.gate.has_looked and not self.skipped:
                 self.recorder.warn(
                     "bad_step cannot judge an update that is made in a graph: call the optimizer outside `jit`"
                 )

@@ -15,7 +15,7 @@ from trainprobe.adapters.mindspore import _compat, patches
 from trainprobe.adapters.mindspore.step.backward import BackwardWatch
 from trainprobe.adapters.mindspore.step.optimizer import MindSporeOptimizer
 from trainprobe.core.lazy import Lazy, now
-from trainprobe.core.replay.state import REPLAY
+from trainprobe.core.pause import PAUSE
 from trainprobe.core.runtime.recorder import Recorder
 
 
@@ -47,7 +47,7 @@ class Scaling:
 
     def _around_compiled(self, call: Callable[..., Any], executor: Any, /, *args: Any, **kwargs: Any) -> Any:
         function = executor.fn
-        if getattr(function, "__module__", None) != "mindspore.amp" or self._view.stepping or REPLAY.is_running:
+        if getattr(function, "__module__", None) != "mindspore.amp" or self._view.stepping or PAUSE.is_on:
             return call(executor, *args, **kwargs)
         if function.__name__ in (_compat.SCALE, _compat.UNSCALE):
             with self._recorder:

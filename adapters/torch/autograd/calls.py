@@ -19,11 +19,16 @@ from trainprobe.core.passes.autograd import around_call
 
 
 class Watcher(NamedTuple):
-    """As a `CallObserver`. `enter` and `leave` must be hidden from the compiler."""
+    """`around` takes what `watched` has returned for a module, unless that is None, and the call with its arguments."""
 
     watched: Callable[[Any], Any]
-    enter: Callable[..., Any]
-    leave: Callable[..., None]
+    around: Callable[..., Any]
+    context: tuple[Any, ...] = ()  # the first arguments of `around`
+
+    @staticmethod
+    def of(watched: Callable[[Any], Any], enter: Callable[..., Any], leave: Callable[..., None]) -> "Watcher":
+        """Make one from the parts of a `CallObserver`. `enter` and `leave` must be hidden from the compiler."""
+        return Watcher(watched, around_call, (enter, leave))
 
 
 class _Caller:
@@ -34,9 +39,9 @@ class _Caller:
         if module is not None and not _compat.is_compiling():
             for action in _state.before_calls:
                 action(module)
-            for watched, enter, leave in _state.watchers:
+            for watched, around, context in _state.watchers:
                 if (tracked := watched(module)) is not None:
-                    call = partial(around_call, enter, leave, tracked, call or _compat.eager_call(module))
+                    call = partial(around, *context, tracked, call or _compat.eager_call(module))
         return call
 
     def __set__(self, module: Any, call: Any) -> None:

@@ -25,7 +25,7 @@ class TorchAutograd(Autograd):
 
     def install(self, calls: CallObserver, undo: ExitStack) -> None:
         self.calls = calls
-        undo.callback(watch(Watcher(calls.watched, self.hook(self._enter), self.hook(self._leave))))
+        undo.callback(watch(Watcher.of(calls.watched, self.hook(self._enter), self.hook(self._leave))))
 
     def _enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _compat.is_fake():

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from trainprobe.adapters.common.origins import call_sites_text, flattened
+from trainprobe.adapters.common.lines import call_sites_text, flattened
 from trainprobe.adapters.common.patch import Undo
 from trainprobe.adapters.torch import _compat, patches
 from trainprobe.adapters.torch.autograd import attention

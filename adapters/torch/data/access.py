@@ -21,7 +21,7 @@ from trainprobe.core.data.entries import ModuleAccess
 from trainprobe.core.data.language import Language
 from trainprobe.core.lazy import Lazy
 from trainprobe.core.passes.autograd import tensors_in
-from trainprobe.core.replay.state import REPLAY
+from trainprobe.core.pause import PAUSE
 
 _FLOATS_OF_NUMPY = torch.float16, torch.float32, torch.float64
 _ELEMENTS_AT_ONCE = 1 << 21
@@ -65,7 +65,7 @@ class TorchData(DataAccess):
 
     def _take_pulls(self, index: int, take: Callable[..., None], gradients: Sequence[Any]) -> None:
         gradient = gradients[index]
-        if type(gradient) is not torch.Tensor or gradient.layout != torch.strided or REPLAY.is_running:
+        if type(gradient) is not torch.Tensor or gradient.layout != torch.strided or PAUSE.is_on:
             return
         with contextlib.suppress(RuntimeError), self.quietly(), torch.no_grad():  # the arguments then stand in
             if not _compat.is_traced_or_transformed():
@@ -107,10 +107,10 @@ class TorchData(DataAccess):
         return torch.is_grad_enabled() or not (_compat.forward_gradients_enabled() or torch.is_inference_mode_enabled())
 
     def is_real_pass(self) -> bool:
-        return not REPLAY.is_running and _compat.is_first_run() and not capturing()
+        return not PAUSE.is_on and _compat.is_first_run() and not capturing()
 
     def is_transformed(self) -> bool:
-        return not REPLAY.is_running and _compat.is_only_transformed()
+        return not PAUSE.is_on and _compat.is_only_transformed()
 
     def quietly(self) -> AbstractContextManager[Any]:
         if not _compat.has_dispatch_modes():

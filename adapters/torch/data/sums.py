@@ -11,7 +11,7 @@ from trainprobe.adapters.torch.data.terms import RESHAPES, SCALINGS, flaw_of
 from trainprobe.adapters.torch.device.arrays import capturing
 from trainprobe.core.errors import Unsupported
 from trainprobe.core.patch import call_inherited
-from trainprobe.core.replay.state import REPLAY
+from trainprobe.core.pause import PAUSE
 
 _PLAIN = torch.Tensor, torch.nn.Parameter
 _OF_ONE_NUMBER = RESHAPES | SCALINGS | {"NegBackward0", "MeanBackward0", "SumBackward0"}
@@ -68,7 +68,7 @@ def _is_loss_like(tensor: Any, other: Any) -> bool:
         is_leaf = (tensor.requires_grad and tensor.is_leaf) or (
             getattr(other, "requires_grad", False) and other.is_leaf
         )
-    return has_history and not is_leaf and not REPLAY.is_running and _compat.is_first_run() and not capturing()
+    return has_history and not is_leaf and not PAUSE.is_on and _compat.is_first_run() and not capturing()
 
 
 _compat.never_compile(_is_loss_like)

@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 
-from trainprobe.adapters.common.origins import call_site_text, flattened
+from trainprobe.adapters.common.lines import call_site_text, flattened
 from trainprobe.adapters.common.patch import Subscribers
 from trainprobe.adapters.torch import _compat, patches
 from trainprobe.core.monitors.collective import CollectiveMonitor, Ticket
-from trainprobe.core.replay.state import REPLAY
+from trainprobe.core.pause import PAUSE
 from trainprobe.core.schema import COMM_IN, COMM_OUT
 from trainprobe.core.shards import ranks_text
 
@@ -36,9 +36,7 @@ class _Result:
 
 
 def _dispatch(operator: Any, name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
-    begun = [
-        (one, one.before(operator, name, args)) for one in _watching.all if one.monitor.due and not REPLAY.is_running
-    ]
+    begun = [(one, one.before(operator, name, args)) for one in _watching.all if one.monitor.due and not PAUSE.is_on]
     result = operator.redispatch(keys & _compat.LATER_KEYS, *args, **kwargs)
     for one, pending in begun:
         if pending is not None:

@@ -26,7 +26,7 @@ class EngineHooks(TorchHooks):
         self._norm: Any = None
 
     @property
-    def no_replays(self) -> str | None:
+    def no_gate(self) -> str | None:
         return "DeepSpeed and Megatron keep gradients and updates to themselves"
 
     def _follow(self, undo: ExitStack) -> None:

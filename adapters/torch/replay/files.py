@@ -11,8 +11,8 @@ from trainprobe.adapters.torch import _compat
 from trainprobe.adapters.torch.framework import FRAMEWORK
 from trainprobe.adapters.torch.replay.model_state import ModelState, RandomState
 from trainprobe.adapters.torch.step.wrappers import own_groups, unwrapped
-from trainprobe.core.replay.passes import TensorFiles
-from trainprobe.core.replay.state import REPLAY
+from trainprobe.core.pause import PAUSE
+from trainprobe.replay.passes import TensorFiles
 
 
 def state_of(view: CatalogView, optimizer: Any, before: ModelState, random: RandomState) -> dict[str, Any]:
@@ -55,7 +55,7 @@ class _TorchFiles(TensorFiles):
 
     def on_host(self, tensors: dict[str, Any], keeps: bool) -> dict[str, Any]:
         copies, failure = {}, None
-        with torch.no_grad(), REPLAY.running():
+        with torch.no_grad(), PAUSE():
             for name, tensor in tensors.items():
                 whole = tensor.full_tensor() if hasattr(tensor, "placements") else tensor
                 try:

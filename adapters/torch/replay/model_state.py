@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from trainprobe.adapters.common.origins import flattened
+from trainprobe.adapters.common.lines import flattened
 from trainprobe.adapters.common.replay import generator_states, host_random_state, is_generator, set_host_random_state
 from trainprobe.adapters.torch import _compat
 
@@ -123,6 +123,17 @@ class ModelState:
         rest._generator_states = [pair for pair in self._generator_states if pair[0] not in module_ids]
         return rest
 
+    def changed_modules(self) -> list[Any]:
+        """Return the modules whose buffers or attributes are no longer as they were kept. Batch norms do not count."""
+        copies = (copy for copy in self._copies.values() if not copy.name.startswith(("running_", "num_batches")))
+        owners = {id(copy.owner) for copy in copies if not _is_same(copy.owner.get(copy.name), copy.values)}
+        return [
+            module
+            for module, earlier in zip(self.modules, self._attributes, strict=False)
+            if id(_compat.buffers_of(module)) in owners
+            or any(value is not earlier.get(name) for name, value in vars(module).items())
+        ]
+
     def earlier(self) -> dict[int, torch.Tensor]:
         """By the id of the tensor that stands there now."""
         return {id(copy.owner.get(copy.name)): copy.values for copy in self._copies.values()}
@@ -144,6 +155,10 @@ def _holds_tensors(*values: Any) -> bool:
 
 def _is_alike(one: torch.Tensor, other: torch.Tensor) -> bool:
     return one.shape == other.shape and one.dtype == other.dtype and one.device == other.device
+
+
+def _is_same(tensor: Any, values: torch.Tensor) -> bool:
+    return tensor is not None and _is_alike(tensor, values) and torch.equal(tensor, values)
 
 
 @contextlib.contextmanager

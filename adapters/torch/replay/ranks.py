@@ -18,14 +18,14 @@ from torch import distributed
 from trainprobe.adapters.torch import _compat
 from trainprobe.core.errors import describe
 from trainprobe.core.interrupts import own_faults
-from trainprobe.core.replay.ranks import IN_AN_INCIDENT, Ranks, Terms
 from trainprobe.core.shards import ranks_text
+from trainprobe.replay.ranks import IN_AN_INCIDENT, Ranks, Terms
 
 MEETING_PATIENCE_S = 30.0
 _CONNECTING_PATIENCE_S = 120.0
 _SAVING_PATIENCE_S = 1800.0
 _FIRST_LOOK_S, _LONGEST_LOOK_S = 0.2, 2.0  # between looks at whether a rank has left
-_OBSTACLES = {b"some": "not every rank has this setting", b"unlike": "the ranks' bad_step or side_pass differ"}
+_OBSTACLES = {b"some": "not every rank has this setting", b"unlike": "the ranks' bad_step, side_pass or audit differ"}
 _meetings = Counter[str]()
 _retired = deque[Any](maxlen=16)  # to close a group would break the last sum of a rank that is still receiving it
 
@@ -106,7 +106,7 @@ class _Together(Ranks):
                 if distributed.is_initialized():
                     self._store.set(f"left/{missed}", "")
         if reason is not None:
-            self._warn(f"bad_step only explains from here on, since {reason}")
+            self._warn(f"each rank is on its own from here on, and bad_step only explains, since {reason}")
 
 
 def ranks_of(data_parallel: Any, sharded: Any, synchronises: bool, terms: Terms, warn: Callable[[str], None]) -> Ranks:
@@ -122,6 +122,8 @@ def ranks_of(data_parallel: Any, sharded: Any, synchronises: bool, terms: Terms,
     if obstacle := _OBSTACLES.get(_verdict(store, len(members), terms, min(MEETING_PATIENCE_S, timeout_s / 3))):
         warn(f"no update is left out, and no sharded pass runs again, since {obstacle}")
         return Ranks(has_strangers=True, obstacle=obstacle)
+    if len(members) < distributed.get_world_size() and not (terms.action or synchronises):
+        return Ranks(has_strangers=True)  # a collective of a replay could wait for a rank outside the group
     # Under `Join`, a rank that has run out of data makes no more steps. Without a wrapper, that may be so too.
     if not shards and (data_parallel is None or _compat.allows_uneven_inputs(data_parallel)):
         return Ranks(has_strangers=True)

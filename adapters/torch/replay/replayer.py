@@ -11,23 +11,27 @@ import torch
 from trainprobe.adapters.common.catalog import CatalogView
 from trainprobe.adapters.torch.device.arrays import capturing
 from trainprobe.adapters.torch.device.tensors import local_part
+from trainprobe.adapters.torch.replay.audit.ops import OPS
+from trainprobe.adapters.torch.replay.audit.subject import TorchSubject
+from trainprobe.adapters.torch.replay.audit.updates import updates_of
+from trainprobe.adapters.torch.replay.audit.witness import DrawWitness, ModuleWitness
 from trainprobe.adapters.torch.replay.files import FILES, state_of
 from trainprobe.adapters.torch.replay.followed_model import FollowedModel
 from trainprobe.adapters.torch.replay.model_state import ModelState
 from trainprobe.adapters.torch.replay.ranks import ranks_of
 from trainprobe.adapters.torch.replay.run import PassRun
-from trainprobe.adapters.torch.replay.subject import TorchSubject
 from trainprobe.adapters.torch.replay.tape import Given, Made, TapedPass
 from trainprobe.adapters.torch.replay.thread_passes import ThreadPasses
 from trainprobe.adapters.torch.replay.watch import TapeWatch
 from trainprobe.core.monitors.base import MonitorContext
-from trainprobe.core.replay.passes import Outcome, Pass, Replayer
-from trainprobe.core.replay.ranks import CollectiveGate, Ranks, Terms
-from trainprobe.core.replay.state import ReplayError
-from trainprobe.core.replay.subject import Subject
-from trainprobe.core.replay.trace import Trace
-from trainprobe.core.replay.trees import mapped
 from trainprobe.core.source import Source
+from trainprobe.replay.audit.subject import Subject
+from trainprobe.replay.audit.update import UpdateCheck
+from trainprobe.replay.errors import ReplayError
+from trainprobe.replay.passes import Outcome, Pass, Replayer
+from trainprobe.replay.ranks import CollectiveGate, Ranks, Terms
+from trainprobe.replay.trace import Trace
+from trainprobe.replay.trees import mapped
 
 
 class TorchReplayer(Replayer):
@@ -38,7 +42,8 @@ class TorchReplayer(Replayer):
     def __init__(self, context: MonitorContext, side_pass: bool) -> None:
         self._context, self._side_pass = context, side_pass
         self._model = FollowedModel(context.sources)
-        self._watch = TapeWatch(self)
+        self._witness, self._draws = ModuleWitness(), DrawWitness()
+        self._watch = TapeWatch(self, self._witness)
         self._of_thread = threading.local()
         self._latest = ThreadPasses(context, self._model)  # of the last thread to begin a backward pass
         self._all = weakref.WeakSet[ThreadPasses]()
@@ -49,9 +54,15 @@ class TorchReplayer(Replayer):
         undo.callback(self._clear_tapes)
         undo.callback(setattr, self._context.passes, "follows_side_pass", False)
 
+    def witness(self, undo: ExitStack) -> None:
+        self._refresh()
+        self._witness.install(undo, self._model.parameters)
+        self._draws.install(undo)
+
     def _clear_tapes(self) -> None:
         for own in list(self._all):
             own.tape.clear()
+        self._of_thread, self._latest = threading.local(), ThreadPasses(self._context, self._model)
 
     # What the watch tells.
 
@@ -73,7 +84,10 @@ class TorchReplayer(Replayer):
 
     def backward(self, call: Callable[[], Any], losses: Any, seeds: Any) -> Any:
         self._latest = own = self.thread_passes()
-        return own.backward(call, losses, seeds)
+        result = own.backward(call, losses, seeds)
+        if self._witness.is_on:
+            own.note_sightings(self._witness.take_gradients())
+        return result
 
     def _refresh(self) -> None:
         if self._model.refresh():
@@ -108,7 +122,7 @@ class TorchReplayer(Replayer):
         rows: Sequence[int] | None = None,
     ) -> Outcome:
         taped, own, model = cast(TapedPass, one), self._own, self._model
-        with CollectiveGate(self._ranks) as gate:
+        with CollectiveGate(self._ranks, self._ranks.in_lockstep) as gate:
             self._require_company()
             if own is not self.thread_passes():
                 taped.doubt = "the step's passes ran in other threads"
@@ -158,16 +172,17 @@ class TorchReplayer(Replayer):
         )
 
     def subject(self, source: Source) -> Subject:
-        if self._model.shards:
-            raise ReplayError("the weights are sharded: try the script on one device")
-        taped = cast(TapedPass, self.last_pass())
+        self._require_company()
+        if self._own is not self.thread_passes():
+            raise ReplayError("the step's passes ran in other threads")
+        passes, model = cast(list[TapedPass], self.passes_of([source])), self._model
+        before = self._state_before([source])
         return TorchSubject(
-            taped,
-            PassRun(taped, [source], self._model.devices),
-            source,
-            self._context.sources(),
-            self._own.before,
+            passes, source, self._context.sources(), before, model.devices, model.shards, self._draws.draws
         )
+
+    def update_check(self, source: Source) -> UpdateCheck:
+        return UpdateCheck(OPS, updates_of(source))
 
     def device(self, source: Source) -> str:
         device = local_part(source.model.parameters().parameters[0]).device
@@ -179,7 +194,7 @@ class TorchReplayer(Replayer):
         modules = cast(CatalogView, source.model).catalog.all_modules()
         wrappers = (one for one in modules if isinstance(one, torch.nn.parallel.DistributedDataParallel))
         synchronises = any(isinstance(one, torch.nn.SyncBatchNorm) for one in modules)
-        if terms.action or self._model.shards or synchronises:
+        if terms.action or terms.audit is not None or self._model.shards or synchronises:
             self._ranks = ranks_of(
                 next(wrappers, None) or self._watch.data_parallel(), self._model.sharded, synchronises, terms, warn
             )

@@ -4,23 +4,31 @@ import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
-from trainprobe.adapters.common.origins import calling_lines
+from trainprobe.adapters.common.lines import calling_lines
 from trainprobe.adapters.common.replay import attributes_kept, module_names, running_module, trained_parameters
 from trainprobe.adapters.torch import _compat
 from trainprobe.adapters.torch.device.tensors import local_part
 from trainprobe.adapters.torch.replay.model_state import ModelState, RandomState, gradients_aside, storage_kept
-from trainprobe.adapters.torch.replay.operations import ReplayMode, looked_at, memory_of
+from trainprobe.adapters.torch.replay.operations import ReplayMode
 from trainprobe.adapters.torch.replay.tape import Entry, Given, Made, TapedPass, history, kinds_of, results_of
-from trainprobe.core.replay.passes import Outcome, outcome
-from trainprobe.core.replay.ranks import CollectiveGate
-from trainprobe.core.replay.state import REPLAY
-from trainprobe.core.replay.trace import FORWARD, Site, Trace
-from trainprobe.core.replay.trees import mapped
+from trainprobe.adapters.torch.replay.tracing import TraceMode, looked_at, memory_of
+from trainprobe.core.pause import PAUSE
+from trainprobe.core.schema.details import FORWARD
 from trainprobe.core.source import Source
+from trainprobe.replay.audit.witness import Sightings
+from trainprobe.replay.passes import Outcome, outcome
+from trainprobe.replay.ranks import CollectiveGate
+from trainprobe.replay.trace import Lines, Site, Trace
+from trainprobe.replay.trees import mapped
+
+
+class EntryWitness(Protocol):
+    def begin(self, module: Any) -> Sightings: ...
+    def end(self, result: Any) -> None: ...
 
 
 class PassRun:
@@ -38,25 +46,26 @@ class PassRun:
         self.modules = list({id(one): one for module in called for one in module.modules()}.values())
         self._entry: Entry | None = None
         self._values: dict[Any, Any] = {}
+        self.sightings: list[Sightings] = []  # of each module that a witnessed pass has called
 
     @contextlib.contextmanager
-    def eagerly(self) -> Iterator[ExitStack]:
+    def sandbox(self, before: ModelState, compiled: bool | None = False) -> Iterator[ExitStack]:
+        """Start from the state `before`, and leave the modules as they were.
+
+        Compiled code runs as it was written, or as it was `compiled`. With None, new code may be compiled too.
+        """
         with ExitStack() as undo:
-            undo.enter_context(REPLAY.running(REPLAY.is_side_pass))
-            undo.enter_context(torch.autograd.set_multithreading_enabled(False))  # the flag above is this thread's
-            undo.enter_context(_compat.eagerly())
+            undo.enter_context(PAUSE(PAUSE.spares_modules))
+            undo.enter_context(torch.autograd.set_multithreading_enabled(False))  # the pause is this thread's
+            if compiled is not None:
+                undo.enter_context(_compat.as_compiled() if compiled else _compat.eagerly())
             undo.enter_context(torch.inference_mode(False))
             undo.callback(RandomState.now(self._devices).set)
-            yield undo
-
-    @contextlib.contextmanager
-    def sandbox(self, before: ModelState) -> Iterator[ExitStack]:
-        """`before` is the state before the step's first pass. Afterwards the modules are as they were."""
-        with self.eagerly() as undo:
             undo.callback(ModelState([*self.modules, *before.modules]).keep().put_back)
             undo.enter_context(attributes_kept(self.modules))
-            owned = (one for module in self.modules for one in module.parameters(recurse=False))
+            owned = (weight for module in self.modules for weight in module.parameters(recurse=False))
             undo.enter_context(storage_kept(() if self._shards else owned))
+            undo.push(self._recover)
             before.put_back()
             yield undo
 
@@ -65,30 +74,54 @@ class PassRun:
             self._give({given: self._of_rows(given.value, rows) for given in self._taped.givens()})
             if trace is not None:
                 self._introduce(trace)
-            undo.push(self._recover)
-            with ReplayMode(None if self._shards else undo, self._gate, trace, self._site):
+            tracing = contextlib.nullcontext() if trace is None else TraceMode(trace, self.site)
+            with ReplayMode(None if self._shards else undo, self._gate), tracing:
                 for entry in self._taped.entries:
                     self._execute(entry)
                 losses = [self._value(loss) for loss, _ in self._taped.losses]
-                gradients = self._backward(scale, rows)
+                gradients = self.backward(scale, rows)
             return self._outcome(losses, gradients, scale, trace)
 
     def _recover(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        for module in () if error is None else self.modules:
-            _compat.fsdp2_recover(module)
+        """FSDP keeps its root's weights gathered after a forward pass, and would use them again in the next."""
+        for module in self.modules if self._shards else ():
+            if error is not None:
+                _compat.fsdp2_recover(module)
+            if _compat.is_fsdp2(module):
+                module.reshard()
 
-    def results(self, last: Entry, given: Mapping[Given, Any], draws_anew: bool = False) -> list[torch.Tensor]:
-        """Those of one entry, from other inputs. Only within `eagerly`, as is the next."""
-        self._give(given)
+    def results(self, last: Entry) -> list[torch.Tensor]:
+        """Return those of one entry. Like `forward` and `backward`, it is called within the sandbox."""
+        self._give({})
         for entry in history([last]):
-            self._execute(entry, draws_anew)
+            self._execute(entry)
         return list(self._values[last])
 
-    def gradients(self) -> Sequence[Any]:
+    def forward(
+        self,
+        draws_anew: bool = False,
+        targets: dict[Any, Any] | None = None,
+        gives_gradients: bool = True,
+        compiled: bool = False,
+        witness: EntryWitness | None = None,
+    ) -> list[torch.Tensor]:
+        """Return the losses. `targets` keeps, from run to run, the results that the program has cut from the gradient."""
         self._give({})
         for entry in self._taped.entries:
-            self._execute(entry)
-        return self._backward(1.0, None)
+            if witness is not None and entry.is_module:
+                self.sightings.append(witness.begin(entry.function))
+            self._execute(entry, draws_anew, gives_gradients, compiled)
+            if witness is not None and entry.is_module:
+                witness.end(self._values[entry][: len(self._values[entry]) - len(entry.attributes)])
+            if targets is not None and entry.is_target:
+                kept = targets.setdefault(entry, [result.clone() for result in self._values[entry]])
+                self._values[entry] = [result.clone() for result in kept]
+        return [self._value(loss) for loss, _ in self._taped.losses]
+
+    def seeded_losses(self) -> list[tuple[Any, Any]]:
+        """Return each loss with the gradient that its backward pass starts from."""
+        losses = [(self._value(loss), seed) for loss, seed in self._taped.losses]
+        return [(loss, torch.ones_like(loss) if seed is None else self._value(seed)) for loss, seed in losses]
 
     def _give(self, values: Mapping[Given, Any]) -> None:
         for given in self._taped.givens():
@@ -117,42 +150,46 @@ class PassRun:
             words = "the model's input" if given in inputs else "the targets"
             trace.know(memory_of(self._values[given]), "a tensor from before the model" if given.has_history else words)
 
-    def _site(self, operation: str) -> Site:
+    def site(self, operation: str) -> Site:
         until, entry = PassRun._execute.__code__, self._entry
         if entry is None:
-            until = PassRun._backward.__code__
+            until = PassRun.backward.__code__
         return Site(
             operation, FORWARD, running_module(self._names, until), calling_lines(until, entry.lines if entry else ())
         )
 
+    def lines(self) -> Lines:
+        return calling_lines(PassRun._execute.__code__, self._entry.lines if self._entry else ())
+
     def _value(self, stand_in: Any) -> Any:
         return self._values[stand_in.entry][stand_in.index] if isinstance(stand_in, Made) else self._values[stand_in]
 
-    def _execute(self, entry: Entry, draws_anew: bool = False) -> None:
+    def _execute(
+        self, entry: Entry, draws_anew: bool = False, gives_gradients: bool = True, compiled: bool = False
+    ) -> None:
         self._entry, (args, kwargs) = entry, mapped(entry.arguments, (Given, Made), self._value)
         if entry.device is not None:
             args, kwargs = mapped((args, kwargs), torch.Tensor, lambda tensor: tensor.to(entry.device))
         with ExitStack() as setting:
-            setting.enter_context(torch.set_grad_enabled(entry.gives_gradients))
+            setting.enter_context(torch.set_grad_enabled(entry.gives_gradients and gives_gradients))
             self._cast(setting, dict(entry.autocast))
             if entry.random is not None and not draws_anew:
                 with _compat.without_dispatch_modes():
                     entry.random.set()
-            self._values[entry] = results_of(entry.function(*args, **kwargs), () if entry.is_module else args)
+            function = entry.compiled if compiled and entry.compiled is not None else entry.function
+            self._values[entry] = results_of(function(*args, **kwargs), () if entry.is_module else args)
             self._values[entry] += [getattr(module, name) for module, name in entry.attributes]
 
     def _cast(self, setting: ExitStack, types: dict[str, torch.dtype]) -> None:
         for device in (one for one in kinds_of(self._devices) if one in types or _compat.autocast_type(one)):
             setting.enter_context(torch.autocast(device, types.get(device), device in types, cache_enabled=False))
 
-    def _backward(self, scale: float, rows: Sequence[int] | None) -> Sequence[Any]:
-        self._entry, parameters = None, [parameter for _, parameter in self.parameters]
-        ends: list[tuple[Any, Any]] = [
-            (self._value(loss), None if seed is None else self._value(seed)) for loss, seed in self._taped.losses
-        ]
+    def backward(self, scale: float, rows: Sequence[int] | None, leaves: Sequence[Any] = ()) -> Sequence[Any]:
+        """Return the parameters' gradients. The pass also goes as far as those further `leaves`."""
+        self._entry, parameters, ends = None, [parameter for _, parameter in self.parameters], self.seeded_losses()
         for entry in self._taped.entries:
             ends += [(self._values[entry][i], self._of_rows(seed, rows)) for i, seed in (entry.seeds or {}).items()]
-        ends = [(end, torch.ones_like(end) if seed is None else seed) for end, seed in ends if end.requires_grad]
+        ends = [(end, seed) for end, seed in ends if end.requires_grad]
         results, seeds = [end for end, _ in ends], [seed if scale == 1 else seed / scale for _, seed in ends]
         if not results or not parameters:
             return [None] * len(parameters)
@@ -160,7 +197,9 @@ class PassRun:
             self._cast(setting, {})
             if not self._shards and not _has_reentrant_checkpoint(results):
                 given = [self._values[one] for one in self._taped.givens() if one.needs_gradient]
-                return torch.autograd.grad(results, parameters + given, seeds, allow_unused=True)[: len(parameters)]
+                return torch.autograd.grad(results, [*parameters, *given, *leaves], seeds, allow_unused=True)[
+                    : len(parameters)
+                ]
             others = [one for module in self.modules for one in module.parameters(recurse=False) if one.requires_grad]
             everything = list({id(one): one for one in parameters + others}.values())
             setting.enter_context(gradients_aside(everything))
@@ -169,7 +208,7 @@ class PassRun:
             return [parameter.grad for parameter in parameters]
 
     def _outcome(self, losses: list[Any], gradients: Sequence[Any], scale: float, trace: Trace | None) -> Outcome:
-        if REPLAY.is_side_pass:
+        if PAUSE.spares_modules:
             return Outcome(None, 0.0, None, None)
         present = [(fqn, one) for (fqn, _), one in zip(self.parameters, gradients, strict=True) if one is not None]
         origin = None

@@ -19,9 +19,10 @@ from trainprobe.adapters.torch.replay.model_state import RandomState
 from trainprobe.core.data.draws import fingerprint, stride_for
 from trainprobe.core.lazy import now
 from trainprobe.core.passes.autograd import tensors_in
-from trainprobe.core.replay.passes import MOST_KEPT_BYTES, Pass
-from trainprobe.core.replay.trace import Lines
-from trainprobe.core.replay.trees import mapped
+from trainprobe.replay.audit.witness import Sightings
+from trainprobe.replay.passes import MOST_KEPT_BYTES, Pass
+from trainprobe.replay.trace import Lines
+from trainprobe.replay.trees import mapped
 
 _MOST_ENTRIES = 20_000
 UNSEEN = "a part of it ran in compiled code or in a custom autograd function outside the modules"
@@ -59,6 +60,9 @@ class Entry:
     doubt: str | None = None
     training: bool | None = None  # of a module
     device: Any = None  # to which a wrapper has moved a module's arguments
+    compiled: Any = None  # what the program called, if the module or a part of it is compiled
+    sightings: Sightings | None = None  # of a module, in a step that is audited
+    is_target: bool = False  # whether the program keeps its results from the gradient
     result_count: int = 0
     attributes: list[tuple[Any, str]] = field(default_factory=list)  # further results, as an auxiliary loss is
     seeds: dict[int, torch.Tensor] | None = None  # its results' gradients, where the way on to the loss is unseen
@@ -189,6 +193,8 @@ class Tape:
     def end(self, entry: Entry, results: Sequence[torch.Tensor], in_place: bool = False) -> None:
         if entry.is_module and next(entry.function.children(), None) is not None:
             entry.result_count, self._last_call = len(results), weakref.ref(entry)
+        is_cut = not entry.gives_gradients or getattr(entry.function, "__name__", "") in ("detach", "__get__")
+        entry.is_target = is_cut and not in_place and not any(tensor.requires_grad for tensor in results)
         for index, tensor in enumerate(results):
             if not self._is_parameter(tensor) and not (entry.is_module and self._is_passed_through(tensor, entry)):
                 self._remember(tensor, Made(entry, index, tensor.requires_grad))

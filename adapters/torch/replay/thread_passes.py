@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import torch
@@ -17,7 +17,9 @@ from trainprobe.core.data.draws import Draw
 from trainprobe.core.errors import describe
 from trainprobe.core.interrupts import own_faults
 from trainprobe.core.monitors.base import MonitorContext
-from trainprobe.core.replay.passes import MOST_KEPT_BYTES, MOST_PASSES
+from trainprobe.replay.audit.tensors import Sketch
+from trainprobe.replay.audit.witness import Sightings
+from trainprobe.replay.passes import MOST_KEPT_BYTES, MOST_PASSES
 
 _MOST_CALLS = 16  # that are kept while no backward pass comes
 
@@ -146,6 +148,16 @@ class ThreadPasses:
         elif self._steps_since >= len(self._context.sources()):
             self._passes = []
         return self._passes
+
+    def note_sightings(self, gradients: Mapping[Any, list[Sketch]]) -> None:
+        """Give the pass that has just ended what a witness has seen of it."""
+        for taped in (taped for taped in self._passes[-1:] if taped.sightings is None):
+            seen = [entry.sightings for entry in taped.entries if entry.is_module]
+            if seen and None not in seen:
+                outputs, weights = (
+                    [item for own in seen for item in getattr(own, key)] for key in ("outputs", "weights")
+                )
+                taped.sightings = Sightings(outputs, gradients, weights)
 
     def step_ended(self) -> None:
         self.passes()

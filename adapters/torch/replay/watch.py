@@ -15,17 +15,18 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch.overrides import TorchFunctionMode
 
-from trainprobe.adapters.common.origins import calling_lines, flattened
+from trainprobe.adapters.common.lines import calling_lines, flattened
 from trainprobe.adapters.torch import _compat, patches
 from trainprobe.adapters.torch.autograd.calls import Watcher, watch
 from trainprobe.adapters.torch.device.arrays import capturing
 from trainprobe.adapters.torch.framework import FRAMEWORK
+from trainprobe.adapters.torch.replay.audit.witness import ModuleWitness
 from trainprobe.adapters.torch.replay.model_state import RandomState
 from trainprobe.adapters.torch.replay.tape import Entry, Tape, results_of
 from trainprobe.adapters.torch.replay.thread_passes import ThreadPasses
 from trainprobe.core.interrupts import own_faults
 from trainprobe.core.passes.autograd import tensors_in
-from trainprobe.core.replay.state import REPLAY
+from trainprobe.core.pause import PAUSE
 
 _IN_PLACE = re.compile(r"__i(add|sub|mul|\w*div|pow|mod|and|or|xor)__|__setitem__|.*[^_]_")
 _RANDOM = re.compile(
@@ -86,8 +87,8 @@ def _within(module: Any) -> list[Any]:
 
 
 class TapeWatch:
-    def __init__(self, listener: Listener) -> None:
-        self._listener = listener
+    def __init__(self, listener: Listener, witness: ModuleWitness) -> None:
+        self._listener, self._witness = listener, witness
         self._thread, self._mode = _Thread(), _Mode(self._operation)
         self._callees = weakref.WeakKeyDictionary[Any, _Callee]()
         self._is_on = False
@@ -106,7 +107,7 @@ class TapeWatch:
             torch.compiler.disable(self._listener.backward),
         )
         self._callee = torch.compiler.disable(self._classify)
-        undo.callback(watch(Watcher(self._watched, enter, leave)))
+        undo.callback(watch(Watcher.of(self._watched, enter, leave)))
         undo.callback(patches.TENSOR_BACKWARD.apply(self._around_method))
         undo.callback(patches.BACKWARD.apply(self._around_backward))
         _compat.never_compile(torch.autograd.backward)
@@ -128,9 +129,10 @@ class TapeWatch:
             patches.TAPE_MODE.apply(self._mode)
 
     def _watched(self, module: Any) -> Any:
-        return None if self._thread.is_inside or REPLAY.is_running else self._callee(module)
+        return None if self._thread.is_inside or PAUSE.is_on else self._callee(module)
 
-    def _classify(self, module: Any) -> tuple[Any, _Callee] | None:
+    def _classify(self, module: Any) -> tuple[Any, _Callee, Any] | None:
+        """Return the module within any wrappers, what is known of it, and what runs it compiled."""
         try:
             *wrappers, inner = _within(module)
             for wrapper in (one for one in wrappers if isinstance(one, _PARALLEL[0])):
@@ -151,16 +153,19 @@ class TapeWatch:
         except own_faults() as error:  # the pass says that it cannot run again
             self._listener.thread_passes().failed(error)
             return None
-        return inner, callee
+        compiled = next((own for own in wrappers if not isinstance(own, _PARALLEL)), inner)
+        return inner, callee, compiled if callee.is_compiled else None
 
-    def _enter(self, watched: tuple[Any, _Callee], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        (module, callee), thread, entry = watched, self._thread, None
+    def _enter(self, watched: tuple[Any, _Callee, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        (module, callee, compiled), thread, entry = watched, self._thread, None
         had_mode = thread.has_mode
         self.pause()
         thread.is_inside = True
         try:
             if not (_compat.in_backward() or _compat.is_traced_or_transformed() or _compat.is_fake() or capturing()):
                 entry = self._call(module, callee, args, kwargs, had_mode)
+            if entry is not None:
+                entry.compiled, entry.sightings = compiled, self._witness.begin(module) if self._witness.is_on else None
         except own_faults() as error:  # the same
             self._listener.thread_passes().failed(error)
         return entry, had_mode
@@ -188,6 +193,8 @@ class TapeWatch:
         (entry, had_mode), self._thread.is_inside = frame, False
         try:
             results = [] if entry is None else results_of(result, ())
+            if entry is not None and entry.sightings is not None:
+                self._witness.end(results)
             if entry is not None:
                 self._tape.end(entry, results)
             for index, tensor in enumerate(results) if entry in self._listener.thread_passes().calls else ():
@@ -200,7 +207,7 @@ class TapeWatch:
             self._resume()
 
     def _operation(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._is_on or REPLAY.is_running or (name := getattr(func, "__name__", "")) == "backward":
+        if not self._is_on or PAUSE.is_on or (name := getattr(func, "__name__", "")) == "backward":
             return func(*args, **kwargs)
         thread, entry = self._thread, None
         in_place, is_random = _is_in_place(name, kwargs), _nature(name)[1]
@@ -257,7 +264,7 @@ class TapeWatch:
         return call(*args, **kwargs)
 
     def _around_backward(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if _compat.is_compiling() or REPLAY.is_running or _compat.in_backward():
+        if _compat.is_compiling() or PAUSE.is_on or _compat.in_backward():
             return call(*args, **kwargs)
         self._pause()
         given = dict(zip(("tensors", "grad_tensors"), args, strict=False)) | kwargs
@@ -265,6 +272,6 @@ class TapeWatch:
 
 
 def _keep_gradient(reference: Callable[[], Entry | None], index: int, position: int, gradients: Any) -> None:
-    entry = None if _compat.is_compiling() or REPLAY.is_running else reference()
+    entry = None if _compat.is_compiling() or PAUSE.is_on else reference()
     if entry is not None and entry.seeds is not None and gradients[position] is not None:
         entry.seeds[index] = gradients[position].detach().clone()

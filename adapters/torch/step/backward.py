@@ -22,8 +22,8 @@ from trainprobe.core import schema
 from trainprobe.core.interrupts import own_faults
 from trainprobe.core.lazy import Lazy, now
 from trainprobe.core.monitors.grad import GradMonitor
+from trainprobe.core.pause import PAUSE
 from trainprobe.core.plan.record import UNSTORED_GRAD, StepRecord
-from trainprobe.core.replay.state import REPLAY
 from trainprobe.core.runtime.recorder import Recorder
 
 _WATCHED = 8
@@ -133,13 +133,13 @@ class _Sentinel:
     def _before(self, _: torch.Tensor) -> None:
         self._adds, watch = False, self._watch
         # Compiled autograd traces hooks, and its passes go unseen.
-        if self.parameter.grad is not None and not _compat.is_compiling() and not REPLAY.is_running:
+        if self.parameter.grad is not None and not _compat.is_compiling() and not PAUSE.is_on:
             watch.careful_steps = _CAREFUL_STEPS
             with watch.recorder:
                 self._adds = watch.can_inspect() and self._look(True)[0]
 
     def _after(self, parameter: torch.Tensor) -> None:
-        if _compat.is_traced_by_dynamo() or REPLAY.is_running:
+        if _compat.is_traced_by_dynamo() or PAUSE.is_on:
             return
         watch = self._watch
         try:

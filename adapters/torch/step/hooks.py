@@ -21,12 +21,11 @@ from trainprobe.adapters.torch.step.scaling import Scaling
 from trainprobe.adapters.torch.step.skipping import Skipping
 from trainprobe.adapters.torch.step.wrappers import attributes, has_hooks
 from trainprobe.core.interrupts import own_faults
+from trainprobe.core.pause import PAUSE
 from trainprobe.core.plan.reading import Reading
 from trainprobe.core.plan.record import WHOLE, StepRecord
-from trainprobe.core.replay.state import REPLAY
-from trainprobe.core.runtime.hooks import StepHooks
+from trainprobe.core.runtime.hooks import StepHooks, UpdateGate
 from trainprobe.core.runtime.recorder import Recorder
-from trainprobe.core.runtime.replays import OptimizerReplays
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -85,15 +84,15 @@ class TorchHooks(StepHooks):
         self._view.when_dropped(on_dropped, recorder.undo)
 
     @property
-    def no_replays(self) -> str | None:
+    def no_gate(self) -> str | None:
         if self._view.instance is None:
-            return "they need an optimizer, before whose step they work"
+            return "there is no optimizer"
         if obstacle := _compat.no_passes() or _compat.no_function_modes() or _compat.no_operations():
             return obstacle
         return "FSDP1 is not supported; FSDP2 is" if any(map(_compat.is_fsdp1, self._view.held())) else None
 
-    def follow_replays(self, replays: OptimizerReplays) -> None:
-        super().follow_replays(replays)
+    def set_gate(self, gate: UpdateGate) -> None:
+        super().set_gate(gate)
         self._skipping = Skipping(self._view, self.recorder.undo) if self.recorder.is_guarded else None
 
     def describe(self, record: StepRecord) -> Mapping[str, Any]:
@@ -112,8 +111,8 @@ class TorchHooks(StepHooks):
 
     def reset(self) -> None:
         try:
-            if self._skipping is not None and self.replays is not None:
-                self._skipping.step_ended(self.replays.has_left_out, wipes=not self.replays.stops)
+            if self._skipping is not None and self.gate is not None:
+                self._skipping.step_ended(self.gate.has_left_out, wipes=not self.gate.stops)
             self._view.model.catalog.step_ended()
             self._scaling.reset()
             self._backward.reset()
@@ -181,7 +180,7 @@ class TorchHooks(StepHooks):
 
     def _before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], hooked: bool) -> Arguments:
         recorder = self.recorder
-        if REPLAY.is_running:  # a trial tries a step
+        if PAUSE.is_on:
             return args, kwargs
         with recorder:
             if self._layerwise is not None and self._passes_as_layerwise(self._layerwise, optimizer):
@@ -210,14 +209,14 @@ class TorchHooks(StepHooks):
             scaler, closure = map(kwargs.get, ("grad_scaler", "closure"))
             if recorder.record is None:
                 recorder.unrecorded.overflow_flags = self._scaling.overflow_flags(optimizer, scaler)
-                if self.replays is None:
+                if self.gate is None or not self.gate.is_needed:
                     return args, kwargs
             self._scaling.before_update(optimizer, scaler)
             by_position = args[1:] != () and callable(args[1]) and not isinstance(args[1], torch.nn.Module)
             level.part, level.awaits_closure = part, by_position or (closure is not None and callable(closure))
             if not level.awaits_closure:
                 self._read(part)
-                if self.replays is not None:
+                if self.gate is not None:
                     self._judge()
             elif by_position:
                 args = (args[0], _Closure(args[1], partial(self._after_closure, level, part)), *args[2:])
@@ -239,7 +238,7 @@ class TorchHooks(StepHooks):
             if self.depth:
                 self.updated = self._inner_steps = self._is_layerwise = True
                 self._read_part(part, late=False)
-                if self.replays is not None and self.replays.has_left_out and self._skipping is not None:
+                if self.gate is not None and self.gate.has_left_out and self._skipping is not None:
                     self._skipping.begin(None)
                 self._judge()
         return True
@@ -250,16 +249,16 @@ class TorchHooks(StepHooks):
         self._judge()
 
     def _judge(self) -> None:
-        if self.replays is not None and self.leaves_out(*self._scaling.scale_and_norm()) and self._skipping is not None:
+        if self.gate is not None and self.leaves_out(*self._scaling.scale_and_norm()) and self._skipping is not None:
             self._skipping.begin(self._scaling.scaler)
 
     def _after_layerwise(self, layerwise: LayerwiseStep, optimizer: Any) -> bool:
         """Return whether the update that has ended was one of many in a step."""
-        if REPLAY.is_running or id(optimizer) not in self._view.parts or not layerwise.takes_updates():
+        if PAUSE.is_on or id(optimizer) not in self._view.parts or not layerwise.takes_updates():
             return False
         with layerwise.lock:
-            if self._skipping is not None and self.replays is not None:
-                self._skipping.hand_back(wipes=not self.replays.stops)
+            if self._skipping is not None and self.gate is not None:
+                self._skipping.hand_back(wipes=not self.gate.stops)
             layerwise.after_update(optimizer)
         return True
 
@@ -267,7 +266,7 @@ class TorchHooks(StepHooks):
         """The patched call that opened the level at `depth` has returned."""
         if self._layerwise is not None and self._after_layerwise(self._layerwise, optimizer):
             return
-        if not REPLAY.is_running and self._thread == threading.get_ident() and depth < len(self._open):
+        if not PAUSE.is_on and self._thread == threading.get_ident() and depth < len(self._open):
             self._unwind(depth + 1)
             self._after_hook()
 
@@ -275,7 +274,7 @@ class TorchHooks(StepHooks):
         """The call that opened the innermost level has returned."""
         if self._layerwise is not None and self._after_layerwise(self._layerwise, optimizer):
             return
-        if REPLAY.is_running or self._thread != threading.get_ident() or not self._open:
+        if PAUSE.is_on or self._thread != threading.get_ident() or not self._open:
             return
         try:
             if self._open[-1].awaits_closure:

@@ -10,7 +10,7 @@ from typing import Any
 from trainprobe.adapters.torch import _compat, patches
 from trainprobe.adapters.torch.step.optimizer import TorchOptimizer, gradients_of
 from trainprobe.adapters.torch.step.wrappers import own_groups
-from trainprobe.core.replay.state import REPLAY
+from trainprobe.core.pause import PAUSE
 from trainprobe.core.runtime.hooks import StepHooks
 
 
@@ -64,7 +64,7 @@ class LayerwiseStep:
             self._hooks.leave()
 
     def _around_backward(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if _compat.is_compiling() or REPLAY.is_running or _compat.in_backward():
+        if _compat.is_compiling() or PAUSE.is_on or _compat.in_backward():
             return call(*args, **kwargs)
         thread = threading.get_ident()
         if self.is_open and self._hooks.recorder.thread == thread:

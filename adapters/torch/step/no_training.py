@@ -8,11 +8,11 @@ from trainprobe.adapters.torch import patches
 from trainprobe.adapters.torch.device.tensors import local_part
 from trainprobe.adapters.torch.step.optimizer import gradients_of
 from trainprobe.adapters.torch.step.wrappers import own_groups
-from trainprobe.core.replay.state import REPLAY
+from trainprobe.core.pause import PAUSE
 
 
 def _unrecorded(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with REPLAY.running():
+    with PAUSE():
         return call(*args, **kwargs)
 
 

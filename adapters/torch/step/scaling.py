@@ -92,7 +92,9 @@ class Scaling:
             record.later += ((_scale_columns, self._scale, self._unclipped, self._clipped, self._clipped_while_scaled),)
 
     def _is_due(self) -> bool:
-        return (self._recorder.due or self._recorder.is_guarded) and not self._reader.capturing()
+        return (
+            self._recorder.due or self._recorder.is_guarded or self._recorder.is_audited
+        ) and not self._reader.capturing()
 
     def scale_and_norm(self) -> tuple[Lazy[float | None], Lazy[float | None]]:
         """The loss scale, and the unscaled norm before clipping."""

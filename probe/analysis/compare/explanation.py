@@ -14,7 +14,7 @@ from trainprobe.analysis.compare.pairs import Pair
 from trainprobe.analysis.compare.result import LOSS, OPERATION, SETTING, Cause, Comparison, Difference
 from trainprobe.analysis.compare.step_causes import StepCauses, first_losses
 from trainprobe.core import schema
-from trainprobe.core.replay.trace import FORWARD
+from trainprobe.core.schema.details import FORWARD
 
 _FORWARD_SCOPES = (schema.INPUT, schema.OUTPUT)
 _OF_THE_PASSES = (*_FORWARD_SCOPES, BUFFER, schema.GRAD_INPUT, schema.GRAD_OUTPUT, schema.LOCAL_GRAD, schema.GRAD)

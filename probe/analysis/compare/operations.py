@@ -15,7 +15,7 @@ import pandas as pd
 
 from trainprobe.analysis.compare.distance import figures, gaps_between
 from trainprobe.core import schema
-from trainprobe.core.replay.trace import BACKWARD
+from trainprobe.core.schema.details import BACKWARD
 
 _NEAR = 0.02  # two tensors that are closer are the same one, gone wrong
 _GROWTH = 8  # of an error, in one operation

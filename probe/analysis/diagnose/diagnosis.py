@@ -15,7 +15,7 @@ from trainprobe.analysis.tables import RunTables
 from trainprobe.core.config.settings import OWN_RULE, Settings
 from trainprobe.core.errors import warn
 from trainprobe.core.schema.batch import StepBatch, Vocabulary
-from trainprobe.core.schema.findings import BAD_STEP, Finding, finding_from
+from trainprobe.core.schema.findings import OF_REPLAYS, Finding, finding_from
 from trainprobe.core.schema.tables import decoded
 from trainprobe.exporters.store.resume import earlier_run
 from trainprobe.exporters.store.store import CALLS_LOST, REMOVED
@@ -192,7 +192,7 @@ def _check_rank(task: _Task, damaged: bool = False) -> _Verdict:
     for live in (live for chunk in scan("findings") for live in chunk.to_pylist()):
         lost = (live["optimizer"], live["step"]) not in checked and live["rule"] in in_force.thresholds
         if (live["optimizer"], live["rule"]) not in again and (
-            lost or live["rule"] == BAD_STEP or (task.rules is None and live["rule"] not in RULES)
+            lost or live["rule"] in OF_REPLAYS or (task.rules is None and live["rule"] not in RULES)
         ):
             found.append(finding_from(live | {"advice": live["advice"] or ""}))
     rank = Rank(task.rank, (), {optimizer: digest.series() for optimizer, digest in digests.items()})

@@ -19,6 +19,7 @@ from trainprobe.core.config.msprobe import is_msprobe, translated
 from trainprobe.core.errors import SettingsError, nearest, warn
 from trainprobe.core.monitors.base import MONITOR_METHODS, Monitor, selection_of
 from trainprobe.core.monitors.registry import DEEP_MONITORS, DEFAULT_MONITORS, MONITORS
+from trainprobe.core.schema.audits import EXPERIMENTS
 from trainprobe.core.selection import SELECTION_CHECKS, Selection
 
 LIVE = ("monitors", "include", "exclude", "start", "stop", "every", "escalate")  # may change during a run
@@ -30,6 +31,7 @@ MoreChecks = Mapping[str, Callable[[Any], object]] | None  # of what only higher
 _Folder = Annotated[str, msgspec.Meta(pattern="^[^\0]+$", description="the path of a folder")]
 _Rules = Annotated[bool | dict[str, Any], msgspec.Meta(description="false, or a table such as {'lr_zero': False}")]
 _Size = Annotated[float, msgspec.Meta(ge=0, description="a number of 0 or more")]
+_Audit = Annotated[bool | dict[str, Any], msgspec.Meta(description="true, or a table such as {'every': 1000}")]
 _Escalate = Annotated[bool | dict[str, Any], msgspec.Meta(description="true, or a table such as {'steps': 5}")]
 
 
@@ -111,6 +113,13 @@ def _bad_step(value: Any) -> dict[str, Any] | None:
     return _table({"action": "explain", "incidents": 10, "gigabytes": 20, "in_a_row": 10} | given, checks)
 
 
+def _audit(value: Any) -> dict[str, Any] | None:
+    if (table := of_type(_Audit)(value)) is False:
+        return None
+    given = {} if table is True else {_spelled(key): inner for key, inner in table.items()}
+    return _table(given, {"every": of_type(Positive), "skip": some(one_of(EXPERIMENTS))})
+
+
 def _table(given: Mapping[str, Any], checks: Mapping[str, Check]) -> dict[str, Any]:
     for key in sorted(given.keys() - checks.keys()):
         raise ValueError(f"unknown key {key!r}. {nearest(key, checks)}")
@@ -161,6 +170,7 @@ class Settings:
     escalate: Annotated[Any, _escalation] = False
     bad_step: Annotated[Mapping[str, Any] | None, _bad_step] = None
     side_pass: Annotated[bool, of_type(Flag)] = False
+    audit: Annotated[Mapping[str, Any] | None, _audit] = None
     notify: Annotated[str | None, _url] = field(default=None, repr=False)
     config_file: ConfigFile | None = field(default=None, compare=False)
 

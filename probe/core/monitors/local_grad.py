@@ -9,7 +9,7 @@ from trainprobe.core.monitors.base import MonitorContext, PassMonitor
 from trainprobe.core.parameters import QualifiedName
 from trainprobe.core.passes.frames import Coverage
 from trainprobe.core.passes.rows import Forward
-from trainprobe.core.replay.state import REPLAY
+from trainprobe.core.pause import PAUSE
 from trainprobe.core.selection import Selection
 from trainprobe.core.source import Source
 
@@ -46,12 +46,7 @@ class LocalGradMonitor(PassMonitor):
 
     def on_gradient(self, parameter_id: int, gradient: Any) -> None:
         with (log := self.tracker.log):
-            if (
-                self in self.tracker.due
-                and gradient is not None
-                and parameter_id in self._chosen
-                and not REPLAY.is_running
-            ):
+            if self in self.tracker.due and gradient is not None and parameter_id in self._chosen and not PAUSE.is_on:
                 _, fqn, name = self._chosen[parameter_id]
                 call = log.call(fqn, name, Forward(0, True))
                 self.tracker.measure_gradient([(call, schema.LOCAL_GRAD, "")], gradient)

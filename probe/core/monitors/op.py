@@ -14,10 +14,9 @@ from trainprobe.core.monitors.base import MonitorContext, PassMonitor
 from trainprobe.core.monitors.step import Step
 from trainprobe.core.passes.frames import Coverage, Frame
 from trainprobe.core.passes.rows import Call
-from trainprobe.core.replay.state import REPLAY
-from trainprobe.core.replay.trace import BACKWARD, FORWARD
+from trainprobe.core.pause import PAUSE
 from trainprobe.core.schema.batch import stat_values
-from trainprobe.core.schema.details import OperationRow
+from trainprobe.core.schema.details import BACKWARD, FORWARD, OperationRow
 from trainprobe.core.selection import Selection
 
 STEPS_WITHOUT_STOP = 3
@@ -61,7 +60,7 @@ class OpMonitor(PassMonitor):
 
     @property
     def is_watching(self) -> bool:
-        return self in self.tracker.due and not REPLAY.is_running
+        return self in self.tracker.due and not PAUSE.is_on
 
     def before_call(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.tracker.depth == 1:

@@ -14,7 +14,7 @@ from trainprobe.core.passes.autograd import Autograd
 from trainprobe.core.passes.frames import Coverage, Frame, PassListener, TrackedModule
 from trainprobe.core.passes.log import PassLog
 from trainprobe.core.passes.rows import Call, RowTarget
-from trainprobe.core.replay.state import REPLAY
+from trainprobe.core.pause import PAUSE
 from trainprobe.core.schema.batch import NO_CALL_STATS, CallStats, Details, Vocabulary
 from trainprobe.core.source import Source
 
@@ -74,7 +74,7 @@ class PassTracker:
         return self._version
 
     def watched(self, module: Any) -> TrackedModule | None:
-        is_followed = self.due and (REPLAY.is_side_pass if REPLAY.is_running else not self.follows_side_pass)
+        is_followed = self.due and (PAUSE.spares_modules if PAUSE.is_on else not self.follows_side_pass)
         tracked = self.modules.get(id(module)) if is_followed else None
         return tracked if tracked is not None and tracked.module() is module else None
 

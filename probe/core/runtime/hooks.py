@@ -3,13 +3,33 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from trainprobe.core.lazy import Lazy
 from trainprobe.core.plan.record import StepRecord
 from trainprobe.core.runtime.recorder import Recorder
-from trainprobe.core.runtime.replays import OptimizerReplays
 from trainprobe.core.source import Source
+
+
+class UpdateGate(Protocol):
+    """Is asked just before each update of one optimizer, and may have it left out."""
+
+    has_looked: bool  # in the step under way, as is the next
+    has_left_out: bool
+
+    @property
+    def is_needed(self) -> bool:
+        """Whether it has work in the step under way or to come."""
+
+    @property
+    def stops(self) -> bool:
+        """Whether the step under way will end in an exception."""
+
+    def before_update(self, scale: Lazy[float | None], unclipped: Lazy[float | None]) -> bool: ...
+    def step_abandoned(self) -> None: ...
+
+    def step_ended(self) -> Exception | None:
+        """Return what to raise into the training loop."""
 
 
 class StepHooks(ABC):
@@ -19,7 +39,7 @@ class StepHooks(ABC):
     """
 
     recorder: Recorder
-    replays: OptimizerReplays | None = None  # with `bad_step` or `side_pass`
+    gate: UpdateGate | None = None
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -73,17 +93,22 @@ class StepHooks(ABC):
         return None
 
     @property
-    def no_replays(self) -> str | None:
-        """Why its passes cannot be run again, nor its update be left out."""
+    def no_gate(self) -> str | None:
+        """Why nothing can be done just before its updates, if that is so."""
         return None
 
-    def follow_replays(self, replays: OptimizerReplays) -> None:
-        self.replays = replays
+    def set_gate(self, gate: UpdateGate) -> None:
+        self.gate = gate
 
     def leaves_out(self, scale: Lazy[float | None], unclipped: Lazy[float | None]) -> bool:
         """Called with the gradients in place, the loss scale, and the norm before any clipping."""
         with self.recorder:
-            if self.replays is not None and self.recorder.active and self.replays.before_update(scale, unclipped):
+            if (
+                self.gate is not None
+                and self.gate.is_needed
+                and self.recorder.active
+                and self.gate.before_update(scale, unclipped)
+            ):
                 self.updated = self.skipped = True
                 self.recorder.note_left_out()
                 return True
@@ -102,13 +127,13 @@ class StepHooks(ABC):
                 self.recorder.end(self.skipped, self.describe)
             finally:
                 self.reset()
-                error = None if self.replays is None else self.replays.step_ended()
+                error = None if self.gate is None else self.gate.step_ended()
             if error is not None:
                 self.recorder.raise_into_loop(error)
         elif not self.depth:
             self.recorder.abandon()
-            if self.replays is not None:
-                self.replays.step_abandoned()
+            if self.gate is not None:
+                self.gate.step_abandoned()
 
 
 def in_this_thread(followed: Sequence[StepHooks]) -> list[StepHooks]:

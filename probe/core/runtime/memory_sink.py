@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainprobe.core.launch import current_launch
 from trainprobe.core.schema.arrow import Encoder
+from trainprobe.core.schema.audits import AuditRow
 from trainprobe.core.schema.batch import Gap, StepBatch, Vocabulary
 from trainprobe.core.schema.details import CollectiveRow
 from trainprobe.core.schema.findings import Finding
@@ -41,6 +42,9 @@ class MemorySink:
 
     def found(self, finding: Finding) -> None:
         """A monitor alone runs no rules."""
+
+    def audited(self, row: AuditRow) -> None:
+        """Only a probe makes an audit."""
 
     def called(self, row: CollectiveRow, urgent: bool) -> None:
         """Only a probe has the `collective` monitor."""

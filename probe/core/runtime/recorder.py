@@ -91,6 +91,7 @@ class Recorder:
         self.thread: int | None = None
         self.in_step, self.passes_begun = False, 0
         self.is_dropped = False  # by its session
+        self.is_audited = False  # whether the step under way or to come is
         self.is_guarded = False  # whether each step is judged before its update, recorded or not
         self.overlapped = False  # whether another thread has stepped the same parameters during this step
         self.record: StepRecord | None = None  # of the step under way, if that is recorded
@@ -239,7 +240,10 @@ class Recorder:
         self, parameters: Sequence[Any], gradients: Sequence[Any], named: ParameterList
     ) -> Unclipped | None:
         """Read the gradients of those parameters as they are now, if their step is judged, or `grad` records it."""
-        if not self.is_guarded and GradMonitor.kind not in self._live.schedule.due(self.numbers.next).kinds:
+        if (
+            not (self.is_guarded or self.is_audited)
+            and GradMonitor.kind not in self._live.schedule.due(self.numbers.next).kinds
+        ):
             return None
         group = TensorGroup.present("unclipped", gradients)
         group.is_by_place = False

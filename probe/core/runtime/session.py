@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Protocol
 
 from trainprobe.core import interrupts, schema
 from trainprobe.core.config.settings import Settings
@@ -26,7 +26,6 @@ from trainprobe.core.runtime.live_settings import LiveSettings
 from trainprobe.core.runtime.log_router import LogRouter
 from trainprobe.core.runtime.recorder import Recorder
 from trainprobe.core.runtime.records import RecordQueue
-from trainprobe.core.runtime.replays import ReplayPlan, Replays
 from trainprobe.core.runtime.schedule import MonitorClasses
 from trainprobe.core.schema.steps import OpenRow
 from trainprobe.core.sink import Sink
@@ -34,6 +33,14 @@ from trainprobe.core.source import Source
 
 # Checkpoints that are fewer steps apart than this get only that share of the run's time for their flushes.
 _CHECKPOINT_FLUSH_STEPS, _CHECKPOINT_FLUSH_SHARE = 10, 0.05
+
+
+class Extension(Protocol):
+    """Works on a session's optimizers from above, as running their steps again does."""
+
+    def join(self, hooks: StepHooks) -> None: ...
+    def step_ended(self, recorder: Recorder, step: int, is_skipped: bool) -> None: ...
+    def close(self) -> None: ...
 
 
 class Session:
@@ -45,7 +52,7 @@ class Session:
         policy: FailurePolicy,
         checker: RuleChecker | None = None,
         stays_open: bool = False,
-        replays: ReplayPlan | None = None,
+        extend: "Callable[[Session, MonitorContext], Extension] | None" = None,
     ) -> None:
         """Unless it `stays_open` for more optimizers, a session ends when the program has dropped them all."""
         self.followed: list[StepHooks] = []  # replaced, never changed: other threads may be reading it
@@ -65,8 +72,7 @@ class Session:
         context = MonitorContext(self.sources, self._coming_step, sink, self.passes, self._between)
         self._continuous = ContinuousMonitors(context)
         self._between.monitors = self._continuous.installed
-        self._trial = None if replays is None else replays.trial
-        self._replays = None if replays is None else Replays(replays, context, self.records.tell)
+        self._extension = None if extend is None else extend(self, context)
 
     def sources(self) -> list[Source]:
         return [hooks.source for hooks in self.followed]
@@ -91,12 +97,8 @@ class Session:
             recorder.undo.callback(hooks.source.reader.kernels.close)
             hooks.install(recorder, lambda: self.remove(hooks))
             recorder.numbers.note_count()
-            if self._replays is not None and hooks.no_replays:
-                recorder.warn(
-                    f"bad_step and side_pass are off for optimizer {hooks.source.label!r}: {hooks.no_replays}"
-                )
-            elif self._replays is not None:
-                hooks.follow_replays(self._replays.join(recorder))
+            if self._extension is not None:
+                self._extension.join(hooks)
             self._arm()
 
     def _follow(self, followed: list[StepHooks]) -> None:
@@ -196,8 +198,8 @@ class Session:
 
     def _stop_watching(self) -> None:
         self._continuous.close()
-        if self._replays is not None:
-            self._replays.close()
+        if self._extension is not None:
+            self._extension.close()
 
     # What the probe asks.
 
@@ -333,9 +335,9 @@ class Session:
         process.SIGNALS.install()
         if interrupts.raised:
             interrupts.raise_swallowed()
-        if self._trial is not None and self._trial.step_ended(recorder.source.label):
-            self.stop()
-            self._trial.finish()
+        if self._extension is not None:
+            is_skipped = any(hooks.skipped for hooks in self.followed if hooks.recorder is recorder)
+            self._extension.step_ended(recorder, step, is_skipped)
 
     def _apply_settings(self) -> None:
         if changed := self._live.apply():

@@ -7,13 +7,14 @@ through itself.
 """
 
 import _signal  # type: ignore[import-not-found]
+import contextlib
 import ctypes
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -25,6 +26,20 @@ _NUMBERS = tuple(sorted(map(int, signal.valid_signals())))
 _get_handler, _set_handler = signal.getsignal, signal.signal
 
 
+_held: list[list[int]] = []  # for each open `handlers_held`, the signals that have come
+
+
+@contextlib.contextmanager
+def handlers_held() -> Iterator[None]:
+    """Call the program's signal handlers only after the block. One may save the weights, which an audit moves."""
+    _held.append([])
+    try:
+        yield
+    finally:
+        for number in _held.pop():
+            signal.raise_signal(number)
+
+
 class _Wrapped:
     def __init__(self, previous: Any, flush: Callable[[bool], None]) -> None:
         self.previous, self._flush = previous, flush
@@ -32,7 +47,9 @@ class _Wrapped:
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGTERM:
             self._flush(True)
-        if callable(self.previous):
+        if callable(self.previous) and _held:
+            _held[-1].append(number)
+        elif callable(self.previous):
             try:
                 self.previous(number, frame)
             except Exception as error:

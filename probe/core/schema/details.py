@@ -7,6 +7,7 @@ from trainprobe.core.schema.table import INT32, Name, Stage, table
 
 _UNDER = "The share of elements that are not 0, and that a cast to this type would round to 0."
 _OVER = "The share that are finite, and that a cast to this type would round out of range."
+FORWARD, BACKWARD = "forward", "backward"  # the phases of an operation
 
 
 @table("histograms", "vpp_stage", "name", "scope")

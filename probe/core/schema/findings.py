@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from trainprobe.core.errors import printable
+from trainprobe.core.schema.audits import AUDIT_RULES
 from trainprobe.core.schema.table import INT32, table
 
-BAD_STEP = "bad_step"  # in place of a rule's id. Such a finding is made only live, since it takes a replay
+BAD_STEP = "bad_step"  # in place of a rule's id
+OF_REPLAYS = frozenset({BAD_STEP, *AUDIT_RULES.values()})  # these findings can be made only live
 
 
 @table("findings", "rule", "severity")

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 import pyarrow as pa
 
-from trainprobe.core.schema import data, details, findings, language, model, stats, steps, tensors  # noqa: F401 - they declare
+from trainprobe.core.schema import audits, data, details, findings, language, model, stats, steps, tensors  # noqa: F401 - they declare
 from trainprobe.core.schema.table import DECLARED
 
 TABLES = DECLARED

@@ -1,0 +1,83 @@
+"""The audit's operations on PyTorch's tensors."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import torch
+
+from trainprobe.adapters.torch import _compat
+from trainprobe.adapters.torch.device.tensors import is_in_memory, is_wrapper, local_part
+from trainprobe.replay.audit.tensors import BUCKETS, Array, TensorOps
+
+
+def _wide_type(tensor: torch.Tensor) -> torch.dtype:
+    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
+
+
+class TorchOps(TensorOps):
+    tensor_type = torch.Tensor
+
+    def type_name(self, value: Any) -> str:
+        if not isinstance(value, torch.Tensor) or is_wrapper(tensor := local_part(value)):
+            return ""
+        is_plain = tensor.layout == torch.strided and is_in_memory(tensor) and tensor.numel() > 0
+        return str(tensor.dtype).removeprefix("torch.") if is_plain else ""
+
+    @contextlib.contextmanager
+    def quietly(self) -> Iterator[None]:
+        with _compat.without_function_modes(), _compat.without_dispatch_modes(), _compat.without_autocast():
+            yield
+
+    def without_gradients(self) -> Any:
+        return torch.no_grad()
+
+    def has_history(self, tensor: Any) -> bool:
+        return bool(tensor.requires_grad)
+
+    def local(self, tensor: Any) -> Any:
+        own = local_part(tensor).detach()
+        return own.to_dense() if own.is_sparse else own
+
+    def copy(self, tensor: Any) -> Any:
+        return self.local(tensor).clone()
+
+    def values(self, tensor: Any) -> Any:
+        return (own := self.local(tensor)).to(_wide_type(own))
+
+    def fold(self, tensor: Any) -> Any:
+        flat = self.local(tensor).reshape(-1)
+        if (whole := len(flat) - len(flat) % BUCKETS) == 0:
+            return flat.to(_wide_type(flat), copy=True)
+        sums = flat[:whole].reshape(-1, BUCKETS).sum(0, dtype=_wide_type(flat))
+        sums[: len(flat) - whole] += flat[whole:]
+        return sums
+
+    def array(self, tensor: Any) -> Array:
+        own = self.local(tensor)
+        return cast(Array, own.to("cpu", _wide_type(own) if own.is_floating_point() else own.dtype, copy=True).numpy())
+
+    def tensor(self, array: Array, like: Any) -> Any:
+        return torch.from_numpy(array.copy()).to(like.device, like.dtype)
+
+    def noise(self, like: Any, seed: int) -> Any:
+        generator = torch.Generator(like.device).manual_seed(seed)
+        return torch.randn(like.shape, generator=generator, dtype=like.dtype, device=like.device)
+
+    def assign(self, weight: Any, values: Any) -> None:
+        self.local(weight).copy_(values)
+
+    def rounded(self, tensor: Any, type_name: str) -> Any:
+        return tensor.to(getattr(torch, type_name)).to(tensor.dtype)
+
+    def on_gradient(self, tensor: Any, take: Callable[[Any], None]) -> None:
+        def hook(gradient: Any) -> None:
+            if gradient is not None and not _compat.is_compiling():
+                take(gradient)
+
+        if tensor.grad_fn is not None:  # a hook on a leaf would outlast the pass
+            _compat.never_compile(hook)
+            tensor.register_hook(hook)
+
+
+OPS = TorchOps()

@@ -1,0 +1,101 @@
+"""Sketching what PyTorch's modules compute, and seeing which tokens are sampled, in a step that is audited."""
+
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from trainprobe.adapters.torch import _compat, patches
+from trainprobe.adapters.torch.autograd.calls import Watcher, watch
+from trainprobe.adapters.torch.device.arrays import capturing
+from trainprobe.adapters.torch.replay.audit.ops import OPS
+from trainprobe.core.interrupts import own_faults
+from trainprobe.core.pause import PAUSE
+from trainprobe.replay.audit.witness import Draws, Sightings, Witness, first_elements
+
+_MOST_DRAWS, _LIKELIEST = 256, 32
+
+
+class _Thread(threading.local):
+    module: Any = None  # that the program has called, while it runs
+    sightings: Sightings | None = None
+
+
+class ModuleWitness:
+    """The tape says when the program's call of a module begins and ends. This sees the calls within it."""
+
+    def __init__(self, of_replays: bool = False) -> None:
+        self._of_replays = of_replays
+        self._witness, self._thread, self.is_on = Witness(OPS), _Thread(), False
+        self.take_gradients = self._witness.take_gradients
+
+    def install(self, undo: ExitStack, parameters: Iterable[Any]) -> None:
+        undo.callback(watch(Watcher.of(self._watched, _enter, torch.compiler.disable(self._leave))))
+        take = torch.compiler.disable(self._weight_gradient)
+        for parameter in parameters:
+            if parameter.requires_grad and parameter.is_leaf and not hasattr(parameter, "placements"):
+                undo.callback(_compat.drop_empty_hook_tables, parameter)
+                undo.callback(patches.WITNESS_HOOK.apply(parameter, partial(take, id(parameter))))
+        undo.callback(self.take_gradients)
+        undo.callback(setattr, self, "is_on", False)
+        self.is_on = True
+
+    def _weight_gradient(self, owner: int, gradient: Any) -> None:
+        try:
+            if PAUSE.is_on == self._of_replays and not capturing():
+                self._witness.gradient(owner, gradient)
+        except own_faults():  # such as a lack of memory. The audit then compares less
+            return
+
+    def begin(self, module: Any) -> Sightings:
+        sightings = Sightings(weights=first_elements(OPS, [*module.parameters()]))
+        self._thread.module, self._thread.sightings = module, sightings
+        return sightings
+
+    def end(self, result: Any) -> None:
+        self._leave(self._thread.module, result)
+        self._thread.module = self._thread.sightings = None
+
+    def _watched(self, module: Any) -> Any:
+        return None if self._thread.sightings is None or module is self._thread.module else module
+
+    def _leave(self, module: Any, result: Any) -> None:
+        try:
+            if self._thread.sightings is not None and _compat.is_first_run():
+                self._thread.sightings.outputs += self._witness.outputs(module, result)
+        except own_faults():  # the same
+            return
+
+
+def _enter(module: Any, args: Any, kwargs: Any) -> Any:
+    return module
+
+
+class DrawWitness:
+    def __init__(self) -> None:
+        self.draws: list[Draws] = []
+
+    def install(self, undo: ExitStack) -> None:
+        self._note = torch.compiler.disable(self._keep)
+        undo.callback(patches.SAMPLING.apply(self._around))
+        undo.callback(self.draws.clear)
+
+    def _around(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        tokens = call(*args, **kwargs)
+        if args and not _compat.is_compiling():
+            self._note(args[0], tokens)
+        return tokens
+
+    def _keep(self, weights: Any, tokens: Any) -> None:
+        if PAUSE.is_on or len(self.draws) >= _MOST_DRAWS or capturing() or not _compat.is_first_run():
+            return
+        try:
+            with OPS.quietly(), torch.no_grad():
+                if len(rows := weights.reshape(-1, weights.shape[-1])) == tokens.numel():
+                    probabilities, candidates = rows.topk(min(_LIKELIEST, rows.shape[1]))
+                    self.draws.append(Draws(tokens.clone(), candidates, probabilities))
+        except own_faults():  # the same
+            return

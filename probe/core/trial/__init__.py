@@ -1,1 +1,0 @@
-"""The experiments of `trainprobe check`, which only a trial run can afford."""

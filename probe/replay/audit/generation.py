@@ -1,0 +1,209 @@
+"""The experiment `generation`: log-probabilities with a cache, and in real rollouts, agree with those of training."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from trainprobe.replay.audit.lab import Lab
+from trainprobe.replay.audit.observer import Arguments, Call, Observer
+from trainprobe.replay.audit.sequences import Sequences, sequences_of
+from trainprobe.replay.audit.subject import Mode, Run
+from trainprobe.replay.audit.survey import OutputKey, named_arguments
+from trainprobe.replay.audit.tensors import Array, distance
+from trainprobe.replay.audit.verdicts import Failed, NotChecked
+
+_DECODED = 4  # tokens
+_LEAST_MATCHED, _MOST_COMPARED, _LIKELIEST = 3, 64, 32
+
+
+def _takes_a_cache(module: Any) -> bool:
+    try:
+        names = inspect.signature(getattr(module, "construct", None) or module.forward).parameters
+    except (TypeError, ValueError):  # it is native
+        return False
+    return "past_key_values" in names and "input_ids" in names
+
+
+class _Decoding(Observer):
+    """Runs one sequence whole and then token by token, in the place where the pass calls the model."""
+
+    def __init__(self, model: Any, tokens: Array) -> None:
+        super().__init__()
+        self._model, self._tokens, self._has_begun = model, tokens[None], False
+        self._into: dict[tuple[int, int], list[Array]] | None = None
+        self.whole: dict[tuple[int, int], list[Array]] = {}  # by module and result, the values at the last positions
+        self.cached: dict[tuple[int, int], list[Array]] = {}
+        self.modules: dict[int, Call] = {}
+
+    def around(self, module: Any, function: Callable[..., Any], arguments: Arguments, is_recomputed: bool) -> Any:
+        if module is self._model and not self._has_begun:
+            self._has_begun = True
+            with self.ops.without_gradients():
+                self._decode(partial(self.ops.tensor, like=named_arguments(module, arguments)["input_ids"]))
+        return super().around(module, function, arguments, is_recomputed)
+
+    def _decode(self, tensor: Callable[[Array], Any]) -> None:
+        tokens, self._into = self._tokens, self.whole
+        self._model(input_ids=tensor(tokens), use_cache=False)
+        self._into, start = None, tokens.shape[1] - _DECODED
+        cache = self._model(input_ids=tensor(tokens[:, :start]), use_cache=True)["past_key_values"]
+        self._into = self.cached
+        for end in range(start + 1, tokens.shape[1] + 1):
+            given = {"input_ids": tensor(tokens[:, end - 1 : end]), "attention_mask": tensor(np.ones((1, end)))}
+            cache = self._model(**given, past_key_values=cache, use_cache=True)["past_key_values"]
+        self._into = None
+
+    def leave(self, call: Call, result: Any) -> Any:
+        length = self._tokens.shape[1] if self._into is self.whole else 1
+        for index, tensor in enumerate(self.ops.floats_in(result)) if self._into is not None else ():
+            if self._into is not None and tensor.ndim == 3 and tuple(tensor.shape[:2]) == (1, length):
+                self.modules[id(call.module)] = call
+                self._into.setdefault((id(call.module), index), []).extend(self.ops.array(tensor[0, -_DECODED:]))
+        return result
+
+
+def the_cache_changes_nothing(lab: Lab) -> str:
+    found, calls = sequences_of(lab), [call for root in lab.survey.outside.children for call in root.within()]
+    model = next((call.module for call in calls if _takes_a_cache(call.module)), None)
+    tokens = np.zeros(0)
+    if found is not None and found.is_causal and found.are_tokens:
+        masks = (given.values for given in lab.survey.inputs if given.name == "attention_mask")
+        real = next(
+            (mask != 0 for mask in masks if mask.shape == found.values.shape), np.ones(found.values.shape, bool)
+        )
+        tokens = found.values[(row := real.sum(1).argmax())][real[row]]
+    if not all(lab.share(model is not None and len(tokens) > _DECODED + 1)):
+        raise NotChecked("the model is no causal one that takes `past_key_values`, or its sequences are too short")
+    lab.run_at_once(Run(mode=Mode.EVALUATION, observer=(decoding := _Decoding(model, tokens))))
+    errors = {
+        key: float(np.median(list(map(distance, rows, decoding.cached[key]))))
+        for key, rows in decoding.whole.items()
+        if len(decoding.cached.get(key, ())) == len(rows)
+    }
+    if not errors:
+        raise NotChecked("the model has no result for each position")
+    limit, last = 5 * lab.rounding if lab.is_coarse else lab.rounding, list(errors.values())[-1]
+    first = next((key for key, error in errors.items() if error > limit), None)
+    if first is None or last <= limit / 10:
+        return f"over {_DECODED} tokens after {len(tokens) - _DECODED}, results with the cache are within {last:.2g} of those without"
+    call = decoding.modules[first[0]]
+    if call.is_near_a_choice and (lab.is_coarse or call.parent is not None):
+        return f"{lab.words_for(call.module)} routes a single token otherwise than a batch, as expert capacity does"
+    module = (
+        call.module
+        if call.children or call.parent is None or "Rotary" in type(call.module).__name__
+        else call.parent.module
+    )
+    raise Failed(
+        f"with the cache, {lab.words_for(module)} gives other results than in training, by {errors[first]:.2g} of their "
+        f"norm. At the model's end they differ by {last:.2g}",
+        "Check the positions and the mask of a decoded token, and what is written into the cache.",
+        lab.name_of(module),
+        difference=errors[first],
+    )
+
+
+class _Logits(Observer):
+    """Keeps some rows of the logits, and of their gradient."""
+
+    def __init__(self, key: OutputKey, rows: Array) -> None:
+        super().__init__()
+        self._key, self._rows = key, rows.tolist()
+        self.values = self.gradient = np.zeros(0)
+
+    def leave(self, call: Call, result: Any) -> Any:
+        if call.key == self._key[0]:
+            self.values = self._rows_of(logits := self.ops.floats_in(result)[self._key[1]])
+            self.ops.on_gradient(logits, lambda gradient: setattr(self, "gradient", self._rows_of(gradient)))
+        return result
+
+    def _rows_of(self, tensor: Any) -> Array:
+        return self.ops.array(tensor.reshape(-1, tensor.shape[-1])[self._rows]).astype(np.float64)
+
+
+def _slope(along: Array, values: Array, counts: Array) -> float:
+    """Return the slope of one line through all rows, each of which has its own offset."""
+    centred = [np.where(counts, rows - np.mean(rows, 1, where=counts, keepdims=True), 0) for rows in (along, values)]
+    return float((centred[0] * centred[1]).sum() / max((centred[0] ** 2).sum(), 1e-300))
+
+
+def _training_temperature(logits: _Logits) -> float:
+    """Away from the target, the gradient of a log-probability is the softmax at the temperature that the loss uses."""
+    columns = np.argsort(-np.abs(logits.gradient), axis=1)[:, 1:_LIKELIEST]
+    values, pulls = (np.take_along_axis(rows, columns, 1) for rows in (logits.values, np.abs(logits.gradient)))
+    return 1 / _slope(values, np.log(pulls), pulls > 0)
+
+
+def _matches(lab: Lab, targets: Array, counts: Array) -> list[tuple[int, int, int, int]]:
+    """Return the sequence, position, draw and row of each trained token whose draw was seen."""
+    drawn = [lab.ops.array(draws.tokens).reshape(-1) for draws in lab.subject.draws]
+    found = []
+    for sequence, flags in enumerate(counts):
+        positions = np.flatnonzero(flags)
+        tokens, fits = targets[sequence, positions], []
+        for start in range(len(drawn) - _LEAST_MATCHED + 1) if len(tokens) >= _LEAST_MATCHED else ():
+            rows = np.arange(len(drawn[start]))
+            for token, draw in zip(tokens, drawn[start:], strict=False):
+                if not len(rows := rows[draw[rows] == token] if len(draw) == len(drawn[start]) else rows[:0]):
+                    break
+            fits += [(start, row) for row in rows.tolist()]
+        if len(fits) == 1:
+            ((start, row),) = fits
+            found += [(sequence, at, start + i, row) for i, at in enumerate(positions[: len(drawn) - start].tolist())]
+    return found[:: len(found) // _MOST_COMPARED + 1]
+
+
+def _trained_tokens(lab: Lab) -> tuple[Sequences, OutputKey, Array, Array, Array]:
+    """Return the sequences, the logits, and by position each row of those, its target and its gradient there."""
+    if (found := sequences_of(lab)) is not None and found.are_tokens:
+        sequences, length = found.values.shape
+        for read in lab.survey.reads:
+            kept = read.shape[1] if len(read.shape) == 3 and read.shape[0] == sequences else 0  # the last positions
+            if 1 < kept <= length and found.axis == 1:
+                targets, pulls = read.pulled.reshape(sequences, kept), read.pull.reshape(sequences, kept)
+                return found, read.key, np.arange(sequences * kept).reshape(sequences, kept), targets, pulls
+    raise NotChecked("the loss reads no logits of sequences")
+
+
+def rollouts_match_training(lab: Lab) -> str:
+    if not lab.subject.draws:
+        raise NotChecked("no tokens were sampled with torch.multinomial in this process since the last step")
+    _, key, rows, targets, pulls = _trained_tokens(lab)
+    if not (matches := _matches(lab, targets, pulls != 0)):
+        raise NotChecked("the trained tokens are not those that were seen to be sampled")
+    sequences, positions, draws, drawn_rows = map(np.array, zip(*matches, strict=True))
+    trained, steady = _Logits(key, rows[sequences, positions]), _Logits(key, rows[sequences, positions])
+    lab.run(Run(observer=trained, backward=True))
+    lab.run(Run(mode=Mode.EVALUATION, observer=steady))
+    seen = [(lab.subject.draws[draw], row) for draw, row in zip(draws.tolist(), drawn_rows.tolist(), strict=True)]
+    candidates = np.array([lab.ops.array(draw.candidates[row]) for draw, row in seen])
+    sampled = np.array([lab.ops.array(draw.probabilities[row]) for draw, row in seen], np.float64)
+    logits, is_possible = np.take_along_axis(steady.values, candidates, 1), sampled > 0  # top-k and top-p cut the rest
+    sampling, training = 1 / _slope(logits, np.log(sampled), is_possible), _training_temperature(trained)
+    gaps = np.where(is_possible, np.log(sampled) - logits / sampling, np.nan)
+    gap = float(np.median(np.nanstd(gaps, axis=1)[is_possible.sum(1) > 1]))
+    limit = 5 * lab.rounding * max(1.0, float(np.abs(logits).mean()) / abs(sampling)) + 0.02
+    weights = pulls[sequences, positions]
+    if (weights > 0).all() or (weights < 0).all():
+        raise NotChecked("the sampled tokens are imitated and not weighed by advantages, so any policy may draw them")
+    if gap > limit:
+        raise Failed(
+            f"the rollouts were sampled from another policy than the one that is trained: over {len(matches)} tokens, "
+            f"log-probabilities differ by {gap:.2g}, where rounding allows {limit:.2g}",
+            "Check that the sampler has the trained weights and adapters, the same positions and mask, and no penalties.",
+            gap=gap,
+        )
+    if not 0.95 < sampling / training < 1.05:
+        raise Failed(
+            f"the rollouts were sampled at temperature {sampling:.2g}, but the loss takes their log-probabilities at "
+            f"temperature {training:.2g}",
+            "Divide the logits by the sampling temperature in the loss too.",
+            sampling=sampling,
+            training=training,
+        )
+    return (
+        f"over {len(matches)} sampled tokens, log-probabilities agree within {gap:.2g}, at temperature {sampling:.2g}"
+    )

@@ -1,0 +1,127 @@
+"""Moving the weights a little each way, and measuring the loss there."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from trainprobe.core.runtime.signals import handlers_held
+from trainprobe.replay.audit.lab import Lab
+from trainprobe.replay.audit.observer import Observer
+from trainprobe.replay.audit.subject import Run
+from trainprobe.replay.audit.tensors import ROUNDOFF
+from trainprobe.replay.audit.verdicts import NotChecked
+
+_SMALLEST_RMS = 0.02  # that a weight is taken to have, since some start at 0
+_FARTHEST = 0.1  # of a weight's RMS
+
+
+class Move(NamedTuple):
+    """Each of these weights moves along its gradient, or at random, by `size` times its own step."""
+
+    places: Sequence[int]
+    seed: int | None = None  # of a random move
+    size: float = 1.0
+
+
+class Slope(NamedTuple):
+    """The change of the loss over a move, as half the difference between its two ends."""
+
+    predicted: float
+    measured: float
+    bend: float  # the mean of the ends, less the loss between them
+    typical: float  # what such a move predicts if its parts do not cancel
+
+    @property
+    def error(self) -> float:
+        return self.measured - self.predicted
+
+
+class Terrain:
+    """The loss of the step's first pass around the present weights. With collectives, it is the sum over the ranks."""
+
+    def __init__(self, lab: Lab) -> None:
+        self._lab, self._ops, self.weights = lab, lab.ops, lab.subject.weights
+        result = lab.run(Run(backward=True, holds_targets=True))
+        self.is_shared = lab.subject.has_collectives and lab.ranks.size > 1
+        self.gradients = [None if gradient is None else self._ops.values(gradient) for gradient in result.gradients]
+        self._squares = [0.0 if gradient is None else self._ops.dot(gradient, gradient) for gradient in self.gradients]
+        self._counts = [math.prod(self._ops.values(weight.tensor).shape) for weight in self.weights]
+        # Under FSDP a gradient is the mean of the ranks' own, and some ranks may hold the same part of it.
+        self.shares = [lab.ranks.size / weight.replicas if lab.subject.is_sharded else 1.0 for weight in self.weights]
+        self._rms = [self._rms_of(place) for place in range(len(self.weights))]
+        self.loss, *totals = self.total([result.loss, *self._squares, *(grad is None for grad in self.gradients)])
+        self.has_gradient = [squares > 0 for squares in totals[: len(self.weights)]]
+        self.is_unreached = [count > 0 for count in totals[len(self.weights) :]]
+        if not math.isfinite(self.loss + sum(totals)):
+            raise NotChecked("the loss or its gradient is not finite")
+        self.noise = self._noise(result.loss_roundoff)
+        self._change = self.noise * (100 if lab.is_coarse else 2000)  # at which a move of size 1 aims
+
+    def total(self, values: Sequence[float]) -> list[float]:
+        return list(map(sum, zip(*self._lab.share(list(values)), strict=True))) if self.is_shared else list(values)
+
+    def _rms_of(self, place: int) -> float:
+        tensor = self.weights[place].tensor
+        return max(math.sqrt(self._ops.dot(tensor, tensor) / max(self._counts[place], 1)), _SMALLEST_RMS)
+
+    def _noise(self, loss_roundoff: float) -> float:
+        """Return what rounding adds to the loss, from moves that are just large enough to round everything anew."""
+        jitter, everything = max(ROUNDOFF[self._lab.survey.type_name], 1e-6), range(len(self.weights))
+        squares = []
+        for seed in range(3):
+
+            def step(place: int, values: Any, seed: int = seed) -> Any:
+                return values * self._ops.noise(values, seed + 3 * place) * jitter
+
+            loss, predictions = self._loss_after(everything, step)
+            squares.append((loss - self.loss - self.total([sum(predictions)])[0]) ** 2)
+        return max(math.sqrt(sum(squares) / len(squares)), loss_roundoff * abs(self.loss), 1e-30)
+
+    def _step(self, move: Move, sign: int, place: int, values: Any) -> Any:
+        gradient, rms = self.gradients[place], self._rms[place]
+        if move.seed is not None or gradient is None or not self.has_gradient[place]:
+            noise = self._ops.noise(values, (move.seed or 0) + 3 * place)
+            if gradient is not None and self.has_gradient[place]:  # an element may be kept from it on purpose
+                noise = noise * (gradient != 0)
+            return noise * (sign * move.size * rms * (0.05 if self._lab.is_coarse else 0.003))
+        squares, parts = (
+            max(self._squares[place], 1e-60),
+            len(move.places) * (self._lab.ranks.size if self.is_shared else 1),
+        )
+        farthest = _FARTHEST * rms * math.sqrt(self._counts[place]) * (1 if self._lab.is_coarse else 0.1)
+        length = min(self._change / parts / self.shares[place] / math.sqrt(squares), farthest)
+        return gradient * (sign * move.size * length / math.sqrt(squares))
+
+    def slope(self, move: Move) -> Slope:
+        (ahead, forth), (behind, back) = (self.end_of(move, sign) for sign in (1, -1))
+        each = [(first - second) / 2 for first, second in zip(forth, back, strict=True)]
+        predicted, squares = self.total([sum(each), sum(part * part for part in each)])
+        return Slope(predicted, (ahead - behind) / 2, (ahead + behind) / 2 - self.loss, math.sqrt(squares))
+
+    def end_of(self, move: Move, sign: int, observer: Observer | None = None) -> tuple[float, list[float]]:
+        """Return the loss at one end of the move, and the change that each weight's gradient predicts on this rank."""
+        return self._loss_after(move.places, lambda place, values: self._step(move, sign, place, values), observer)
+
+    def _loss_after(
+        self, places: Sequence[int], step: Callable[[int, Any], Any], observer: Observer | None = None
+    ) -> tuple[float, list[float]]:
+        with self._moved(places, step) as predictions:
+            if self.is_shared:
+                self._lab.share(None)  # each rank has moved its part
+            loss = self._lab.run(Run(observer=observer, holds_targets=True)).loss
+        return self.total([loss])[0], predictions
+
+    @contextlib.contextmanager
+    def _moved(self, places: Sequence[int], step: Callable[[int, Any], Any]) -> Iterator[list[float]]:
+        """A prediction is for the move that was really made, which a 16-bit weight rounds."""
+        ops, predictions = self._ops, []
+        with handlers_held(), contextlib.ExitStack() as undo:
+            for place in places:
+                tensor, gradient = self.weights[place].tensor, self.gradients[place]
+                undo.callback(ops.assign, tensor, saved := ops.copy(tensor))
+                before = ops.values(saved)
+                ops.assign(tensor, before + step(place, before))
+                change = 0.0 if gradient is None else ops.dot(gradient, ops.values(tensor) - before)
+                predictions.append(change * self.shares[place])
+            yield predictions

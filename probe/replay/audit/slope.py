@@ -1,0 +1,223 @@
+"""The experiment `slope`: a small move of the weights changes the loss as the gradient predicts, block by block."""
+
+import re
+from collections import defaultdict
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trainprobe.replay.audit.lab import Lab
+from trainprobe.replay.audit.moves import Move, Slope, Terrain
+from trainprobe.replay.audit.slope_causes import Cause, causes_of
+from trainprobe.replay.audit.tensors import Array, distance, norm
+from trainprobe.replay.audit.verdicts import Failed, NotChecked
+from trainprobe.replay.audit.witness import WEIGHT_GRADIENT, Place
+
+_MOST_BLOCKS, _MOST_MISMATCHES = 12, 3
+_TIMES_THE_NOISE, _LEAST_SIGNAL = 4, 12
+
+
+class _Mismatch(NamedTuple):
+    move: Move
+    slope: Slope
+
+    @property
+    def share(self) -> float:
+        return abs(self.slope.error) / max(abs(self.slope.predicted), abs(self.slope.measured), self.slope.typical, 1e-300)
+
+
+def the_gradient_is_the_slope(lab: Lab) -> str:
+    if not lab.subject.passes[0].has_one_loss:
+        raise NotChecked("a part of the way to the loss cannot run again, as in compiled code outside the modules")
+    _fail_on_recomputation(lab)
+    terrain = Terrain(lab)
+    moves, agreed, mismatches = _moves(lab, terrain), 0, list[_Mismatch]()
+    for move in moves:
+        verdict = _measure(lab, terrain, move)
+        agreed += verdict is True
+        mismatches += [verdict] if isinstance(verdict, _Mismatch) else []
+        if len(mismatches) >= _MOST_MISMATCHES:
+            break
+    if any(
+        not has and not unreached for has, unreached in zip(terrain.has_gradient, terrain.is_unreached, strict=True)
+    ):
+        lab.notes.to_repeat |= {"slope", "precision", "isolation"}  # a layer that starts at 0 hides those before it
+    changed = lab.subject.modules_with_changed_state()
+    for module in (module for module in lab.subject.modules if id(module) in changed and lab.is_first):
+        if kept := _kept_by(lab, module):  # a replay of the first step may build a cache that later steps only read
+            lab.notes.kept[lab.words_for(module)] = kept
+            lab.notes.to_repeat.add("slope")
+    if mismatches:
+        return _explain(lab, terrain, mismatches)
+    if not agreed:
+        raise NotChecked(
+            f"no move of the weights changed the loss smoothly, and by more than its noise of {terrain.noise / lab.scale:.2g}"
+        )
+    return f"in {agreed} of {len(moves)} moves the loss changed as predicted" + "; in the rest, too little to tell" * (
+        agreed < len(moves)
+    )
+
+
+def _fail_on_recomputation(lab: Lab) -> None:
+    errors = [(lab.words_for(call.module), call, error) for call, error in lab.survey.recomputation_errors()]
+    for words, call, error in errors:
+        if error > 10 * lab.rounding:
+            raise Failed(
+                f"when its checkpoint runs it again in the backward pass, {words} gives another result, by {error:.2g} "
+                "of its norm. So the gradient is not that of the loss",
+                "Keep preserve_rng_state on, and keep counters and other state out of the checkpointed code.",
+                lab.name_of(call.module),
+                difference=error,
+            )
+
+
+def _moves(lab: Lab, terrain: Terrain) -> list[Move]:
+    """A block is a module or, in a large model, the modules that have one role in all layers: they share their code."""
+    learning = [place for place, has in enumerate(terrain.has_gradient) if has]
+    blocks: dict[str, list[int]] = defaultdict(list)
+    modules = {place: terrain.weights[place].name.name.rpartition(".")[0] for place in learning}
+    by_role = len(set(modules.values())) > _MOST_BLOCKS
+    for place, module in modules.items():
+        blocks[re.sub(r"(?<![^.])\d+(?![^.])", "", module) if by_role else module].append(place)
+    listed = list(blocks.values())
+    moves = [Move([*chain(*listed[start::_MOST_BLOCKS])]) for start in range(min(len(listed), _MOST_BLOCKS))]
+    if unreached := [place for place, flag in enumerate(terrain.is_unreached) if flag and not terrain.has_gradient[place]]:
+        moves.insert(0, Move(unreached, seed=0, size=4.0))
+    if idle := [place for place, has in enumerate(terrain.has_gradient) if not has and place not in unreached]:
+        moves.append(Move(idle, seed=0))
+    # A move along the gradient is blind to a missing part that stands at a right angle to it.
+    return moves + [Move(learning, seed) for seed in (1, 2) if learning and not lab.is_coarse]
+
+
+def _measure(lab: Lab, terrain: Terrain, move: Move) -> bool | _Mismatch:
+    """Return a mismatch only if it holds at two sizes of the move. What curvature or a kink adds does not."""
+    noise, share = terrain.noise, 0.1 if lab.is_coarse else max(0.01, 10 * lab.rounding)
+
+    def size_of(slope: Slope) -> float:
+        return max(abs(slope.predicted), abs(slope.measured), slope.typical)
+
+    def agrees(slope: Slope) -> bool:
+        return abs(slope.error) <= _TIMES_THE_NOISE * noise + share * size_of(slope)
+
+    first = terrain.slope(move)
+    if all(terrain.is_unreached[place] for place in move.places):  # then any change of the loss is too much
+        return _Mismatch(move, first) if abs(first.measured) + abs(first.bend) > noise / 10 else True
+    if agrees(first) or not np.isfinite(first.error):
+        return bool(size_of(first) > _LEAST_SIGNAL * noise and np.isfinite(first.error))
+    factor = 0.3 if abs(first.error) > 10 * _TIMES_THE_NOISE * noise else 2.5
+    second = terrain.slope(move._replace(size=factor))
+    if agrees(second):
+        return size_of(second) > _LEAST_SIGNAL * noise
+    stretch = second.typical / first.typical if first.typical > noise else factor
+    is_steady = abs(second.error - stretch * first.error) < 0.3 * abs(stretch * first.error) + 2 * noise
+    return _Mismatch(move, first) if is_steady else False
+
+
+def _explain(lab: Lab, terrain: Terrain, mismatches: list[_Mismatch]) -> str:
+    """Fail with the cause, unless each mismatch comes from something that is meant."""
+    meant = []
+    for mismatch in sorted(mismatches, key=lambda found: -found.share):
+        slope, weights = mismatch.slope, [terrain.weights[place] for place in mismatch.move.places]
+        more = f" and {len(weights) - 1} more" * (len(weights) > 1)
+        seen = (
+            f"a small move of {weights[0].name.name}{more} changes the loss by {slope.measured / lab.scale:.3g}, "
+            f"where the gradient predicts {slope.predicted / lab.scale:.3g}"
+        )
+        if terrain.is_shared and any(_is_times(slope, size) for size in (lab.ranks.size, 1 / lab.ranks.size)):
+            meant.append("the gradient has the right direction, and differs in size by the number of ranks")
+        elif any(weight.has_hook for weight in weights):
+            meant.append("a hook of the program changes the gradient")
+        else:
+            for cause in causes_of(lab, terrain, mismatch.move, slope):
+                _suspect_a_cache(lab, terrain, mismatch.move, cause)
+                is_kink = not cause.is_named and abs(slope.bend) > 0.5 * abs(slope.error)
+                if not cause.is_meant and not is_kink:
+                    figures = {"measured": slope.measured / lab.scale, "predicted": slope.predicted / lab.scale}
+                    raise Failed(f"{cause.words}: {seen}", cause.advice, cause.name, **figures)
+                meant.append("the loss has a kink at these weights" if is_kink else cause.words)
+    return f"the gradient is not the loss's slope, which seems meant: {'; '.join(list(dict.fromkeys(meant))[:3])}"
+
+
+def _is_times(slope: Slope, factor: float) -> bool:
+    return abs(slope.measured - factor * slope.predicted) < 0.02 * factor * max(abs(slope.predicted), slope.typical)
+
+
+def _kept_by(lab: Lab, module: Any) -> list[Array]:
+    return [lab.ops.sketch(tensor).values for tensor in lab.subject.kept_tensors(module)]
+
+
+def _suspect_a_cache(lab: Lab, terrain: Terrain, move: Move, cause: Cause) -> None:
+    """Raise if the module's matrices move without effect. Only later steps show whether the program refreshes a cache."""
+    own = set() if cause.module is None else lab.subject.weights_within(cause.module)
+    matrices = [place for place in move.places if id(tensor := terrain.weights[place].tensor) in own and tensor.ndim > 1]
+    kept, key = _kept_by(lab, cause.module), lab.words_for(cause.module)
+    chooses = any(call.is_near_a_choice for call in lab.survey.calls if call.module is cause.module)
+    if not matrices or chooses or (cause.is_named and not kept):
+        return
+    slope = terrain.slope(Move(matrices))
+    if abs(slope.measured) > terrain.noise or abs(slope.predicted) < _LEAST_SIGNAL * terrain.noise:
+        return
+    earlier, lab.notes.kept[key] = None if lab.is_first else lab.notes.kept.get(key), kept
+    if earlier is None and kept:
+        lab.notes.to_repeat.add("slope")
+        lab.notes.awaits_a_refresh = True
+        raise NotChecked(f"{key} computes from a cache of its weights. Later steps will show whether that is refreshed")
+    if earlier is not None and (len(earlier) != len(kept) or any(map(distance, earlier, kept))):
+        raise NotChecked(f"{key} computes from a cache of its weights, which the program refreshes between the steps")
+    raise Failed(
+        f"{key} computes from a stale cache of its weights, so training does not change it: a small move of them "
+        f"leaves the loss as it is, where the gradient predicts a change of {slope.predicted / lab.scale:.3g}",
+        "Make the cast, merged or transposed copy anew in each forward pass, or after each update.",
+        cause.name,
+    )
+
+
+def the_gradient_is_applied(lab: Lab) -> str:
+    applied, replayed = applied_and_replayed(lab)
+    if lab.ranks.size > 1 and not lab.subject.is_sharded:
+        each = lab.share({name: values[:16].tolist() for name, values in applied.items()})
+        for name in applied:
+            first, *others = (np.array(rank.get(name, [])) for rank in each)
+            if (gap := max(distance(first, other) for other in others)) > 0.1:
+                raise Failed(
+                    f"the ranks apply different gradients to {name}, which are {gap:.2g} of their norm apart",
+                    "Call the DDP wrapper and not the module inside it, and leave no_sync() before the last pass.",
+                    next(weight.name for weight in lab.subject.weights if weight.name.name == name),
+                    difference=gap,
+                )
+    factor = common_factor(applied, replayed)
+    least = 0.01 * float(np.median([norm(values) for values in applied.values()]))
+    error, name = max((distance(applied[name], factor * replayed[name], least), name) for name in applied)
+    if not factor > 0 or error > 20 * lab.rounding:
+        raise NotChecked(
+            f"the gradient of {name} is {error:.2g} of its norm from the sum of the passes' gradients. The program may "
+            "change it on purpose, or keep it from an earlier pass"
+        )
+    return f"the applied gradient is {factor * lab.scale:.3g} times the sum of the passes' gradients, in all {len(applied)} tensors"
+
+
+def applied_and_replayed(lab: Lab) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Return sketches of the gradients that the optimizer takes, and of the sums of the replays' over all ranks."""
+    if lab.ranks.has_strangers:
+        raise NotChecked("the gradient may come from other ranks, which do not take part")
+    weights = [weight for weight in lab.subject.weights if lab.ops.type_name(weight.applied)]
+    applied = {weight.name.name: lab.ops.sketch(weight.applied).values for weight in weights}
+    replays = [lab.replay(index) for index in range(len(lab.subject.passes))]
+    replayed = {
+        name: sum((replay.get(Place(WEIGHT_GRADIENT, id(weight.tensor)), 0.0) for replay in replays), 0 * applied[name])
+        for weight in weights
+        for name in [weight.name.name]
+    }
+    if lab.ranks.size > 1 and not lab.subject.is_sharded:
+        applied = {name: values[:16] for name, values in applied.items()}
+        each = lab.share({name: values[:16].tolist() for name, values in replayed.items()})
+        replayed = {name: np.mean([rank.get(name, 0 * applied[name]) for rank in each], axis=0) for name in applied}
+    if not any(map(norm, applied.values())) or not all(np.isfinite(values).all() for values in applied.values()):
+        raise NotChecked("the optimizer takes no finite gradient of the model's own weights")
+    return applied, replayed
+
+
+def common_factor(applied: dict[str, Array], replayed: dict[str, Array]) -> float:
+    ours, theirs = (np.concatenate([sketches[name] for name in applied]) for sketches in (applied, replayed))
+    return float(ours @ theirs / max(theirs @ theirs, 1e-300))

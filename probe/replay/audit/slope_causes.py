@@ -1,0 +1,259 @@
+"""Finding the module in which a gradient leaves the loss's slope, and what in its code does that.
+
+A move of the weights changes each module's inputs and outputs. Where the backward pass is right, the change of the
+outputs times their gradient equals that of the inputs and the weights times theirs. What is left over is a leak.
+"""
+
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from trainprobe.core.parameters import QualifiedName
+from trainprobe.replay.audit.lab import Lab
+from trainprobe.replay.audit.moves import Move, Slope, Terrain
+from trainprobe.replay.audit.observer import (
+    IN_CUSTOM_FUNCTION,
+    WITHOUT_GRADIENTS,
+    Arguments,
+    Call,
+    CallKey,
+    Observer,
+    Operation,
+)
+from trainprobe.replay.audit.subject import Run
+from trainprobe.replay.audit.tensors import ROUNDOFF
+from trainprobe.replay.explain import place_of
+from trainprobe.replay.trace import Lines
+from trainprobe.replay.trees import mapped
+
+_Side = tuple[CallKey, int]  # a call, with 1 for its outputs or -1 for its inputs
+_DETACHING = {"detach", "data", "stop_gradient", "numpy", "item", "tolist", "tensor"}
+_LINEAR = {"add", "radd", "iadd", "sub", "rsub", "isub", "neg", "to", "type_as", "float", "clone", "cast"}
+_SCALING = {"mul", "rmul", "div", "truediv"}
+_COPYING = {"view_as", "view", "clone", "contiguous", "detach", "reshape", "to", "get"}
+_COLLECTIVE = re.compile("all_(gather|reduce|to_all).*|reduce_scatter.*|broadcast|reduce")
+_SURROGATE = re.compile("(?i:revers|straight|through|surrogate|grad_?(scal|mult)|scale_?grad|auto_?scal)|STE|GRL")
+_SIGNIFICANT = 0.25  # of the whole error
+
+
+class Cause(NamedTuple):
+    module: Any
+    name: QualifiedName | None
+    words: str
+    advice: str = ""  # none if it is meant
+    is_named: bool = True  # whether the code shows it, and not only its place
+
+    @property
+    def is_meant(self) -> bool:
+        return not self.advice
+
+
+@dataclass
+class _Code:
+    """What one module's own code was seen to do."""
+
+    call: Call
+    custom: list[str] = field(default_factory=list)  # the names of its autograd functions
+    computes_in_custom: bool = False
+    cut: tuple[str, Lines] | None = None  # what first keeps a tensor from the gradient
+    collective: tuple[str, Lines] | None = None
+    calls_before_cut: int = 0
+    is_estimator: bool = False  # whether it adds a detached tensor to the one that it came from, or hooks a gradient
+    shapes_with_gradients: list[tuple[int, ...]] = field(default_factory=list)  # of its results
+
+
+class _Boundaries(Observer):
+    """Gives each module call inputs and outputs of its own, and keeps their gradients and what its code does."""
+
+    follows_operations = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.gradients: dict[tuple[_Side, int], Any] = {}
+        self.code: dict[int, _Code] = {}
+        self._sources: dict[int, tuple[Any, set[int], set[int]]] = {}  # the live and detached tensors that each sums
+
+    def _code_of(self, call: Call) -> _Code:
+        return self.code.setdefault(id(call.module), _Code(call))
+
+    def enter(self, call: Call, arguments: Arguments) -> Arguments:
+        self._code_of(call.parent or self.outside).custom += self.custom_functions(arguments)
+        return self._tracked((call.key, -1), call, arguments)  # type: ignore[no-any-return]
+
+    def leave(self, call: Call, result: Any) -> Any:
+        self._code_of(call).custom += self.custom_functions(result) + ["bprop"] * hasattr(call.module, "bprop")
+        return self._tracked((call.key, 1), call, result)
+
+    def loss_made(self, losses: list[Any]) -> None:
+        self._code_of(self.outside).custom += self.custom_functions(losses)
+        self._sources.clear()
+
+    def _tracked(self, side: _Side, call: Call, value: Any) -> Any:
+        copies: dict[int, Any] = {}
+
+        def copy(tensor: Any) -> Any:
+            if self.ops.type_name(tensor) in ROUNDOFF and id(tensor) not in copies:
+                copies[id(tensor)] = self.tracked(tensor)
+                self.ops.on_gradient(copies[id(tensor)], partial(self._keep, (side, len(copies) - 1), call))
+            return copies.get(id(tensor), tensor)
+
+        return mapped(value, self.ops.tensor_type, copy)
+
+    def _keep(self, key: tuple[_Side, int], call: Call, gradient: Any) -> None:
+        if self.ops.type_name(gradient):
+            with self.ops.quietly():
+                self.gradients[key] = self.ops.copy(gradient)
+            self._code_of(call).shapes_with_gradients += [tuple(gradient.shape)] * (key[0][1] > 0)
+
+    def see(self, operation: Operation) -> Any:
+        name, call = operation.name, self.current
+        code, is_live = self._code_of(call), any(map(self.ops.has_history, operation.inputs))
+        if operation.context == IN_CUSTOM_FUNCTION or hasattr(call.module, "bprop"):
+            code.computes_in_custom |= name not in _COPYING and isinstance(operation.result, self.ops.tensor_type)
+        elif _COLLECTIVE.fullmatch(name) and is_live:
+            code.collective = code.collective or (name, operation.lines())
+        elif name in _DETACHING and is_live and code.cut is None:
+            code.cut, code.calls_before_cut = (name, operation.lines()), len(call.children)
+        elif operation.context == WITHOUT_GRADIENTS and is_live and self.ops.floats_in(operation.result):
+            for outer in call.around():
+                if self._code_of(outer).cut is None:
+                    self._code_of(outer).cut = "no_grad", operation.lines()
+        code.is_estimator |= name == "register_hook" or self._joins_with_its_source(operation)
+        return operation.result
+
+    def _joins_with_its_source(self, operation: Operation) -> bool:
+        inputs = [
+            tensor for tensor in operation.inputs if tensor.ndim or len(operation.inputs) == 1
+        ] or operation.inputs
+        is_detach = operation.name in _DETACHING
+        if not (is_detach or operation.name in _LINEAR or (operation.name in _SCALING and len(inputs) == 1)):
+            return False
+        known = [self._sources.setdefault(id(tensor), (tensor, {id(tensor)}, set())) for tensor in inputs]
+        live, detached = (set[int]().union(*(entry[side] for entry in known)) for side in (1, 2))
+        live, detached = (set(), live | detached) if is_detach else (live, detached)
+        self._sources[id(operation.result)] = operation.result, live, detached
+        return not live.isdisjoint(detached)
+
+
+class _Flows(Observer):
+    """Multiplies each call's inputs and outputs by the gradients that they had."""
+
+    def __init__(self, gradients: dict[tuple[_Side, int], Any]) -> None:
+        super().__init__()
+        self._gradients, self.flows = gradients, defaultdict[CallKey, float](float)
+
+    def enter(self, call: Call, arguments: Arguments) -> Arguments:
+        self._add((call.key, -1), arguments)
+        return arguments
+
+    def leave(self, call: Call, result: Any) -> Any:
+        self._add((call.key, 1), result)
+        return result
+
+    def _add(self, side: _Side, value: Any) -> None:
+        tensors: dict[int, Any] = {}
+        mapped(value, self.ops.tensor_type, lambda tensor: tensors.setdefault(id(tensor), tensor))
+        for index, tensor in enumerate(self.ops.floats_in(list(tensors.values()))):
+            if (gradient := self._gradients.get((side, index))) is not None and gradient.shape == tensor.shape:
+                self.flows[side[0]] += side[1] * self.ops.dot(gradient, tensor)
+
+
+def causes_of(lab: Lab, terrain: Terrain, move: Move, slope: Slope) -> list[Cause]:
+    """Return those that the code shows, the largest first, or else only the place of the largest leak."""
+    lab.run(Run(observer=(boundaries := _Boundaries()), backward=True, holds_targets=True))
+    leaks = _leaks(lab, terrain, move, boundaries, slope)
+    ranked = sorted(leaks, key=lambda key: -abs(leaks[key]))
+    code = {lab.words_for(own.call.module): own for own in boundaries.code.values()}
+    # A move of weights that get no gradient is a wide one, whose effect on the loss is not of first order.
+    whole = abs(slope.error) if slope.typical else max(abs(leaks[key]) for key in leaks if key != lab.words_for(None))
+    significant = [code[key] for key in ranked if key in code and abs(leaks[key]) > _SIGNIFICANT * whole]
+    if causes := [cause for own in significant if (cause := _cause_in(lab, own, boundaries)) is not None]:
+        return causes
+    module = next((own.call.module for own in significant), None)
+    if any(own.call.chooses for own in code.values()) and slope.measured:
+        return [Cause(module, None, "the model makes discrete choices, which a gradient cannot follow")]
+    return [
+        Cause(
+            module,
+            lab.name_of(module),
+            f"the gradient is wrong from {lab.words_for(module)} on",
+            "Look there for a kernel with a wrong backward pass, or for values that leave autograd and come back.",
+            is_named=False,
+        )
+    ]
+
+
+def _leaks(lab: Lab, terrain: Terrain, move: Move, boundaries: _Boundaries, slope: Slope) -> dict[str, float]:
+    """Return by how much each module's own code adds to the error of the slope."""
+    leaks = defaultdict[str, float](float)
+    within = {lab.words_for(call.module): lab.subject.weights_within(call.module) for call in boundaries.calls}
+    innermost_first = sorted(within, key=lambda words: len(within[words]))
+    for sign in (1, -1):
+        _, predictions = terrain.end_of(move, sign, flows := _Flows(boundaries.gradients))
+        for call in flows.calls:
+            own = flows.flows[call.key] - sum(flows.flows[child.key] for child in call.children)
+            leaks[lab.words_for(call.module)] += sign * own / 2
+        for place, change in zip(move.places, predictions, strict=True):
+            holders = (words for words in innermost_first if id(terrain.weights[place].tensor) in within[words])
+            leaks[next(holders, lab.words_for(None))] -= sign * change / 2
+    total = Counter[str]()
+    for each in lab.share(leaks) if terrain.is_shared else [leaks]:
+        total.update(each)
+    total.pop(lab.words_for(None), None)
+    return {**total, lab.words_for(None): slope.error - sum(total.values())}
+
+
+def _cause_in(lab: Lab, code: _Code, boundaries: _Boundaries) -> Cause | None:
+    call, where = code.call, lab.words_for(code.call.module)
+    cause = partial(Cause, call.module, lab.name_of(call.module))
+    if code.collective is not None:
+        return cause(
+            f"the {code.collective[0]} in {where}{place_of(code.collective[1])}, drops its gradient",
+            "Use the collectives of torch.distributed.nn, which have a backward pass.",
+        )
+    if any(inner.chooses for inner in (call, *call.children)) and (code.custom or code.cut):
+        return cause(f"{where} has a straight-through estimator")
+    if code.custom:
+        names = ", ".join(dict.fromkeys(code.custom))
+        if not code.computes_in_custom or _SURROGATE.search(f"{names} {type(call.module).__name__}"):
+            return cause(f"{names} in {where} is there to change the gradient")
+        return cause(
+            f"the custom backward pass {names} in {where} does not give the gradient of its forward pass",
+            "Check its formula in float64, as torch.autograd.gradcheck does.",
+        )
+    if code.is_estimator:
+        return cause(f"{where} scales or replaces a gradient")
+    if code.cut is None:
+        return None
+    how = f"{'a ' * (code.cut[0] == 'detach')}{code.cut[0]} in {where}{place_of(code.cut[1])}"
+    if _is_a_target(lab, code, boundaries):
+        return cause(f"{how}, keeps a target or a side branch from the gradient")
+    return cause(
+        f"{how}, cuts the gradient off from a tensor that the result depends on",
+        "Remove it. To freeze weights, set requires_grad=False, which lets the gradient pass through.",
+    )
+
+
+def _is_a_target(lab: Lab, code: _Code, boundaries: _Boundaries) -> bool:
+    """Return whether what is cut off serves a loss or a second head, and is not on the way to the one main result."""
+    call, shapes = code.call, code.shapes_with_gradients
+    if call.module is None or not shapes:
+        return True
+    if code.cut is not None and code.cut[0] == "no_grad":
+        called = Counter(id(inner.module) for inner in call.within())
+        has_a_teacher = any(count > 1 for count in called.values())
+        is_frozen_start = not any(
+            key[0] == (inner.key, -1) for inner in call.around() if inner.parent for key in boundaries.gradients
+        )
+        if has_a_teacher or is_frozen_start:
+            return True
+    later = call.children[code.calls_before_cut :]
+    feeds_a_layer = any(lab.subject.weights_within(child.module) for child in later)
+    results = [shape for shape in shapes if shape]
+    has_own_loss, has_two_heads = (
+        len(results) < len(shapes),
+        call.parent is None and len(results) > len(boundaries.outside.children),
+    )
+    return has_two_heads or (has_own_loss and not feeds_a_layer)

@@ -1,0 +1,94 @@
+"""A first look at a pass: the model's inputs, the type that it computes in, and the results that the loss reads."""
+
+import inspect
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from trainprobe.core.passes.autograd import tensors_in
+from trainprobe.replay.audit.observer import Arguments, Call, CallKey, Observer
+from trainprobe.replay.audit.tensors import ROUNDOFF, Array, Sketch, distance
+
+OutputKey = tuple[CallKey, int]
+_LAST_RESULTS = 4
+_LARGEST_INPUT = 1 << 26  # elements
+
+
+@dataclass
+class Input:
+    call: Call
+    name: str
+    values: Array
+
+
+@dataclass
+class Read:
+    """A result that has a gradient. The arrays have a value for each row of it, along its last axis."""
+
+    key: OutputKey
+    shape: tuple[int, ...]
+    counts: Array  # whether the row has a gradient
+    pulled: Array  # the element with the largest gradient, which in logits is the target
+    pull: Array  # that gradient
+
+
+def named_arguments(module: Any, arguments: Arguments) -> dict[str, Any]:
+    function = getattr(module, "construct", None) or module.forward
+    try:
+        names = [*inspect.signature(function).parameters]
+    except (TypeError, ValueError):  # it is native
+        names = []
+    return {names[i] if i < len(names) else str(i): value for i, value in enumerate(arguments[0])} | arguments[1]
+
+
+class Survey(Observer):
+    follows_operations = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.inputs: list[Input] = []  # of the outermost calls
+        self.type_name = "float64"  # the narrowest of the modules' results
+        self.reads: list[Read] = []  # the last results before the loss, the very last first
+        self.recomputed: list[tuple[Call, Sketch]] = []
+        self._sketches: dict[int, list[Sketch]] = {}
+
+    def enter(self, call: Call, arguments: Arguments) -> Arguments:
+        if call.parent is None and not call.is_recomputed:
+            for name, tensor in tensors_in(named_arguments(call.module, arguments), self.ops.tensor_type):
+                is_data = not self.calls or self.ops.type_name(tensor) not in ROUNDOFF or tensor.ndim <= 2
+                if self.ops.type_name(tensor) and is_data and math.prod(tensor.shape) <= _LARGEST_INPUT:
+                    self.inputs.append(Input(call, name, self.ops.array(tensor)))
+        return arguments
+
+    def leave(self, call: Call, result: Any) -> Any:
+        for index, tensor in enumerate(self.ops.floats_in(result)):
+            self.type_name = max(self.type_name, self.ops.type_name(tensor), key=ROUNDOFF.__getitem__)
+            if call.is_recomputed:
+                self.recomputed.append((call, self.ops.sketch(tensor)))
+            else:
+                self._sketches.setdefault(id(call.module), []).append(self.ops.sketch(tensor))
+            if tensor.ndim and not call.is_recomputed:
+                self.ops.on_gradient(tensor, partial(self._note_read, (call.key, index)))
+        return result
+
+    def _note_read(self, key: OutputKey, gradient: Any) -> None:
+        """The backward pass comes to the last results first."""
+        if len(self.reads) >= _LAST_RESULTS or not self.ops.type_name(gradient):
+            return
+        with self.ops.quietly():
+            rows = gradient.reshape(-1, gradient.shape[-1] if gradient.ndim > 1 else 1)
+            pulled = abs(rows).argmax(1)
+            pull = self.ops.array(rows[self.ops.tensor(np.arange(len(rows)), pulled), pulled])
+            if np.nan_to_num(pull).any():
+                self.reads.append(Read(key, tuple(gradient.shape), pull != 0, self.ops.array(pulled), pull))
+
+    def recomputation_errors(self) -> list[tuple[Call, float]]:
+        """Return how far each recomputed result is from the nearest that the module gave in the forward pass."""
+        return [
+            (call, min(distance(sketch.values, first.values) for first in self._sketches[id(call.module)]))
+            for call, sketch in self.recomputed
+            if id(call.module) in self._sketches
+        ]
