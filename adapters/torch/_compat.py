@@ -233,13 +233,20 @@ def in_backward() -> bool:
     return bool(_graph_task() != -1)
 
 
-def custom_function_name(node: Any) -> str | None:
-    """Return the name of the autograd function that made a node, unless that is PyTorch's own."""
-    kind = getattr(node, "_forward_cls", None)
-    is_own = kind is None or kind.__module__.startswith(
-        ("torch.utils", "torch.distributed", "torch.nn", "torch._functorch")
+FunctionBase = find("torch.autograd.function:_SingleLevelFunction")  # `Function.apply` passes each call on to it
+
+
+def is_plain_function(kind: type) -> bool:
+    """Return whether an autograd function is a formula, and no part of checkpointing, sharding or the compiler."""
+    is_machinery = kind.__module__.startswith("torch.") and not kind.__module__.startswith(
+        ("torch._library", "torch.distributed.nn")
     )
-    return None if kind is None or is_own or "Checkpoint" in kind.__name__ else str(kind.__name__)
+    return not is_machinery and "Checkpoint" not in kind.__name__
+
+
+def custom_function_name(node: Any) -> str | None:
+    kind = getattr(node, "_forward_cls", None)
+    return str(kind.__name__) if kind is not None and is_plain_function(kind) else None
 
 
 def saved_tensor(node: Any, name: str) -> Any:

@@ -228,6 +228,12 @@ WITNESS_HOOK = Patch(
     "The gradients of the program's own pass are compared with those of a replay.",
     lambda parameter, hook: parameter.register_hook(hook).remove,
 )
+CUSTOM_FUNCTIONS = Patch(
+    "`apply` of `torch.autograd.Function`'s base class",
+    _REPLAYS,
+    "A custom function between the model and the loss can then run again, with its own backward pass.",
+    calls_of(lambda: [(_compat.FunctionBase, "apply")]),
+)
 SAMPLING = Patch(
     "`torch.multinomial` and `Tensor.multinomial`",
     "a step that is audited",

@@ -25,6 +25,7 @@ class _Patch:
         self.own = vars(owner).get(name)
         self.interceptors: list[Interceptor] = []
         self.original = getattr(owner, name)
+        is_of_the_class = isinstance(owner, type) and getattr(self.original, "__self__", None) is owner
         if self.own is None and isinstance(owner, type):  # a base class may itself be patched later
             self.original = functools.partial(call_inherited, owner, name)
         self.chain = self.original
@@ -33,8 +34,8 @@ class _Patch:
         def replacement(*args: Any, **kwargs: Any) -> Any:
             return self.chain(*args, **kwargs)
 
-        self.replacement = replacement
-        setattr(owner, name, replacement)
+        self.replacement: Any = classmethod(replacement) if is_of_the_class and self.own is None else replacement
+        setattr(owner, name, self.replacement)
 
     def link(self) -> None:
         chain = self.original

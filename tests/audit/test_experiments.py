@@ -71,7 +71,9 @@ def test_state_that_a_replay_lacks_is_no_corruption(tmp_path):
 
 def one_pass_variance(x):
     shifted = x + 30
-    return (shifted - shifted.mean(-1, True)) * (shifted.square().mean(-1, True) - shifted.mean(-1, True) ** 2).abs().add(0.1).rsqrt()
+    return (shifted - shifted.mean(-1, True)) * (
+        shifted.square().mean(-1, True) - shifted.mean(-1, True) ** 2
+    ).abs().add(0.1).rsqrt()
 
 
 def test_a_module_that_sixteen_bits_spoil(out):
@@ -82,8 +84,10 @@ def test_a_module_that_sixteen_bits_spoil(out):
 
 @pytest.mark.parametrize(
     ("middle", "phase"),
-    [(lambda x: (400 * x).square().sqrt() / 400, "forward"),
-    (lambda x: x + (x * 1e-7).mul(3e4).mul(3e4).mul(1e3).tanh(), "backward")],
+    [
+        (lambda x: (400 * x).square().sqrt() / 400, "forward"),
+        (lambda x: x + (x * 1e-7).mul(3e4).mul(3e4).mul(1e3).tanh(), "backward"),
+    ],
 )
 def test_where_an_overflow_begins(out, middle, phase):
     finding = the_finding(train(out, Model(middle).half(), steps=1), "precision")
@@ -139,7 +143,9 @@ def packed(model):
     ids=["no mask", "off by one", "padding", "documents", "samples"],
 )
 def test_isolation(tmp_path, autocast, fault, passes, name, words):
-    finding = the_finding(train(tmp_path / "a", Model(dropout=0.1, **fault), passes, steps=1, autocast=autocast), "isolation")
+    finding = the_finding(
+        train(tmp_path / "a", Model(dropout=0.1, **fault), passes, steps=1, autocast=autocast), "isolation"
+    )
     assert (finding["name"], words in finding["message"]) == (name, True)
     assert_passes(train(tmp_path / "b", Model(dropout=0.1), passes, steps=1, autocast=autocast), "isolation")
 
@@ -181,11 +187,16 @@ def test_means_that_are_added_up(out, divides):
         nn.utils.clip_grad_norm_(model.parameters(), 0.1)
 
     run = train(out, Model(), passes, steps=1)
-    assert "4 times" in the_finding(run, "splitting")["message"] if divides == "never" else not assert_passes(run, "splitting")
+    assert (
+        "4 times" in the_finding(run, "splitting")["message"]
+        if divides == "never"
+        else not assert_passes(run, "splitting")
+    )
 
 
 @pytest.mark.parametrize(
-    ("sampler", "temperature", "words"), [("own", 0.7, None), ("own", 1.0, "temperature 0.7"), ("other", 0.7, "another policy")]
+    ("sampler", "temperature", "words"),
+    [("own", 0.7, None), ("own", 1.0, "temperature 0.7"), ("other", 0.7, "another policy")],
 )
 def test_rollouts(out, sampler, temperature, words):
     model = Model()
@@ -216,7 +227,9 @@ class FusedAdamW(torch.optim.Optimizer):
             state |= {} if state else {"step": 0, "exp_avg": 0 * weight, "exp_avg_sq": 0 * weight}
             state["step"] += 1
             first = state["exp_avg"].lerp_(weight.grad, 0.1) / (1 - 0.9 ** state["step"] * (self.fault != "bias"))
-            second = state["exp_avg_sq"].lerp_(weight.grad**2, 0.01) / (1 - 0.99 ** state["step"] * (self.fault != "bias"))
+            second = state["exp_avg_sq"].lerp_(weight.grad**2, 0.01) / (
+                1 - 0.99 ** state["step"] * (self.fault != "bias")
+            )
             change = 1e-2 * (first / (second.sqrt() + 1e-8) + 0.1 * weight * (self.fault != "decay"))
             change.view(-1)[-3:] *= self.fault != "tail" or weight.numel() != VOCABULARY
             weight -= change
@@ -245,7 +258,10 @@ OPTIMIZERS = {
 def test_the_optimizers_of_pytorch_pass(out, make, dtype):
     model, others = Model().to(dtype), ["slope", "precision", "isolation", "state_dict", "evaluation"]
     rows = train(out, model, optimizer=make(model.parameters()), audit={"skip": others}).audits()
-    assert rows.query("experiment == 'update'")[["step", "outcome"]].to_numpy().tolist() == [[0, "passed"], [3, "passed"]]
+    assert rows.query("experiment == 'update'")[["step", "outcome"]].to_numpy().tolist() == [
+        [0, "passed"],
+        [3, "passed"],
+    ]
 
 
 def test_an_unknown_formula_is_not_checked(out):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from audited import WIDTH, Apply, Model, assert_passes, next_token_loss, listed, the_finding, tokens, train
+from audited import WIDTH, Apply, Model, assert_passes, listed, next_token_loss, the_finding, tokens, train
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -76,7 +76,10 @@ def test_a_stray_detach_is_named_with_its_line(out):
 
 @TYPES
 def test_a_branch_that_is_cut_off_whole(out, autocast):
-    assert the_finding(train(out, Model(lambda x: F.gelu(x).detach()), autocast=autocast), "slope")["name"] == "blocks.1.middle"
+    assert (
+        the_finding(train(out, Model(lambda x: F.gelu(x).detach()), autocast=autocast), "slope")["name"]
+        == "blocks.1.middle"
+    )
 
 
 def test_a_layer_under_no_grad_in_the_middle(out):
@@ -160,3 +163,16 @@ def test_a_stop_gradient_teacher_passes(out, where):
             (model(*views) if model.returns_loss else F.mse_loss(*model(*views))).backward()
 
     assert_passes(train(out, Siamese(where == "in the model"), passes), "again", "slope")
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_custom_function_between_the_model_and_the_loss(out, is_wrong):
+    def passes(model):
+        next_token_loss(Swish.apply(model(ids := tokens()), is_wrong), ids).backward()
+
+    run = train(out, Model(), passes, steps=1)
+    assert (
+        "Swish in the code outside" in the_finding(run, "slope")["message"]
+        if is_wrong
+        else not assert_passes(run, "slope")
+    )

@@ -81,8 +81,8 @@ class ReplayMode(TraceMode):
         self.has_stood_in = True
         if name == "Dropout":
             share = primitive.attrs.get("keep_prob") or args[1]
-            mask = ms.Tensor((self._random.random(args[0].shape) < share) / share, args[0].dtype)
-            return args[0] * mask, mask
+            mask = ms.Tensor(self._random.random(args[0].shape) < share, args[0].dtype)
+            return args[0] * mask / share, mask
         if name not in ("StandardNormal", "UniformReal"):
             raise ReplayError(f"{name} keeps a random state that cannot be put back")
         draw = self._random.standard_normal if name == "StandardNormal" else self._random.random

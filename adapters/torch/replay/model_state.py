@@ -123,7 +123,7 @@ class ModelState:
         rest._generator_states = [pair for pair in self._generator_states if pair[0] not in module_ids]
         return rest
 
-    def changed_modules(self) -> list[Any]:
+    def changed_modules(self, with_generators: bool) -> list[Any]:
         """Return the modules whose buffers or attributes are no longer as they were kept. Batch norms do not count."""
         copies = (copy for copy in self._copies.values() if not copy.name.startswith(("running_", "num_batches")))
         owners = {id(copy.owner) for copy in copies if not _is_same(copy.owner.get(copy.name), copy.values)}
@@ -131,6 +131,7 @@ class ModelState:
             module
             for module, earlier in zip(self.modules, self._attributes, strict=False)
             if id(_compat.buffers_of(module)) in owners
+            or (with_generators and any(map(is_generator, earlier.values())))
             or any(value is not earlier.get(name) for name, value in vars(module).items())
         ]
 

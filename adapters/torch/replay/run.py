@@ -177,7 +177,9 @@ class PassRun:
                 with _compat.without_dispatch_modes():
                     entry.random.set()
             function = entry.compiled if compiled and entry.compiled is not None else entry.function
-            self._values[entry] = results_of(function(*args, **kwargs), () if entry.is_module else args)
+            if hasattr(result := function(*args, **kwargs), "is_completed"):  # the handle of a collective
+                result.wait()
+            self._values[entry] = results_of(result, () if entry.is_module else args)
             self._values[entry] += [getattr(module, name) for module, name in entry.attributes]
 
     def _cast(self, setting: ExitStack, types: dict[str, torch.dtype]) -> None:

@@ -105,10 +105,13 @@ class TapedPass(Pass):
 
 
 def results_of(result: Any, args: Sequence[Any]) -> list[torch.Tensor]:
-    """An operation that returns nothing has changed its first argument."""
+    """An operation that returns nothing, or a collective's handle, has changed its first argument."""
     if isinstance(result, torch.Tensor):
         return [result]
-    return [tensor for _, tensor in tensors_in(args[:1] if result is None else result, torch.Tensor)]
+    return [
+        tensor
+        for _, tensor in tensors_in(args[:1] if result is None or hasattr(result, "wait") else result, torch.Tensor)
+    ]
 
 
 @cache
@@ -193,7 +196,8 @@ class Tape:
     def end(self, entry: Entry, results: Sequence[torch.Tensor], in_place: bool = False) -> None:
         if entry.is_module and next(entry.function.children(), None) is not None:
             entry.result_count, self._last_call = len(results), weakref.ref(entry)
-        is_cut = not entry.gives_gradients or getattr(entry.function, "__name__", "") in ("detach", "__get__")
+        is_cut = getattr(entry.function, "__name__", "") in ("detach", "__get__")
+        is_cut = not entry.gives_gradients or (is_cut and any(given.needs_gradient for given in entry.inputs))
         entry.is_target = is_cut and not in_place and not any(tensor.requires_grad for tensor in results)
         for index, tensor in enumerate(results):
             if not self._is_parameter(tensor) and not (entry.is_module and self._is_passed_through(tensor, entry)):

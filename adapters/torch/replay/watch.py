@@ -28,7 +28,9 @@ from trainprobe.core.interrupts import own_faults
 from trainprobe.core.passes.autograd import tensors_in
 from trainprobe.core.pause import PAUSE
 
-_IN_PLACE = re.compile(r"__i(add|sub|mul|\w*div|pow|mod|and|or|xor)__|__setitem__|.*[^_]_")
+_IN_PLACE = re.compile(
+    r"__i(add|sub|mul|\w*div|pow|mod|and|or|xor)__|__setitem__|.*[^_]_|(all_gather|reduce_scatter|all_to_all)(?!_obj).*"
+)
 _RANDOM = re.compile(
     r".*(rand|dropout|multinomial|bernoulli|gumbel|poisson|rrelu|gamma|dirichlet|attention).*|normal_?"
 )
@@ -75,8 +77,10 @@ def _nature(name: str) -> tuple[bool, bool]:
     return bool(_IN_PLACE.fullmatch(name)), bool(_RANDOM.fullmatch(name))
 
 
-def _is_in_place(name: str, kwargs: dict[str, Any]) -> bool:
-    return _nature(name)[0] or "out" in kwargs or kwargs.get("inplace") is True
+def _is_in_place(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """A reduction of the loss, or of a count, only serves the log, and a replay does without it."""
+    is_reduction = name == "all_reduce" and bool(args) and args[0].ndim > 0 and args[0].requires_grad
+    return is_reduction or _nature(name)[0] or "out" in kwargs or kwargs.get("inplace") is True
 
 
 def _within(module: Any) -> list[Any]:
@@ -99,7 +103,13 @@ class TapeWatch:
         return self._listener.thread_passes().tape
 
     def install(self, undo: ExitStack) -> None:
-        for function in (_Mode.__torch_function__, self._around_method, self._around_backward, self._classify):
+        for function in (
+            _Mode.__torch_function__,
+            self._around_method,
+            self._around_backward,
+            self._around_function,
+            self._classify,
+        ):
             _compat.never_compile(function)
         enter, leave = torch.compiler.disable(self._enter), torch.compiler.disable(self._leave)
         self._pause, self._backward = (
@@ -110,6 +120,7 @@ class TapeWatch:
         undo.callback(watch(Watcher.of(self._watched, enter, leave)))
         undo.callback(patches.TENSOR_BACKWARD.apply(self._around_method))
         undo.callback(patches.BACKWARD.apply(self._around_backward))
+        undo.callback(patches.CUSTOM_FUNCTIONS.apply(self._around_function))
         _compat.never_compile(torch.autograd.backward)
         undo.callback(self.pause)
         undo.callback(setattr, self, "_is_on", False)
@@ -210,7 +221,7 @@ class TapeWatch:
         if not self._is_on or PAUSE.is_on or (name := getattr(func, "__name__", "")) == "backward":
             return func(*args, **kwargs)
         thread, entry = self._thread, None
-        in_place, is_random = _is_in_place(name, kwargs), _nature(name)[1]
+        in_place, is_random = _is_in_place(name, args, kwargs), _nature(name)[1]
         was_inside, thread.is_inside = thread.is_inside, True
         try:
             if in_place or is_random:
@@ -226,10 +237,10 @@ class TapeWatch:
 
     def _after(self, func: Any, name: str, args: Any, kwargs: Any, result: Any, begun: Entry | None) -> None:
         if begun is not None:
-            self._tape.end(begun, results_of(result, args), _is_in_place(name, kwargs))
+            self._tape.end(begun, results_of(result, args), _is_in_place(name, args, kwargs))
         elif name == "register_hook" and (made := self._tape.made(args[0])) is not None:
             made.entry.doubt = "the program has put a hook on a result"
-        elif not (_is_in_place(name, kwargs) or _nature(name)[1]):
+        elif not (_is_in_place(name, args, kwargs) or _nature(name)[1]):
             results = results_of(result, ())
             if results and (entry := self._begin(func, name, args, kwargs, results, False)) is not None:
                 self._tape.end(entry, results)
@@ -257,6 +268,29 @@ class TapeWatch:
             self._listener.thread_passes().failed(error)
             return None
         return entry
+
+    def _around_function(self, call: Callable[..., Any], kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A custom autograd function outside the modules is one entry, unless it is given code to run."""
+        thread = self._thread
+        is_outside = thread.has_mode and not thread.is_inside and not PAUSE.is_on and not _compat.is_compiling()
+        if (
+            not is_outside
+            or not _compat.is_plain_function(kind)
+            or any(map(callable, args))
+            or not _compat.is_first_run()
+        ):
+            return call(kind, *args, **kwargs)
+        self.pause()
+        thread.is_inside = True
+        try:
+            entry = self._begin(kind.apply, kind.__name__, args, kwargs, None, is_random=True)
+            result = call(kind, *args, **kwargs)
+            if entry is not None:
+                self._tape.end(entry, results_of(result, ()))
+            return result
+        finally:
+            thread.is_inside = False
+            self._resume()
 
     def _around_method(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not _compat.is_compiling():

@@ -20,8 +20,8 @@ def a_step_repeats(lab: Lab) -> str:
         raise NotChecked("replays have already been seen to differ from each other")
     notes, places, noise, doubts = lab.notes, 0, 0.0, list[str]()
     earlier, notes.deviation = notes.deviation, None
-    for index, facts in enumerate(lab.subject.passes):
-        replay = lab.replay(index)
+    for index in range(len(lab.subject.passes)):
+        replay, facts = lab.replay(index), lab.subject.passes[index]  # the replay may show that it cannot be exact
         run = Run(index, backward=True, compiled=facts.is_compiled, is_witnessed=True)
         if facts.sightings is None or have_changed(lab.ops, facts.sightings.weights):
             doubts.append("the step's own pass had other weights or noise than a replay can have")

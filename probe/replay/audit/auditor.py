@@ -215,7 +215,12 @@ class Auditor:
 
     def _plan_on(self, step: int, ranks: Ranks, has_rollouts: bool) -> None:
         notes = self._notes
-        wishes = [*notes.to_repeat, *["generation"] * has_rollouts], notes.deviation is not None, notes.awaits_a_refresh, step
+        wishes = (
+            [*notes.to_repeat, *["generation"] * has_rollouts],
+            notes.deviation is not None,
+            notes.awaits_a_refresh,
+            step,
+        )
         repeats, deviations, caches, steps = zip(*ranks.share(wishes), strict=True)
         repeated = {name for names in repeats for name in names}
         notes.to_repeat, notes.awaits_a_refresh = set(), False

@@ -1,6 +1,6 @@
 """The experiment `generation`: log-probabilities with a cache, and in real rollouts, agree with those of training."""
 
-import inspect
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from trainprobe.replay.audit.lab import Lab
 from trainprobe.replay.audit.observer import Arguments, Call, Observer
 from trainprobe.replay.audit.sequences import Sequences, sequences_of
 from trainprobe.replay.audit.subject import Mode, Run
-from trainprobe.replay.audit.survey import OutputKey, named_arguments
+from trainprobe.replay.audit.survey import OutputKey, Read, argument_names, named_arguments
 from trainprobe.replay.audit.tensors import Array, distance
 from trainprobe.replay.audit.verdicts import Failed, NotChecked
 
@@ -19,12 +19,10 @@ _DECODED = 4  # tokens
 _LEAST_MATCHED, _MOST_COMPARED, _LIKELIEST = 3, 64, 32
 
 
-def _takes_a_cache(module: Any) -> bool:
-    try:
-        names = inspect.signature(getattr(module, "construct", None) or module.forward).parameters
-    except (TypeError, ValueError):  # it is native
-        return False
-    return "past_key_values" in names and "input_ids" in names
+def _cache_argument(module: Any) -> str | None:
+    """Return the name under which a model in the manner of transformers takes and returns its cache."""
+    names = argument_names(module)
+    return next((name for name in ("past_key_values", "cache") if {name, "input_ids", "use_cache"} <= {*names}), None)
 
 
 class _Decoding(Observer):
@@ -48,12 +46,12 @@ class _Decoding(Observer):
     def _decode(self, tensor: Callable[[Array], Any]) -> None:
         tokens, self._into = self._tokens, self.whole
         self._model(input_ids=tensor(tokens), use_cache=False)
-        self._into, start = None, tokens.shape[1] - _DECODED
-        cache = self._model(input_ids=tensor(tokens[:, :start]), use_cache=True)["past_key_values"]
+        self._into, start, name = None, tokens.shape[1] - _DECODED, _cache_argument(self._model)
+        cache = self._model(input_ids=tensor(tokens[:, :start]), use_cache=True)[name]
         self._into = self.cached
         for end in range(start + 1, tokens.shape[1] + 1):
             given = {"input_ids": tensor(tokens[:, end - 1 : end]), "attention_mask": tensor(np.ones((1, end)))}
-            cache = self._model(**given, past_key_values=cache, use_cache=True)["past_key_values"]
+            cache = self._model(**given | {name: cache}, use_cache=True)[name]
         self._into = None
 
     def leave(self, call: Call, result: Any) -> Any:
@@ -67,7 +65,7 @@ class _Decoding(Observer):
 
 def the_cache_changes_nothing(lab: Lab) -> str:
     found, calls = sequences_of(lab), [call for root in lab.survey.outside.children for call in root.within()]
-    model = next((call.module for call in calls if _takes_a_cache(call.module)), None)
+    model = next((call.module for call in calls if _cache_argument(call.module)), None)
     tokens = np.zeros(0)
     if found is not None and found.is_causal and found.are_tokens:
         masks = (given.values for given in lab.survey.inputs if given.name == "attention_mask")
@@ -76,7 +74,9 @@ def the_cache_changes_nothing(lab: Lab) -> str:
         )
         tokens = found.values[(row := real.sum(1).argmax())][real[row]]
     if not all(lab.share(model is not None and len(tokens) > _DECODED + 1)):
-        raise NotChecked("the model is no causal one that takes `past_key_values`, or its sequences are too short")
+        raise NotChecked(
+            "the model is no causal one that takes a cache as those of transformers do, or its sequences are too short"
+        )
     lab.run_at_once(Run(mode=Mode.EVALUATION, observer=(decoding := _Decoding(model, tokens))))
     errors = {
         key: float(np.median(list(map(distance, rows, decoding.cached[key]))))
@@ -90,7 +90,7 @@ def the_cache_changes_nothing(lab: Lab) -> str:
     if first is None or last <= limit / 10:
         return f"over {_DECODED} tokens after {len(tokens) - _DECODED}, results with the cache are within {last:.2g} of those without"
     call = decoding.modules[first[0]]
-    if call.is_near_a_choice and (lab.is_coarse or call.parent is not None):
+    if call.is_near_a_choice:
         return f"{lab.words_for(call.module)} routes a single token otherwise than a batch, as expert capacity does"
     module = (
         call.module
@@ -121,7 +121,7 @@ class _Logits(Observer):
         return result
 
     def _rows_of(self, tensor: Any) -> Array:
-        return self.ops.array(tensor.reshape(-1, tensor.shape[-1])[self._rows]).astype(np.float64)
+        return self.ops.array(tensor.reshape(-1, tensor.shape[-1] if tensor.ndim > 2 else 1)[self._rows]).astype(np.float64)
 
 
 def _slope(along: Array, values: Array, counts: Array) -> float:
@@ -156,46 +156,46 @@ def _matches(lab: Lab, targets: Array, counts: Array) -> list[tuple[int, int, in
     return found[:: len(found) // _MOST_COMPARED + 1]
 
 
-def _trained_tokens(lab: Lab) -> tuple[Sequences, OutputKey, Array, Array, Array]:
-    """Return the sequences, the logits, and by position each row of those, its target and its gradient there."""
-    if (found := sequences_of(lab)) is not None and found.are_tokens:
-        sequences, length = found.values.shape
-        for read in lab.survey.reads:
-            kept = read.shape[1] if len(read.shape) == 3 and read.shape[0] == sequences else 0  # the last positions
-            if 1 < kept <= length and found.axis == 1:
-                targets, pulls = read.pulled.reshape(sequences, kept), read.pull.reshape(sequences, kept)
-                return found, read.key, np.arange(sequences * kept).reshape(sequences, kept), targets, pulls
+def _trained_tokens(lab: Lab) -> tuple[Read, Array, Array]:
+    """Return the logits or log-probabilities that the loss reads, with each one's token and the gradient there."""
+    found = sequences_of(lab)
+    for read in lab.survey.reads if found is not None and found.are_tokens and found.axis == 1 else ():
+        sequences, length = found.values.shape  # type: ignore[union-attr]
+        if len(read.shape) == 3 and read.shape[0] == sequences and 1 < read.shape[1] <= length:
+            return read, read.pulled.reshape(read.shape[:2]), read.pull.reshape(read.shape[:2])
+        if len(read.shape) == 2 and read.shape[0] == sequences and 1 < read.shape[1] < length:  # as a fused head gives
+            lab.run(Run(observer=(scores := _Logits(read.key, np.arange(math.prod(read.shape)))), backward=True))
+            return read, found.values[:, -read.shape[1] :], scores.gradient.reshape(read.shape)  # type: ignore[union-attr]
     raise NotChecked("the loss reads no logits of sequences")
 
 
 def rollouts_match_training(lab: Lab) -> str:
     if not lab.subject.draws:
         raise NotChecked("no tokens were sampled with torch.multinomial in this process since the last step")
-    _, key, rows, targets, pulls = _trained_tokens(lab)
+    read, targets, pulls = _trained_tokens(lab)
     if not (matches := _matches(lab, targets, pulls != 0)):
         raise NotChecked("the trained tokens are not those that were seen to be sampled")
-    sequences, positions, draws, drawn_rows = map(np.array, zip(*matches, strict=True))
-    trained, steady = _Logits(key, rows[sequences, positions]), _Logits(key, rows[sequences, positions])
-    lab.run(Run(observer=trained, backward=True))
-    lab.run(Run(mode=Mode.EVALUATION, observer=steady))
-    seen = [(lab.subject.draws[draw], row) for draw, row in zip(draws.tolist(), drawn_rows.tolist(), strict=True)]
+    sequences, positions = np.array(matches)[:, :2].T
+    if (pulls >= 0).all() or (pulls <= 0).all():
+        raise NotChecked("the sampled tokens are imitated and not weighed by advantages, so any policy may draw them")
+    rows, seen = sequences * read.shape[1] + positions, [(lab.subject.draws[draw], row) for *_, draw, row in matches]
+    lab.run(Run(mode=Mode.EVALUATION, observer=(steady := _Logits(read.key, rows))))
+    if len(read.shape) == 2:
+        sampled = np.array([lab.ops.array(draw.own_probabilities[row]) for draw, row in seen], np.float64)
+        if not sampled.any() or (steady.values > 0).any():
+            raise NotChecked("the loss reads no logits, and its log-probabilities cannot be set beside cut-off ones")
+        gap = float(np.median(np.abs(np.log(sampled) - steady.values[:, 0])[sampled > 0]))
+        return _judge_gap(gap, 5 * lab.rounding + 0.02, len(matches), "policy, or at another temperature,")
+    lab.run(Run(observer=(trained := _Logits(read.key, rows)), backward=True))
     candidates = np.array([lab.ops.array(draw.candidates[row]) for draw, row in seen])
     sampled = np.array([lab.ops.array(draw.probabilities[row]) for draw, row in seen], np.float64)
     logits, is_possible = np.take_along_axis(steady.values, candidates, 1), sampled > 0  # top-k and top-p cut the rest
+    if not (has_a_choice := is_possible.sum(1) > 1).any():
+        raise NotChecked("the sampler had only one token to choose from")
     sampling, training = 1 / _slope(logits, np.log(sampled), is_possible), _training_temperature(trained)
     gaps = np.where(is_possible, np.log(sampled) - logits / sampling, np.nan)
-    gap = float(np.median(np.nanstd(gaps, axis=1)[is_possible.sum(1) > 1]))
     limit = 5 * lab.rounding * max(1.0, float(np.abs(logits).mean()) / abs(sampling)) + 0.02
-    weights = pulls[sequences, positions]
-    if (weights > 0).all() or (weights < 0).all():
-        raise NotChecked("the sampled tokens are imitated and not weighed by advantages, so any policy may draw them")
-    if gap > limit:
-        raise Failed(
-            f"the rollouts were sampled from another policy than the one that is trained: over {len(matches)} tokens, "
-            f"log-probabilities differ by {gap:.2g}, where rounding allows {limit:.2g}",
-            "Check that the sampler has the trained weights and adapters, the same positions and mask, and no penalties.",
-            gap=gap,
-        )
+    words = _judge_gap(float(np.median(np.nanstd(gaps[has_a_choice], axis=1))), limit, len(matches), "policy")
     if not 0.95 < sampling / training < 1.05:
         raise Failed(
             f"the rollouts were sampled at temperature {sampling:.2g}, but the loss takes their log-probabilities at "
@@ -204,6 +204,15 @@ def rollouts_match_training(lab: Lab) -> str:
             sampling=sampling,
             training=training,
         )
-    return (
-        f"over {len(matches)} sampled tokens, log-probabilities agree within {gap:.2g}, at temperature {sampling:.2g}"
-    )
+    return f"{words}, at temperature {sampling:.2g}"
+
+
+def _judge_gap(gap: float, limit: float, tokens: int, other: str) -> str:
+    if gap > limit:
+        raise Failed(
+            f"the rollouts were sampled from another {other} than the one that is trained: over {tokens} tokens, "
+            f"log-probabilities differ by {gap:.2g}, where rounding allows {limit:.2g}",
+            "Check that the sampler has the trained weights and adapters, the same positions and mask, and no penalties.",
+            gap=gap,
+        )
+    return f"over {tokens} sampled tokens, log-probabilities agree within {gap:.2g}"

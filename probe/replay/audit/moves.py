@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from trainprobe.core.runtime.signals import handlers_held
@@ -40,9 +41,14 @@ class Slope(NamedTuple):
 class Terrain:
     """The loss of the step's first pass around the present weights. With collectives, it is the sum over the ranks."""
 
-    def __init__(self, lab: Lab) -> None:
+    def __init__(self, lab: Lab, in_float32: bool = False) -> None:
         self._lab, self._ops, self.weights = lab, lab.ops, lab.subject.weights
-        result = lab.run(Run(backward=True, holds_targets=True))
+        self.run = Run(holds_targets=True, in_float32=in_float32)
+        self._rounds = lab.is_coarse and (not in_float32 or lab.subject.is_sharded)  # as the pass will, with a copy
+        self.is_coarse = lab.is_coarse and not in_float32
+        result = lab.run(replace(self.run, backward=True))
+        if len(result.gradients) != len(self.weights):
+            raise NotChecked("the backward pass cannot run in float32")
         self.is_shared = lab.subject.has_collectives and lab.ranks.size > 1
         self.gradients = [None if gradient is None else self._ops.values(gradient) for gradient in result.gradients]
         self._squares = [0.0 if gradient is None else self._ops.dot(gradient, gradient) for gradient in self.gradients]
@@ -56,7 +62,7 @@ class Terrain:
         if not math.isfinite(self.loss + sum(totals)):
             raise NotChecked("the loss or its gradient is not finite")
         self.noise = self._noise(result.loss_roundoff)
-        self._change = self.noise * (100 if lab.is_coarse else 2000)  # at which a move of size 1 aims
+        self._change = self.noise * (100 if self.is_coarse else 2000)  # at which a move of size 1 aims
 
     def total(self, values: Sequence[float]) -> list[float]:
         return list(map(sum, zip(*self._lab.share(list(values)), strict=True))) if self.is_shared else list(values)
@@ -67,7 +73,7 @@ class Terrain:
 
     def _noise(self, loss_roundoff: float) -> float:
         """Return what rounding adds to the loss, from moves that are just large enough to round everything anew."""
-        jitter, everything = max(ROUNDOFF[self._lab.survey.type_name], 1e-6), range(len(self.weights))
+        jitter, everything = max(ROUNDOFF[self._lab.survey.type_name] * self.is_coarse, 1e-6), range(len(self.weights))
         squares = []
         for seed in range(3):
 
@@ -76,7 +82,9 @@ class Terrain:
 
             loss, predictions = self._loss_after(everything, step)
             squares.append((loss - self.loss - self.total([sum(predictions)])[0]) ** 2)
-        return max(math.sqrt(sum(squares) / len(squares)), loss_roundoff * abs(self.loss), 1e-30)
+        # Weights that start at 0 take no such move, so what rounding the modules' results must add is a floor.
+        least = self.total([self._lab.survey.rounding_noise()])[0] * (1e-4 if self.run.in_float32 else 1)
+        return max(math.sqrt(sum(squares) / len(squares)), loss_roundoff * abs(self.loss), least, 1e-30)
 
     def _step(self, move: Move, sign: int, place: int, values: Any) -> Any:
         gradient, rms = self.gradients[place], self._rms[place]
@@ -84,12 +92,12 @@ class Terrain:
             noise = self._ops.noise(values, (move.seed or 0) + 3 * place)
             if gradient is not None and self.has_gradient[place]:  # an element may be kept from it on purpose
                 noise = noise * (gradient != 0)
-            return noise * (sign * move.size * rms * (0.05 if self._lab.is_coarse else 0.003))
+            return noise * (sign * move.size * rms * (0.05 if self.is_coarse else 0.003))
         squares, parts = (
             max(self._squares[place], 1e-60),
             len(move.places) * (self._lab.ranks.size if self.is_shared else 1),
         )
-        farthest = _FARTHEST * rms * math.sqrt(self._counts[place]) * (1 if self._lab.is_coarse else 0.1)
+        farthest = _FARTHEST * rms * math.sqrt(self._counts[place]) * (1 if self.is_coarse else 0.1)
         length = min(self._change / parts / self.shares[place] / math.sqrt(squares), farthest)
         return gradient * (sign * move.size * length / math.sqrt(squares))
 
@@ -109,19 +117,20 @@ class Terrain:
         with self._moved(places, step) as predictions:
             if self.is_shared:
                 self._lab.share(None)  # each rank has moved its part
-            loss = self._lab.run(Run(observer=observer, holds_targets=True)).loss
+            loss = self._lab.run(replace(self.run, observer=observer)).loss
         return self.total([loss])[0], predictions
 
     @contextlib.contextmanager
     def _moved(self, places: Sequence[int], step: Callable[[int, Any], Any]) -> Iterator[list[float]]:
-        """A prediction is for the move that was really made, which a 16-bit weight rounds."""
+        """A prediction is for the move that was really made, which 16 bits round."""
         ops, predictions = self._ops, []
         with handlers_held(), contextlib.ExitStack() as undo:
             for place in places:
                 tensor, gradient = self.weights[place].tensor, self.gradients[place]
                 undo.callback(ops.assign, tensor, saved := ops.copy(tensor))
                 before = ops.values(saved)
-                ops.assign(tensor, before + step(place, before))
+                moved = before + step(place, before)
+                ops.assign(tensor, ops.rounded(moved, self._lab.survey.type_name) if self._rounds else moved)
                 change = 0.0 if gradient is None else ops.dot(gradient, ops.values(tensor) - before)
                 predictions.append(change * self.shares[place])
             yield predictions

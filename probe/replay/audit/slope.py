@@ -2,11 +2,13 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from trainprobe.core.interrupts import own_faults
 from trainprobe.replay.audit.lab import Lab
 from trainprobe.replay.audit.moves import Move, Slope, Terrain
 from trainprobe.replay.audit.slope_causes import Cause, causes_of
@@ -21,10 +23,13 @@ _TIMES_THE_NOISE, _LEAST_SIGNAL = 4, 12
 class _Mismatch(NamedTuple):
     move: Move
     slope: Slope
+    is_solid: bool = True  # whether the loss has clearly moved, at both sizes and by far from the prediction
 
     @property
     def share(self) -> float:
-        return abs(self.slope.error) / max(abs(self.slope.predicted), abs(self.slope.measured), self.slope.typical, 1e-300)
+        return abs(self.slope.error) / max(
+            abs(self.slope.predicted), abs(self.slope.measured), self.slope.typical, 1e-300
+        )
 
 
 def the_gradient_is_the_slope(lab: Lab) -> str:
@@ -32,13 +37,14 @@ def the_gradient_is_the_slope(lab: Lab) -> str:
         raise NotChecked("a part of the way to the loss cannot run again, as in compiled code outside the modules")
     _fail_on_recomputation(lab)
     terrain = Terrain(lab)
-    moves, agreed, mismatches = _moves(lab, terrain), 0, list[_Mismatch]()
-    for move in moves:
-        verdict = _measure(lab, terrain, move)
-        agreed += verdict is True
-        mismatches += [verdict] if isinstance(verdict, _Mismatch) else []
-        if len(mismatches) >= _MOST_MISMATCHES:
-            break
+    moves, agreed, mismatches = _survey(lab, terrain)
+    if terrain.is_coarse and (mismatches or not agreed):  # 16 bits swallow a small change of a large value
+        try:
+            wide = Terrain(lab, in_float32=True)
+            _, more, mismatches = _survey(lab, wide, [found.move for found in mismatches] or _moves(wide)[-2:])
+            terrain, agreed = wide, agreed + more
+        except own_faults():  # a kernel takes only 16 bits
+            mismatches = [found for found in mismatches if found.is_solid]
     if any(
         not has and not unreached for has, unreached in zip(terrain.has_gradient, terrain.is_unreached, strict=True)
     ):
@@ -48,6 +54,9 @@ def the_gradient_is_the_slope(lab: Lab) -> str:
         if kept := _kept_by(lab, module):  # a replay of the first step may build a cache that later steps only read
             lab.notes.kept[lab.words_for(module)] = kept
             lab.notes.to_repeat.add("slope")
+    factors = (lab.ranks.size, 1 / lab.ranks.size) if terrain.is_shared and mismatches and not agreed else ()
+    if any(all(_is_times(mismatch.slope, factor) for mismatch in mismatches) for factor in factors):
+        return "the gradient has the right direction, and differs from the slope in size by the number of ranks"
     if mismatches:
         return _explain(lab, terrain, mismatches)
     if not agreed:
@@ -57,6 +66,18 @@ def the_gradient_is_the_slope(lab: Lab) -> str:
     return f"in {agreed} of {len(moves)} moves the loss changed as predicted" + "; in the rest, too little to tell" * (
         agreed < len(moves)
     )
+
+
+def _survey(lab: Lab, terrain: Terrain, first: Sequence[Move] = ()) -> tuple[list[Move], int, list[_Mismatch]]:
+    """Make the moves, or only those that come `first`. Return them, how many were as predicted, and a few that were not."""
+    moves, agreed, mismatches = list(first) or _moves(terrain), 0, list[_Mismatch]()
+    for move in moves:
+        verdict = _measure(lab, terrain, move)
+        agreed += verdict is True
+        mismatches += [verdict] if isinstance(verdict, _Mismatch) else []
+        if len(mismatches) >= _MOST_MISMATCHES:
+            break
+    return moves, agreed, mismatches
 
 
 def _fail_on_recomputation(lab: Lab) -> None:
@@ -72,7 +93,7 @@ def _fail_on_recomputation(lab: Lab) -> None:
             )
 
 
-def _moves(lab: Lab, terrain: Terrain) -> list[Move]:
+def _moves(terrain: Terrain) -> list[Move]:
     """A block is a module or, in a large model, the modules that have one role in all layers: they share their code."""
     learning = [place for place, has in enumerate(terrain.has_gradient) if has]
     blocks: dict[str, list[int]] = defaultdict(list)
@@ -82,17 +103,19 @@ def _moves(lab: Lab, terrain: Terrain) -> list[Move]:
         blocks[re.sub(r"(?<![^.])\d+(?![^.])", "", module) if by_role else module].append(place)
     listed = list(blocks.values())
     moves = [Move([*chain(*listed[start::_MOST_BLOCKS])]) for start in range(min(len(listed), _MOST_BLOCKS))]
-    if unreached := [place for place, flag in enumerate(terrain.is_unreached) if flag and not terrain.has_gradient[place]]:
+    if unreached := [
+        place for place, flag in enumerate(terrain.is_unreached) if flag and not terrain.has_gradient[place]
+    ]:
         moves.insert(0, Move(unreached, seed=0, size=4.0))
     if idle := [place for place, has in enumerate(terrain.has_gradient) if not has and place not in unreached]:
         moves.append(Move(idle, seed=0))
     # A move along the gradient is blind to a missing part that stands at a right angle to it.
-    return moves + [Move(learning, seed) for seed in (1, 2) if learning and not lab.is_coarse]
+    return moves + [Move(learning, seed) for seed in (1, 2) if learning and not terrain.is_coarse]
 
 
 def _measure(lab: Lab, terrain: Terrain, move: Move) -> bool | _Mismatch:
     """Return a mismatch only if it holds at two sizes of the move. What curvature or a kink adds does not."""
-    noise, share = terrain.noise, 0.1 if lab.is_coarse else max(0.01, 10 * lab.rounding)
+    noise, share = terrain.noise, 0.1 if terrain.is_coarse else 0.03 if lab.is_coarse else max(0.01, 10 * lab.rounding)
 
     def size_of(slope: Slope) -> float:
         return max(abs(slope.predicted), abs(slope.measured), slope.typical)
@@ -111,7 +134,11 @@ def _measure(lab: Lab, terrain: Terrain, move: Move) -> bool | _Mismatch:
         return size_of(second) > _LEAST_SIGNAL * noise
     stretch = second.typical / first.typical if first.typical > noise else factor
     is_steady = abs(second.error - stretch * first.error) < 0.3 * abs(stretch * first.error) + 2 * noise
-    return _Mismatch(move, first) if is_steady else False
+    is_solid = all(
+        abs(slope.measured) > _LEAST_SIGNAL * noise and abs(slope.error) > 0.3 * size_of(slope)
+        for slope in (first, second)
+    )
+    return _Mismatch(move, first, is_solid) if is_steady else False
 
 
 def _explain(lab: Lab, terrain: Terrain, mismatches: list[_Mismatch]) -> str:
@@ -124,9 +151,7 @@ def _explain(lab: Lab, terrain: Terrain, mismatches: list[_Mismatch]) -> str:
             f"a small move of {weights[0].name.name}{more} changes the loss by {slope.measured / lab.scale:.3g}, "
             f"where the gradient predicts {slope.predicted / lab.scale:.3g}"
         )
-        if terrain.is_shared and any(_is_times(slope, size) for size in (lab.ranks.size, 1 / lab.ranks.size)):
-            meant.append("the gradient has the right direction, and differs in size by the number of ranks")
-        elif any(weight.has_hook for weight in weights):
+        if any(weight.has_hook for weight in weights):
             meant.append("a hook of the program changes the gradient")
         else:
             for cause in causes_of(lab, terrain, mismatch.move, slope):
@@ -150,7 +175,9 @@ def _kept_by(lab: Lab, module: Any) -> list[Array]:
 def _suspect_a_cache(lab: Lab, terrain: Terrain, move: Move, cause: Cause) -> None:
     """Raise if the module's matrices move without effect. Only later steps show whether the program refreshes a cache."""
     own = set() if cause.module is None else lab.subject.weights_within(cause.module)
-    matrices = [place for place in move.places if id(tensor := terrain.weights[place].tensor) in own and tensor.ndim > 1]
+    matrices = [
+        place for place in move.places if id(tensor := terrain.weights[place].tensor) in own and tensor.ndim > 1
+    ]
     kept, key = _kept_by(lab, cause.module), lab.words_for(cause.module)
     chooses = any(call.is_near_a_choice for call in lab.survey.calls if call.module is cause.module)
     if not matrices or chooses or (cause.is_named and not kept):

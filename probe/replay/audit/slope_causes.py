@@ -5,9 +5,12 @@ outputs times their gradient equals that of the inputs and the weights times the
 """
 
 import re
+import weakref
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from trainprobe.core.parameters import QualifiedName
@@ -22,11 +25,10 @@ from trainprobe.replay.audit.observer import (
     Observer,
     Operation,
 )
-from trainprobe.replay.audit.subject import Run
 from trainprobe.replay.audit.tensors import ROUNDOFF
 from trainprobe.replay.explain import place_of
 from trainprobe.replay.trace import Lines
-from trainprobe.replay.trees import mapped
+from trainprobe.replay.trees import leaves, mapped
 
 _Side = tuple[CallKey, int]  # a call, with 1 for its outputs or -1 for its inputs
 _DETACHING = {"detach", "data", "stop_gradient", "numpy", "item", "tolist", "tensor"}
@@ -50,6 +52,23 @@ class Cause(NamedTuple):
         return not self.advice
 
 
+class _Cut(NamedTuple):
+    """An operation that keeps a tensor from the gradient."""
+
+    name: str
+    lines: Lines
+    call: Call
+    calls_before: int  # that the same module had made
+
+
+class _Descent(NamedTuple):
+    """What a tensor is computed from."""
+
+    tensor: Callable[[], Any]
+    is_of_the_batch: bool  # and not of weights alone, as a norm of them is
+    cut: _Cut | None  # the latest on the way
+
+
 @dataclass
 class _Code:
     """What one module's own code was seen to do."""
@@ -57,9 +76,9 @@ class _Code:
     call: Call
     custom: list[str] = field(default_factory=list)  # the names of its autograd functions
     computes_in_custom: bool = False
-    cut: tuple[str, Lines] | None = None  # what first keeps a tensor from the gradient
+    cut: _Cut | None = None  # one that its results rest on, or else any
     collective: tuple[str, Lines] | None = None
-    calls_before_cut: int = 0
+    cuts_weights: bool = False  # whether it holds a function of its weights still, as DoRA and spectral norms do
     is_estimator: bool = False  # whether it adds a detached tensor to the one that it came from, or hooks a gradient
     shapes_with_gradients: list[tuple[int, ...]] = field(default_factory=list)  # of its results
 
@@ -73,6 +92,7 @@ class _Boundaries(Observer):
         super().__init__()
         self.gradients: dict[tuple[_Side, int], Any] = {}
         self.code: dict[int, _Code] = {}
+        self._descents: dict[int, _Descent] = {}
         self._sources: dict[int, tuple[Any, set[int], set[int]]] = {}  # the live and detached tensors that each sums
 
     def _code_of(self, call: Call) -> _Code:
@@ -80,11 +100,27 @@ class _Boundaries(Observer):
 
     def enter(self, call: Call, arguments: Arguments) -> Arguments:
         self._code_of(call.parent or self.outside).custom += self.custom_functions(arguments)
+        for tensor in leaves(arguments, self.ops.tensor_type) if call.parent is None else ():
+            self._descents[id(tensor)] = _Descent(weakref.ref(tensor), True, None)
         return self._tracked((call.key, -1), call, arguments)  # type: ignore[no-any-return]
 
     def leave(self, call: Call, result: Any) -> Any:
         self._code_of(call).custom += self.custom_functions(result) + ["bprop"] * hasattr(call.module, "bprop")
+        cuts = (self._descent(tensor).cut for tensor in self.ops.floats_in(result))
+        own = (
+            cut
+            for cut in cuts
+            if cut is not None and call in cut.call.around() and (cut.call is call or cut.name == "no_grad")
+        )
+        self._code_of(call).cut = next(own, self._code_of(call).cut)
         return self._tracked((call.key, 1), call, result)
+
+    def _descent(self, tensor: Any) -> _Descent:
+        known = self._descents.get(id(tensor))
+        if known is not None and known.tensor() is tensor:
+            return known
+        is_computed = self.ops.has_history(tensor) and type(tensor).__name__ != "Parameter"
+        return _Descent(lambda: None, is_computed or self.ops.type_name(tensor) not in ROUNDOFF, None)
 
     def loss_made(self, losses: list[Any]) -> None:
         self._code_of(self.outside).custom += self.custom_functions(losses)
@@ -96,6 +132,9 @@ class _Boundaries(Observer):
         def copy(tensor: Any) -> Any:
             if self.ops.type_name(tensor) in ROUNDOFF and id(tensor) not in copies:
                 copies[id(tensor)] = self.tracked(tensor)
+                self._descents[id(copies[id(tensor)])] = self._descent(tensor)._replace(
+                    tensor=weakref.ref(copies[id(tensor)])
+                )
                 self.ops.on_gradient(copies[id(tensor)], partial(self._keep, (side, len(copies) - 1), call))
             return copies.get(id(tensor), tensor)
 
@@ -110,20 +149,29 @@ class _Boundaries(Observer):
     def see(self, operation: Operation) -> Any:
         name, call = operation.name, self.current
         code, is_live = self._code_of(call), any(map(self.ops.has_history, operation.inputs))
+        descents, results = [*map(self._descent, operation.inputs)], leaves(operation.result, self.ops.tensor_type)
+        is_of_the_batch = any(descent.is_of_the_batch for descent in descents)
+        cut = next((descent.cut for descent in descents if descent.cut is not None and descent.cut.call is call), None)
+        cut = cut or next((descent.cut for descent in descents if descent.cut is not None), None)
         if operation.context == IN_CUSTOM_FUNCTION or hasattr(call.module, "bprop"):
             code.computes_in_custom |= name not in _COPYING and isinstance(operation.result, self.ops.tensor_type)
         elif _COLLECTIVE.fullmatch(name) and is_live:
             code.collective = code.collective or (name, operation.lines())
-        elif name in _DETACHING and is_live and code.cut is None:
-            code.cut, code.calls_before_cut = (name, operation.lines()), len(call.children)
-        elif operation.context == WITHOUT_GRADIENTS and is_live and self.ops.floats_in(operation.result):
-            for outer in call.around():
-                if self._code_of(outer).cut is None:
-                    self._code_of(outer).cut = "no_grad", operation.lines()
+        elif is_live and (
+            name in _DETACHING or (operation.context == WITHOUT_GRADIENTS and self.ops.floats_in(results))
+        ):
+            how = name if name in _DETACHING else "no_grad"
+            code.cuts_weights |= not is_of_the_batch
+            if is_of_the_batch:
+                cut = _Cut(how, operation.lines(), call, len(call.children))
+                code.cut = code.cut or (cut if operation.inputs[0].ndim else None)
+        for tensor in results:
+            self._descents[id(tensor)] = _Descent(weakref.ref(tensor), is_of_the_batch, cut)
         code.is_estimator |= name == "register_hook" or self._joins_with_its_source(operation)
         return operation.result
 
     def _joins_with_its_source(self, operation: Operation) -> bool:
+        """Return whether it adds a detached tensor to the one that it came from, as in `x + (y - x).detach()`."""
         inputs = [
             tensor for tensor in operation.inputs if tensor.ndim or len(operation.inputs) == 1
         ] or operation.inputs
@@ -162,7 +210,7 @@ class _Flows(Observer):
 
 def causes_of(lab: Lab, terrain: Terrain, move: Move, slope: Slope) -> list[Cause]:
     """Return those that the code shows, the largest first, or else only the place of the largest leak."""
-    lab.run(Run(observer=(boundaries := _Boundaries()), backward=True, holds_targets=True))
+    lab.run(replace(terrain.run, observer=(boundaries := _Boundaries()), backward=True))
     leaks = _leaks(lab, terrain, move, boundaries, slope)
     ranked = sorted(leaks, key=lambda key: -abs(leaks[key]))
     code = {lab.words_for(own.call.module): own for own in boundaries.code.values()}
@@ -226,8 +274,8 @@ def _cause_in(lab: Lab, code: _Code, boundaries: _Boundaries) -> Cause | None:
     if code.is_estimator:
         return cause(f"{where} scales or replaces a gradient")
     if code.cut is None:
-        return None
-    how = f"{'a ' * (code.cut[0] == 'detach')}{code.cut[0]} in {where}{place_of(code.cut[1])}"
+        return cause(f"{where} holds a norm or a copy of its weights still") if code.cuts_weights else None
+    how = f"{'a ' * (code.cut.name == 'detach')}{code.cut.name} in {where}{place_of(code.cut.lines)}"
     if _is_a_target(lab, code, boundaries):
         return cause(f"{how}, keeps a target or a side branch from the gradient")
     return cause(
@@ -241,15 +289,18 @@ def _is_a_target(lab: Lab, code: _Code, boundaries: _Boundaries) -> bool:
     call, shapes = code.call, code.shapes_with_gradients
     if call.module is None or not shapes:
         return True
-    if code.cut is not None and code.cut[0] == "no_grad":
-        called = Counter(id(inner.module) for inner in call.within())
-        has_a_teacher = any(count > 1 for count in called.values())
-        is_frozen_start = not any(
-            key[0] == (inner.key, -1) for inner in call.around() if inner.parent for key in boundaries.gradients
+    assert code.cut is not None
+    if code.cut.name == "no_grad":
+        has_a_teacher = max(Counter(id(inner.module) for inner in call.within()).values()) > 1
+        earlier = takewhile(lambda other: other is not code.cut.call, boundaries.calls)  # type: ignore[union-attr]
+        trained = {id(weight.tensor) for weight in lab.subject.weights}
+        is_frozen_start = all(
+            trained.isdisjoint(lab.subject.weights_within(other.module)) or other in code.cut.call.within()
+            for other in earlier
         )
         if has_a_teacher or is_frozen_start:
             return True
-    later = call.children[code.calls_before_cut :]
+    later = call.children[code.cut.calls_before :]
     feeds_a_layer = any(lab.subject.weights_within(child.module) for child in later)
     results = [shape for shape in shapes if shape]
     has_own_loss, has_two_heads = (

@@ -53,6 +53,8 @@ class _Reductions(Observer):
         is_number = self.ops.type_name(result) in ROUNDOFF and not result.ndim
         if not is_number or kind not in ("sum", "mean", "batchmean") or not operation.inputs[0].ndim:
             return result
+        if kind == "sum" and not float(abs((given := operation.inputs[0]) * (given - 1)).sum()):  # it counts a mask
+            return result
         if (site := (operation.name, operation.lines())) == self._site:
             return result + self._nudge
         if self._site is None:
@@ -104,9 +106,9 @@ def micro_batches_add_up(lab: Lab) -> str:
     ranks = [[_Weights(*weights) for weights in rank] for rank in lab.share(own)]
     everywhere, where = [weights for rank in ranks for weights in rank], f"the {site[0]}{place_of(site[1])},"
     tolerance = _ALIKE + 2 * ROUNDOFF[lab.survey.type_name]
-    for parts, some in (("micro-batches", own), ("ranks", everywhere)):
+    for parts, some in (("micro-batches", own), ("ranks", [*map(_joined, ranks)])):
         light, heavy = (choose(some, key=lambda weights: weights.each) for choose in (min, max))
-        totals = [weights.total for weights in (some if some is own else [_joined(rank) for rank in ranks])]
+        totals = [weights.total for weights in some]
         images_weigh_alike = light.samples is not None and light.samples == heavy.samples
         if heavy.each > tolerance * light.each and max(totals) < tolerance * min(totals) and not images_weigh_alike:
             raise Failed(
@@ -140,7 +142,7 @@ def micro_batches_add_up(lab: Lab) -> str:
 
 def _joined(passes: list[_Weights]) -> _Weights:
     count = sum(weights.count for weights in passes)
-    return _Weights(count, sum(weights.total for weights in passes) / count, None)
+    return _Weights(count, sum(weights.total for weights in passes) / count, passes[0].samples)
 
 
 def _is_divided_later(lab: Lab) -> bool:

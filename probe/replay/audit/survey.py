@@ -10,7 +10,7 @@ import numpy as np
 
 from trainprobe.core.passes.autograd import tensors_in
 from trainprobe.replay.audit.observer import Arguments, Call, CallKey, Observer
-from trainprobe.replay.audit.tensors import ROUNDOFF, Array, Sketch, distance
+from trainprobe.replay.audit.tensors import ROUNDOFF, Array, Sketch, distance, norm
 
 OutputKey = tuple[CallKey, int]
 _LAST_RESULTS = 4
@@ -35,12 +35,15 @@ class Read:
     pull: Array  # that gradient
 
 
-def named_arguments(module: Any, arguments: Arguments) -> dict[str, Any]:
-    function = getattr(module, "construct", None) or module.forward
+def argument_names(module: Any) -> list[str]:
     try:
-        names = [*inspect.signature(function).parameters]
+        return [*inspect.signature(getattr(module, "construct", None) or module.forward).parameters]
     except (TypeError, ValueError):  # it is native
-        names = []
+        return []
+
+
+def named_arguments(module: Any, arguments: Arguments) -> dict[str, Any]:
+    names = argument_names(module)
     return {names[i] if i < len(names) else str(i): value for i, value in enumerate(arguments[0])} | arguments[1]
 
 
@@ -53,6 +56,7 @@ class Survey(Observer):
         self.type_name = "float64"  # the narrowest of the modules' results
         self.reads: list[Read] = []  # the last results before the loss, the very last first
         self.recomputed: list[tuple[Call, Sketch]] = []
+        self._with_gradients: list[tuple[float, Sketch, Sketch]] = []
         self._sketches: dict[int, list[Sketch]] = {}
 
     def enter(self, call: Call, arguments: Arguments) -> Arguments:
@@ -66,24 +70,33 @@ class Survey(Observer):
     def leave(self, call: Call, result: Any) -> Any:
         for index, tensor in enumerate(self.ops.floats_in(result)):
             self.type_name = max(self.type_name, self.ops.type_name(tensor), key=ROUNDOFF.__getitem__)
+            sketch = self.ops.sketch(tensor)
             if call.is_recomputed:
-                self.recomputed.append((call, self.ops.sketch(tensor)))
+                self.recomputed.append((call, sketch))
             else:
-                self._sketches.setdefault(id(call.module), []).append(self.ops.sketch(tensor))
-            if tensor.ndim and not call.is_recomputed:
-                self.ops.on_gradient(tensor, partial(self._note_read, (call.key, index)))
+                self._sketches.setdefault(id(call.module), []).append(sketch)
+            if tensor.ndim:
+                roundoff = 0.0 if call.children else ROUNDOFF[self.ops.type_name(tensor)]  # each result counts once
+                self.ops.on_gradient(tensor, partial(self._note_gradient, (call.key, index), sketch, roundoff))
         return result
 
-    def _note_read(self, key: OutputKey, gradient: Any) -> None:
-        """The backward pass comes to the last results first."""
-        if len(self.reads) >= _LAST_RESULTS or not self.ops.type_name(gradient):
+    def _note_gradient(self, key: OutputKey, result: Sketch, roundoff: float, gradient: Any) -> None:
+        if not self.ops.type_name(gradient):
             return
         with self.ops.quietly():
+            self._with_gradients.append((roundoff, result, self.ops.sketch(gradient)))
+            if len(self.reads) >= _LAST_RESULTS:  # the backward pass comes to the last results first
+                return
             rows = gradient.reshape(-1, gradient.shape[-1] if gradient.ndim > 1 else 1)
             pulled = abs(rows).argmax(1)
             pull = self.ops.array(rows[self.ops.tensor(np.arange(len(rows)), pulled), pulled])
             if np.nan_to_num(pull).any():
                 self.reads.append(Read(key, tuple(gradient.shape), pull != 0, self.ops.array(pulled), pull))
+
+    def rounding_noise(self) -> float:
+        """Return about how much the rounding of the modules' results adds to the loss."""
+        parts = (unit * norm(own.values) * norm(pull.values) / math.sqrt(own.numel) for unit, own, pull in self._with_gradients)
+        return math.hypot(*parts) / 2
 
     def recomputation_errors(self) -> list[tuple[Call, float]]:
         """Return how far each recomputed result is from the nearest that the module gave in the forward pass."""

@@ -81,6 +81,7 @@ _MISTAKES = {
     "leaves out the bias correction": {"bias_correction": False},
     "leaves out the weight decay": {"weight_decay": 0.0},
     "adds the weight decay to the gradient": {"decoupled": False},
+    "leaves out Nesterov's momentum": {"nesterov": False},
     "leaves the weights as they were": {"lr": 0.0},
 }
 

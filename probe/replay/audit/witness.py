@@ -27,6 +27,7 @@ class Draws(NamedTuple):
     tokens: Any
     candidates: Any
     probabilities: Any
+    own_probabilities: Any  # of the drawn tokens, or 0 where top-k or top-p has cut the others
 
 
 @dataclass(eq=False)

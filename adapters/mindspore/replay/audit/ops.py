@@ -1,6 +1,7 @@
 """The audit's operations on MindSpore's tensors."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import mindspore as ms
@@ -21,8 +22,12 @@ class MindSporeOps(TensorOps):
     def type_name(self, value: Any) -> str:
         return str(value.dtype).lower() if is_stored(value) else ""
 
-    def quietly(self) -> Any:
-        return _compat.without_dispatch_modes()
+    @contextlib.contextmanager
+    def quietly(self) -> Iterator[None]:
+        """An older operator that a mode has taken over would wait for good for an operation that is still queued."""
+        with _compat.without_dispatch_modes():
+            yield
+        _compat.executor.sync()
 
     def without_gradients(self) -> Any:
         return _compat.no_grad()
@@ -65,7 +70,7 @@ class MindSporeOps(TensorOps):
         put(weight, values.astype(weight.dtype))
 
     def rounded(self, tensor: Any, type_name: str) -> Any:
-        return tensor.astype(getattr(ms, type_name)).astype(tensor.dtype)
+        return ms.Tensor(self.array(ms.Tensor(self.array(tensor), getattr(ms, type_name))), tensor.dtype)
 
     def on_gradient(self, tensor: Any, take: Callable[[Any], None]) -> None:
         def hook(gradient: Any) -> None:

@@ -72,7 +72,18 @@ class InFloat32(TorchFunctionMode):
 
     def __init__(self, shards: bool) -> None:
         super().__init__()
-        self._shards = shards
+        self._shards, self._is_recomputing = shards, False
+
+    def around_recomputation(self, _: object, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The mode is off in the backward pass, where a checkpoint calls its module again."""
+        if self._is_recomputing:
+            return call(*args, **kwargs)
+        self._is_recomputing = True
+        try:
+            with self:
+                return call(*args, **kwargs)
+        finally:
+            self._is_recomputing = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, raw_name = _name_of(func), getattr(func, "__name__", "")

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cached_property, partial
@@ -102,7 +103,7 @@ class TorchSubject(Subject):
         ]
         self.device = str(local_part(self._first.parameters[0][1]).device)
         self._harmless: set[tuple[int, Mode]] = set()  # the passes and modes that have shown nothing to undo
-        self._targets: dict[Any, Any] = {}
+        self._targets = defaultdict[bool, dict[Any, Any]](dict)
 
     def run(self, run: Run, gate: CollectiveGate | None) -> Result:
         if gate is None and self.is_sharded:  # it is the only rank
@@ -129,12 +130,15 @@ class TorchSubject(Subject):
             witness.install(undo, [weight.tensor for weight in self.weights] * run.backward)
         with ExitStack() as modes:
             if run.in_float32:
-                modes.enter_context(InFloat32(self.is_sharded))
+                widening = modes.enter_context(InFloat32(self.is_sharded))
+                undo.callback(
+                    watch(Watcher(lambda module: _compat.in_backward() or None, widening.around_recomputation))
+                )
             if (observer := run.observer) is not None:
                 self._observe(observer, replay.lines, anchors, undo, modes)
             losses = replay.forward(
                 draws_anew=run.draws_anew,
-                targets=self._targets if run.holds_targets else None,
+                targets=self._targets[run.in_float32] if run.holds_targets else None,
                 gives_gradients=run.backward or not self.is_sharded,  # FSDP would wait for the backward pass
                 compiled=run.compiled,
                 witness=witness if run.is_witnessed else None,
@@ -210,7 +214,9 @@ class TorchSubject(Subject):
         return [tensor for tensor in tensors if not isinstance(tensor, torch.nn.Parameter)]
 
     def modules_with_changed_state(self) -> set[int]:
-        return {id(inner) for module in self._before.changed_modules() for inner in module.modules()}
+        own = set(map(id, self.modules))  # a wrapper such as DDP's keeps state of its own
+        changed = (module for module in self._before.changed_modules(len(self._taped) > 1) if id(module) in own)
+        return {id(inner) for module in changed for inner in module.modules()}
 
     def spoilt_on_device(self) -> tuple[QualifiedName | None, str, float] | int:
         replay = self._make_run(self._taped[0])

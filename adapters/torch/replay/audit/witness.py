@@ -96,6 +96,7 @@ class DrawWitness:
             with OPS.quietly(), torch.no_grad():
                 if len(rows := weights.reshape(-1, weights.shape[-1])) == tokens.numel():
                     probabilities, candidates = rows.topk(min(_LIKELIEST, rows.shape[1]))
-                    self.draws.append(Draws(tokens.clone(), candidates, probabilities))
+                    own = rows.gather(1, tokens.reshape(-1, 1)).squeeze(1) / rows.sum(1) * (rows.amin(1) > 0)
+                    self.draws.append(Draws(tokens.clone(), candidates, probabilities, own))
         except own_faults():  # the same
             return
