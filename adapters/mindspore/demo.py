@@ -11,6 +11,14 @@ from trainprobe.core.arrays import Int64s
 from trainprobe.core.errors import SettingsError
 
 
+class DetachedGate(nn.Dense):  # type: ignore[misc]
+    """A gated layer with a stray stop_gradient. It gives the right results and the wrong gradients."""
+
+    def construct(self, x: Any) -> Any:
+        hidden = super().construct(x)
+        return hidden * ops.stop_gradient(hidden).sigmoid()
+
+
 class Block(nn.Cell):  # type: ignore[misc]
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -55,6 +63,9 @@ class Training:
             raise SettingsError("this fault needs bf16 training, which MindSpore lacks on CPU: use --framework torch")
         ms.set_seed(0)
         self.model, self._fault, self._steps = Transformer(alphabet), fault, 0
+        if fault == "audit_slope":
+            self.model.blocks[-1].fc1 = DetachedGate(WIDTH, 4 * WIDTH)
+            self.model.update_parameters_name()
         self._weights = self.model.trainable_params()
         rate = {"update_too_large": 1.0, "lr_zero": 0.0}.get(fault or "", LEARNING_RATE)
         self.optimizer = nn.Adam(self._weights[: -1 if fault == "not_in_optimizer" else None], rate)

@@ -136,6 +136,13 @@ def tensor_guards(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return cast(Any, _TensorGuards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check)  # type: ignore[no-any-return]
 
 
+_set_version = find("torch:_C._autograd._unsafe_set_version_counter")
+
+
+def set_version(tensor: torch.Tensor, number: int) -> None:
+    _set_version(*(((tensor,), (number,)) if VERSION >= (2, 7) else (tensor, number)))
+
+
 def npu_format(tensor: torch.Tensor) -> int:
     return int(sys.modules["torch_npu"].get_npu_format(tensor)) if tensor.device.type == "npu" else 2
 

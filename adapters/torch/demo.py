@@ -8,6 +8,14 @@ from trainprobe.adapters.common.demo import BLOCKS, CONTEXT, HEADS, LEARNING_RAT
 from trainprobe.core.arrays import Int64s
 
 
+class DetachedGate(nn.Linear):
+    """A gated layer with a stray detach. It gives the right results and the wrong gradients."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        hidden = super().forward(x)
+        return hidden * hidden.detach().sigmoid()
+
+
 class Block(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -49,6 +57,8 @@ class Training:
         )
         if fault == "update_lost_to_rounding":
             self.model.bfloat16()
+        if fault == "audit_slope":
+            self.model.get_submodule("blocks.1.mlp").fc1 = DetachedGate(WIDTH, 4 * WIDTH)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), rate)
         if fault == "not_in_optimizer":
             self.model.head = nn.Linear(WIDTH, alphabet, bias=False)

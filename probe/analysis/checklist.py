@@ -8,7 +8,7 @@ from trainprobe.analysis.diagnose.diagnosis import Diagnosis
 from trainprobe.analysis.run import Run
 from trainprobe.core import schema
 from trainprobe.core.schema import data
-from trainprobe.core.schema.audits import AUDIT_RULES, FAILED, NOT_CHECKED, OUTCOMES, PASSED
+from trainprobe.core.schema.audits import AUDIT_RULES, EXPERIMENTS, FAILED, NOT_CHECKED, OUTCOMES, PASSED
 from trainprobe.rules.catalogue import RANK_RULES, RULES
 
 _SOMETIMES_USED = re.compile("expert", re.I)
@@ -28,13 +28,27 @@ def results(run: Run, diagnosis: Diagnosis) -> list[Result]:
     return [*experiments(run, diagnosis), *of_rows, *rules(diagnosis, run.attempts()["rank"].nunique() > 1), *gaps]
 
 
+class AuditVerdict(NamedTuple):
+    experiment: str
+    part: str
+    outcome: str
+    step: int
+    reason: str
+
+
+def audit_verdicts(run: Run) -> list[AuditVerdict]:
+    """Return one for each part, over all steps and ranks: the latest failure, or else the latest pass."""
+    rows = [AuditVerdict(*row) for row in run.audits(parts=True)[list(AuditVerdict._fields)].to_numpy().tolist()]
+    rows.sort(key=lambda row: (EXPERIMENTS.index(row.experiment), -OUTCOMES.index(row.outcome), row.step))
+    return sorted(
+        {row.part: row for row in rows}.values(), key=lambda row: (EXPERIMENTS.index(row.experiment), row.part)
+    )
+
+
 def experiments(run: Run, diagnosis: Diagnosis) -> Iterator[Result]:
-    """A failure stands, and else a pass. Of those that are alike, the latest is shown."""
-    advice = {finding.message[:80]: f". {finding.advice}" for finding in diagnosis.findings}
-    for title, rows in run.audits(parts=True).groupby("part", sort=False):
-        row = min(rows[::-1].itertuples(), key=lambda row: OUTCOMES.index(str(row.outcome)))
-        more = advice.get(str(row.reason)[:80], "")
-        yield Result(str(title), str(row.outcome), f"{row.reason}{more}")
+    for row in audit_verdicts(run):
+        advice = (f". {finding.advice}" for finding in diagnosis.findings if finding.message.startswith(row.reason))
+        yield Result(row.part, row.outcome, row.reason + next(advice, ""))
 
 
 def gradients(run: Run, steps: int) -> Result:
@@ -91,6 +105,8 @@ def rules(diagnosis: Diagnosis, has_ranks: bool) -> Iterator[Result]:
         *(one.rule for one in diagnosis.unchecked),
         *(() if has_ranks else RANK_RULES),
     }
-    silent = [rule for rule in RULES if rule not in others]
+    short = [key for key, rule in RANK_RULES.items() if key not in others and diagnosis.steps < rule.least_steps]
+    reasons.setdefault("the trial is too short", {}).update(dict.fromkeys(short))
+    silent = [rule for rule in RULES if rule not in others and rule not in short]
     yield Result(f"{len(silent)} rules found nothing", PASSED, ", ".join(silent))
-    yield from (Result(", ".join(some), NOT_CHECKED, reason) for reason, some in reasons.items())
+    yield from (Result(", ".join(some), NOT_CHECKED, reason) for reason, some in reasons.items() if some)

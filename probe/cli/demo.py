@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from trainprobe.api.keywords import BadStepAction
 from trainprobe.cli import output
 from trainprobe.cli.diagnose import show
 from trainprobe.cli.summary import summary
@@ -31,6 +32,7 @@ class Fault(str, enum.Enum):
     update_too_large = "update_too_large"
     lr_zero = "lr_zero"
     update_lost_to_rounding = "update_lost_to_rounding"
+    audit_slope = "audit_slope"
 
 
 def demo(
@@ -59,8 +61,11 @@ def demo(
     training_class = importlib.import_module(f"trainprobe.adapters.{name}.demo").Training
     training = training_class(corpus.alphabet, fault and fault.value)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    bad_step: BadStepAction | None = "explain" if fault is Fault.nonfinite else None
     with (
-        attach(training.model, training.optimizer, out=out, bad_step=fault is Fault.nonfinite and "explain") as probe,
+        attach(
+            training.model, training.optimizer, out=out, bad_step=bad_step, audit=fault is Fault.audit_slope
+        ) as probe,
         Progress(*columns, console=screen, disable=not screen.is_terminal) as progress,
     ):
         task = progress.add_task("", total=steps)

@@ -46,7 +46,7 @@ class ReplayPlan:
 
 
 class Replays:
-    """A session's extension. It keeps the passes of every step, or for an audit alone only of the steps that are due."""
+    """A session's extension. It keeps the passes of every step, or for an audit of the steps that are due."""
 
     def __init__(self, plan: ReplayPlan, session: Session, context: MonitorContext) -> None:
         self._plan, self._session, self._context = plan, session, context

@@ -122,3 +122,17 @@ def test_it_is_off_by_default_and_says_what_it_cannot_do(tmp_path):
 def test_a_wrong_setting(audit):
     with pytest.raises(trainprobe.SettingsError, match="audit"):
         trainprobe.attach(model := Model(), torch.optim.SGD(model.parameters()), audit=audit)
+
+
+def test_a_graph_that_outlasts_another_optimizers_step(out):
+    networks = {"G": nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4)), "D": nn.Linear(4, 1)}
+    optimizers = {key: torch.optim.Adam(network.parameters()) for key, network in networks.items()}
+    with trainprobe.attach(networks, optimizers, out=out, audit=True, strict=True, rules=False):
+        for _ in range(5):
+            fake = networks["G"](torch.randn(16, 4))
+            for key, given in (("D", fake.detach()), ("G", fake)):
+                optimizers[key].zero_grad()
+                networks["D"](given).square().mean().backward()
+                optimizers[key].step()
+    rows = trainprobe.load(out).audits().query("experiment in ('again', 'slope')")
+    assert (rows.optimizer.tolist(), set(rows.outcome)) == (["D", "D", "G", "G"], {"passed"})

@@ -57,6 +57,10 @@ SECTIONS = {
         "deep, 4,096 tokens": ("guard_cases.added", "deep", (32, 128), True, {}, 6, 6),
         "wide, 4,096 tokens, steps not recorded": ("guard_cases.added", "wide", (32, 128), True, {"every": 999}, 4, 6),
     },
+    "the audit: a Llama with padding, in wall time": {
+        "float32": ("audit_cases.cost", False),
+        "bfloat16 autocast": ("audit_cases.cost", True),
+    },
     "the portable back end, on CPU tensors: the statistics and samples of a step": {
         "torch wide": ("portable_cases.of_a_step", "torch", "wide", True),
         "torch wide, as on Ascend": ("portable_cases.of_a_step", "torch", "wide", False),

@@ -23,6 +23,8 @@ TARGETS = {
     "calls left when off": 0,
     "µs in all": 100,
     "guard's % of a step": 2.0,
+    "first audit, in steps": 50,
+    "every 1,000 steps, % of a run": 0.5,
     "torch, floors": 6,
     "mindspore, floors": 12,
     "MiB of temporaries": 64,

@@ -96,6 +96,41 @@ def test_each_fault_fails_its_own_experiment(faults):
     assert "unsaved" not in faults or "they lack model.level" in failed[EXPERIMENTS["unsaved"]]
 
 
+HANGING = """
+import threading, torch
+model = torch.nn.Linear(8, 4)
+optimizer = torch.optim.AdamW(model.parameters())
+model(torch.randn(16, 8)).square().mean().backward()
+optimizer.step()
+threading.Event().wait()
+"""
+SHORT_LORA = """
+import torch
+model = torch.nn.Sequential(torch.nn.Linear(8, 2, bias=False), torch.nn.Linear(2, 4, bias=False))
+torch.nn.init.zeros_(model[1].weight)
+optimizer = torch.optim.AdamW(model.parameters())
+torch.nn.functional.cross_entropy(model(torch.randn(16, 8)), torch.randint(4, (16,))).backward()
+optimizer.step()
+"""
+
+
+@pytest.mark.slow
+def test_a_script_that_hangs_fails():
+    Path("train.py").write_text(HANGING)
+    done = command("check", "--timeout", "20", "train.py")
+    assert (done.returncode, "The script trains: it hung" in done.stdout) == (1, True)
+
+
+def test_what_had_too_few_steps_neither_passes_nor_fails():
+    passed, failed = check(SHORT_LORA)
+    assert (failed, EXPERIMENTS["unused"] in passed, EXPERIMENTS["unsaved"] in passed) == ({}, False, False)
+    (silent,) = (words.split(", ") for title, words in passed.items() if title.endswith("rules found nothing"))
+    assert ("nonfinite" in silent, {"no_gradient", "one_batch_only", "loss_scale_collapse"} & set(silent)) == (
+        True,
+        set(),
+    )
+
+
 def test_on_mindspore():
     passed, failed = check(ON_MINDSPORE)
     assert failed.keys() == {EXPERIMENTS["leak"], EXPERIMENTS["dropout"]}

@@ -71,7 +71,7 @@ class Attach:
         return ProbeCallback(**self._settings)
 
 
-def verdict(case, seed, with_info=False):
+def verdict(case, seed, with_info=False, **settings):
     """Return the warnings and errors of one run, which must be the same live and offline.
 
     With seed 1, `on_finding` has each step checked as it ends. Otherwise the writer checks many at once, as by default.
@@ -79,7 +79,7 @@ def verdict(case, seed, with_info=False):
     random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
     told, quiet = [], io.StringIO()
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stderr(quiet), contextlib.redirect_stdout(quiet):
-        case.program(attach := Attach(out=out, **({"on_finding": told.append} if seed == 1 else {})))
+        case.program(attach := Attach(out=out, **settings, **({"on_finding": told.append} if seed == 1 else {})))
         for probe in attach.probes:
             probe.stop()
         run = trainprobe.load(out)

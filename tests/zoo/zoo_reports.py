@@ -27,8 +27,8 @@ class Report:
     def id(self):
         return self.program.__name__
 
-    def findings(self, faulty, seed=0):
-        return verdict(Case(partial(self.program, faulty=faulty)), seed, with_info=True)
+    def findings(self, faulty, seed=0, **settings):
+        return verdict(Case(partial(self.program, faulty=faulty)), seed, with_info=True, **settings)
 
     def is_named(self, findings):
         """By the first finding. A NaN counts only with words on where it came from."""

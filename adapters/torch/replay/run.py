@@ -105,7 +105,7 @@ class PassRun:
         compiled: bool = False,
         witness: EntryWitness | None = None,
     ) -> list[torch.Tensor]:
-        """Return the losses. `targets` keeps, from run to run, the results that the program has cut from the gradient."""
+        """Return the losses. `targets` keeps, for later runs, what the program has cut from the gradient."""
         self._give({})
         for entry in self._taped.entries:
             if witness is not None and entry.is_module:

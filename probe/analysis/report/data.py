@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from trainprobe.analysis import feed, progress
+from trainprobe.analysis.checklist import audit_verdicts
 from trainprobe.analysis.compare.compared_run import ROOT
 from trainprobe.analysis.compare.comparison import compare
 from trainprobe.analysis.diagnose.diagnosis import Diagnosis, diagnose
@@ -136,6 +137,7 @@ class Report:
             "unchecked": _listed([f"{', '.join(rules)}: {why}" for why, rules in reasons.items()]),
             "losses": _table([astuple(one) for one in feed.losses(run)]),
             "fields": _table([astuple(one) for one in fields]),
+            "audit": _table(audit_verdicts(run)),
             "incidents": _table(incidents),
             "ranks": [ranks for key, rows in steps.groupby(["attempt", "optimizer"]) if (ranks := _ranks(key, rows))],
             "problems": _listed(run.problems),

@@ -1,4 +1,4 @@
-// What the rules and the comparison say, and the incidents.
+// What the rules and the comparison say, the audit and the incidents.
 const MOST_OPEN = 8;
 
 function evidence(one, section, text) {
@@ -13,6 +13,7 @@ function evidence(one, section, text) {
 }
 
 function sectionOf(finding) {
+  if (finding.rule.startsWith("audit_")) return "audit";
   if (finding.row !== null && finding.scope !== "loss") return "tensors";
   if (/^(rank_|straggler|collective)/.test(finding.rule)) return "ranks";
   return finding.scope === "batch" ? "feed" : "training";
@@ -57,6 +58,18 @@ function showComparison() {
     drawLines(chart.querySelector(".plot"), data.tracks[first[0].track], [series], { yaxis: { range: [0, 1.05], tickformat: ".0%" } });
   }
   return true;
+}
+
+function showAudit() {
+  const { audit } = data.runs[track().run];
+  const having = (outcome) => audit.filter((row) => row[2] === outcome);
+  const [failed, passed, unchecked] = ["failed", "passed", "not checked"].map(having);
+  const verdict = `${failed.length} failed, ${passed.length} passed, ${unchecked.length} not checked.`;
+  refill($("#audit .body"),
+    make("div", { className: `card finding ${failed.length ? "warning" : passed.length ? "sound" : "info"}` }, verdict),
+    table(["experiment", "what must hold", "outcome", "step", "what was measured"], [...failed, ...passed]),
+    folded("Not checked", unchecked.map(([experiment, part, , , reason]) => `${part} (${experiment}): ${reason}`)));
+  return audit.length > 0;
 }
 
 function showIncidents() {

@@ -1,6 +1,6 @@
 // The page as a whole: its controls, and following a live run.
 const POLL_MS = 3000;
-const TITLED = { incidents: ["run"], feed: ["run"], layers: undefined, tensors: undefined, ranks: ["run", "attempt", "optimizer"] };
+const TITLED = { audit: ["run"], incidents: ["run"], feed: ["run"], layers: undefined, tensors: undefined, ranks: ["run", "attempt", "optimizer"] };
 
 function showTensors() {
   const { tensors, grid, distributions } = content();
@@ -11,7 +11,7 @@ function showTensors() {
 }
 
 const SECTIONS = {
-  comparison: showComparison, incidents: showIncidents, training: showTraining, feed: showFeed,
+  comparison: showComparison, audit: showAudit, incidents: showIncidents, training: showTraining, feed: showFeed,
   layers: showLayers, tensors: showTensors, ranks: showRanks,
 };
 

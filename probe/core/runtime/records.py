@@ -34,6 +34,7 @@ class RecordQueue:
         self._rows, self._lock = 0, threading.RLock()
         self._unchecked: list[StepBatch] = []
         self._unchecked_rows, self._check_by = 0, 0.0
+        self._depth, self._afterwards = 0, list[Callable[[], None]]()  # of `_store` in the thread that has the lock
         sink.each_round(partial(self.catch_up, waits=False))
 
     def put(self, record: StepRecord, rows: int, is_urgent: bool) -> None:
@@ -60,8 +61,25 @@ class RecordQueue:
             return
         self._report(faults)
 
+    def when_stored(self, action: Callable[[], None]) -> None:
+        """Call it now, or after the storing that this thread is in the middle of, as it is if a finaliser calls."""
+        with self._lock:
+            self._afterwards.append(action)
+            while self._afterwards and not self._depth:
+                self._afterwards.pop(0)()
+
     def _store(self, checks_all: bool) -> list[_Fault]:
-        """A signal handler may run this again from within, or raise at any point."""
+        """A signal handler or a finaliser may run this again from within. A handler may raise at any point."""
+        depth = self._depth
+        try:
+            self._depth += 1
+            return self._decode_and_check(checks_all)
+        finally:
+            self._depth = depth
+            if self._afterwards:
+                self.when_stored(self._afterwards.pop())
+
+    def _decode_and_check(self, checks_all: bool) -> list[_Fault]:
         records, rows, self._rows = list(self._records), self._rows, 0
         faults: list[_Fault] = []
         batches = decode(records, lambda *fault: faults.append(fault))

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Protocol
 
 from trainprobe.core import interrupts, schema
@@ -132,8 +133,8 @@ class Session:
                 self._router.settle()
                 self._router.forget()
                 self.records.catch_up()
-            self._findings.finish()
-            self._sink.close(wait=False)
+            self.records.when_stored(self._findings.finish)
+            self.records.when_stored(partial(self._sink.close, wait=False))
 
     def stop(self) -> None:
         """Undo everything, in reverse, and wait for the rows to be written."""

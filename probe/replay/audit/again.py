@@ -47,7 +47,7 @@ def a_step_repeats(lab: Lab) -> str:
 
 def _noise(lab: Lab, first: Sketches, second: Sketches) -> dict[Place | None, float]:
     """Return by how much two replays differ at each place, and fail where rounding cannot explain that."""
-    noise: dict[Place | None, float] = {None: 0.0, **dict(differences(first, second))}  # type: ignore[dict-item]
+    noise: dict[Place | None, float] = {None: 0.0, **dict(differences(first, second))}
     for place, error in noise.items():
         if (
             place is not None

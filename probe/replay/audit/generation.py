@@ -9,7 +9,7 @@ import numpy as np
 
 from trainprobe.replay.audit.lab import Lab
 from trainprobe.replay.audit.observer import Arguments, Call, Observer
-from trainprobe.replay.audit.sequences import Sequences, sequences_of
+from trainprobe.replay.audit.sequences import sequences_of
 from trainprobe.replay.audit.subject import Mode, Run
 from trainprobe.replay.audit.survey import OutputKey, Read, argument_names, named_arguments
 from trainprobe.replay.audit.tensors import Array, distance
@@ -46,7 +46,7 @@ class _Decoding(Observer):
     def _decode(self, tensor: Callable[[Array], Any]) -> None:
         tokens, self._into = self._tokens, self.whole
         self._model(input_ids=tensor(tokens), use_cache=False)
-        self._into, start, name = None, tokens.shape[1] - _DECODED, _cache_argument(self._model)
+        self._into, start, name = None, tokens.shape[1] - _DECODED, _cache_argument(self._model) or ""
         cache = self._model(input_ids=tensor(tokens[:, :start]), use_cache=True)[name]
         self._into = self.cached
         for end in range(start + 1, tokens.shape[1] + 1):
@@ -67,7 +67,7 @@ def the_cache_changes_nothing(lab: Lab) -> str:
     found, calls = sequences_of(lab), [call for root in lab.survey.outside.children for call in root.within()]
     model = next((call.module for call in calls if _cache_argument(call.module)), None)
     tokens = np.zeros(0)
-    if found is not None and found.is_causal and found.are_tokens:
+    if found is not None and found.is_causal and found.input.name == "input_ids" and not lab.notes.sees_the_future:
         masks = (given.values for given in lab.survey.inputs if given.name == "attention_mask")
         real = next(
             (mask != 0 for mask in masks if mask.shape == found.values.shape), np.ones(found.values.shape, bool)
@@ -88,9 +88,9 @@ def the_cache_changes_nothing(lab: Lab) -> str:
     limit, last = 5 * lab.rounding if lab.is_coarse else lab.rounding, list(errors.values())[-1]
     first = next((key for key, error in errors.items() if error > limit), None)
     if first is None or last <= limit / 10:
-        return f"over {_DECODED} tokens after {len(tokens) - _DECODED}, results with the cache are within {last:.2g} of those without"
+        return f"in the last {_DECODED} of {len(tokens)} tokens, the cache changes the results by {last:.2g}"
     call = decoding.modules[first[0]]
-    if call.is_near_a_choice:
+    if any(seen.is_near_a_choice for seen in lab.survey.calls if seen.module is call.module):
         return f"{lab.words_for(call.module)} routes a single token otherwise than a batch, as expert capacity does"
     module = (
         call.module
@@ -98,8 +98,8 @@ def the_cache_changes_nothing(lab: Lab) -> str:
         else call.parent.module
     )
     raise Failed(
-        f"with the cache, {lab.words_for(module)} gives other results than in training, by {errors[first]:.2g} of their "
-        f"norm. At the model's end they differ by {last:.2g}",
+        f"with the cache, {lab.words_for(module)} gives other results than in training, by {errors[first]:.2g} "
+        f"of their norm. At the model's end they differ by {last:.2g}",
         "Check the positions and the mask of a decoded token, and what is written into the cache.",
         lab.name_of(module),
         difference=errors[first],
@@ -121,7 +121,9 @@ class _Logits(Observer):
         return result
 
     def _rows_of(self, tensor: Any) -> Array:
-        return self.ops.array(tensor.reshape(-1, tensor.shape[-1] if tensor.ndim > 2 else 1)[self._rows]).astype(np.float64)
+        return self.ops.array(tensor.reshape(-1, tensor.shape[-1] if tensor.ndim > 2 else 1)[self._rows]).astype(
+            np.float64
+        )
 
 
 def _slope(along: Array, values: Array, counts: Array) -> float:
@@ -212,7 +214,7 @@ def _judge_gap(gap: float, limit: float, tokens: int, other: str) -> str:
         raise Failed(
             f"the rollouts were sampled from another {other} than the one that is trained: over {tokens} tokens, "
             f"log-probabilities differ by {gap:.2g}, where rounding allows {limit:.2g}",
-            "Check that the sampler has the trained weights and adapters, the same positions and mask, and no penalties.",
+            "Check that the sampler has the trained weights and adapters, and the same positions, mask and dropout.",
             gap=gap,
         )
     return f"over {tokens} sampled tokens, log-probabilities agree within {gap:.2g}"

@@ -18,6 +18,7 @@ from trainprobe.replay.audit.verdicts import Failed, NotChecked
 from trainprobe.replay.trees import leaves, mapped
 
 _DOCUMENT_IDS = re.compile("(doc|segment|seq)\\w*_?i(ds?|dx)$", re.I)
+_GRAPH_LAYER = re.compile("Graph(?!Module)|GCN|GNN|GAT|SAGE")
 _MIXES_ON_PURPOSE = re.compile("BatchNorm|Minibatch|MiniBatch")
 
 
@@ -59,6 +60,8 @@ class _Comparison(Observer):
 
     def _changed(self, tensor: Any) -> Any:
         values = self._change.inputs(self.ops.array(tensor)) if self.ops.type_name(tensor) else None
+        if values is not None and self.ops.has_history(tensor):  # the pass may take a gradient with respect to it
+            return tensor * 0 + self.ops.tensor(values, tensor)
         return tensor if values is None else self.ops.tensor(values, tensor)
 
     def leave(self, call: Call, result: Any) -> Any:
@@ -176,14 +179,15 @@ def the_future_is_hidden(lab: Lab) -> str:
     weights = np.where(positions == last, np.sqrt(kept.sum(1, keepdims=True)), kept)
     change = _Change(_by_position(found, weights), _replacing(lab, found, positions > last))
     advice = "Check the causal mask, a convolution's padding, and any norm or pooling over positions."
-    return _judge(lab, _leak(lab, change), "later tokens", advice)
+    lab.notes.sees_the_future |= (leak := _leak(lab, change)) is not None
+    return _judge(lab, leak, "later tokens", advice)
 
 
 def _padding(lab: Lab, found: Sequences) -> Array:
     """Return the positions that a mask marks as padding, whichever way round it is written."""
     tokens = found.input.values
-    for mask in (given.values for given in lab.survey.inputs if re.search("mask|pad", given.name)):
-        mask = mask if mask.shape == tokens.shape else mask.T if mask.shape == tokens.shape[::-1] else None
+    for own in (given.values for given in lab.survey.inputs if re.search("mask|pad", given.name)):
+        mask = own if own.shape == tokens.shape else own.T if own.shape == tokens.shape[::-1] else None
         for flags in () if mask is None or len(np.unique(mask)) != 2 else (mask == mask.min(), mask == mask.max()):
             rows = found.by_sequence(flags)
             is_at_the_ends = (
@@ -206,8 +210,8 @@ def padding_is_hidden(lab: Lab) -> str:
     reads_padding = (counted.sum(1) == 1) & (counted & padding).any(1)
     if reads_padding.any() and counted.sum(1).max() == 1:
         raise Failed(
-            f"in {reads_padding.sum()} of {len(padding)} sequences, the one result that the loss reads is at a position of padding",
-            "Pool at the last real token: give the model the tokenizer's pad_token_id, and check the side of the padding.",
+            f"in {reads_padding.sum()} of {len(padding)} sequences, the loss reads its one result from the padding",
+            "Pool at the last real token: give the model the tokenizer's pad_token_id.",
         )
     # The model may find its padding by the tokens, so those stay and their embeddings change.
     kept = _by_position(found, ~padding, pools=True)
@@ -233,7 +237,7 @@ def documents_are_apart(lab: Lab) -> str:
     if not (kept := later & _counted(lab, found)).any():
         raise NotChecked("no positions or lengths show documents that are packed into one sequence")
     change = _Change(_by_position(found, kept), _replacing(lab, found, ~later & later.any(1, keepdims=True)))
-    advice = "Give attention a mask for each document, or a kernel that takes their lengths. Positions alone do not part them."
+    advice = "Give attention a mask for each document, or a kernel that takes their lengths."
     return _judge(lab, _leak(lab, change), "another packed document", advice)
 
 
@@ -244,7 +248,7 @@ def _of_other_samples(axis: int, count: int, length: int, row: int) -> _Change:
         return next((own for own in (axis, 1 - axis) if shape[own : own + 1] == (count,)), None)
 
     def kept(shape: tuple[int, ...]) -> Array | None:
-        flags = (np.arange(count) == row).astype(np.float32)
+        flags: Array = (np.arange(count) == row).astype(np.float32)
         if (own := axis_in(shape)) is not None and shape != (count, count):  # that may compare the samples
             return flags.reshape([count if other == own else 1 for other in range(len(shape))])
         is_flat = len(shape) == 2 and shape[0] == count * length
@@ -266,6 +270,14 @@ def samples_are_apart(lab: Lab) -> str:
     known = 1 - found.axis if found is not None and found.is_causal else lab.subject.passes[0].batch_axis
     count, length = main.shape[axis := known or 0], main.shape[1 - axis]
     is_graph = any(given.ndim == 2 and given.dtype.kind == "i" and len(given) == 2 != count for given in inputs)
+    is_graph |= any(_GRAPH_LAYER.search(type(module).__name__) for module in lab.subject.modules)
+    is_graph |= (
+        any(
+            tuple(kept.shape) == (count, count) != main.shape
+            for kept in lab.subject.kept_tensors(lab.survey.inputs[0].call.module)
+        )
+        and main.dtype.kind == "f"
+    )
     if count < 2 or is_graph or any(given.shape == (count, count) != main.shape for given in inputs):
         raise NotChecked("the batch has one sample, or its rows are the nodes of a graph")
     for row in (count - 1, 0):  # a recurrence along the wrong axis leaves the first alone
@@ -274,11 +286,9 @@ def samples_are_apart(lab: Lab) -> str:
         if (leak := _leak(lab, change, Mode.EVALUATION)) is None:
             return "samples mix in training alone, as with mixup or batch statistics"
         is_sequence = main.ndim == 3 or main.dtype.kind == "i"
-        if known is None and is_sequence and any(length in read.shape[:2] for read in lab.survey.reads[:1]):
-            if _leak(lab, _of_other_samples(1, length, count, length - 1), Mode.EVALUATION) is None:
-                raise NotChecked(
-                    "values mix along the first axis alone, which is right only if the batch is sequence-first"
-                )
+        may_be_time = known is None and is_sequence and any(length in read.shape[:2] for read in lab.survey.reads[:1])
+        if may_be_time and _leak(lab, _of_other_samples(1, length, count, length - 1), Mode.EVALUATION) is None:
+            raise NotChecked("values mix along the first axis alone, which is right if the batch is sequence-first")
         advice = "Check batch_first, each view or reshape, and the axis of each softmax, mean and norm."
         return _judge(lab, leak, "other samples of the batch", advice)
     return _judge(lab, None, "the other samples", "")

@@ -27,6 +27,7 @@ class Notes:
     start: object = None  # of the model and the optimizer
     kept: dict[str, list[Array]] = field(default_factory=dict)  # sketches of what may be a cache of weights
     awaits_a_refresh: bool = False  # of such a cache
+    sees_the_future: bool = False  # which a cache then cannot
     is_noisy: bool = False  # whether replays differ by more than rounding
     replays_exactly: bool = False
     deviation: Exception | None = None  # of a pass from its replay, while replays are not known to be exact

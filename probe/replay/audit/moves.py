@@ -127,8 +127,7 @@ class Terrain:
         with handlers_held(), contextlib.ExitStack() as undo:
             for place in places:
                 tensor, gradient = self.weights[place].tensor, self.gradients[place]
-                undo.callback(ops.assign, tensor, saved := ops.copy(tensor))
-                before = ops.values(saved)
+                before = ops.values(undo.enter_context(ops.kept(tensor)))
                 moved = before + step(place, before)
                 ops.assign(tensor, ops.rounded(moved, self._lab.survey.type_name) if self._rounds else moved)
                 change = 0.0 if gradient is None else ops.dot(gradient, ops.values(tensor) - before)

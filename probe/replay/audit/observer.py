@@ -59,7 +59,7 @@ class Call:
 
 
 class Observer:
-    """Subclasses override `enter`, `leave` and `see`. What they compute there is hidden from all that follows a pass."""
+    """Subclasses override `enter`, `leave` and `see`. What they compute there is hidden from the pass."""
 
     follows_operations: ClassVar[bool] = False
     # The framework sets these for the run.

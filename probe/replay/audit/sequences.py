@@ -60,7 +60,12 @@ def sequences_of(lab: Lab) -> Sequences | None:
             return found
     if not tokens:
         return None
-    return Sequences(tokens[0], 1 - (lab.subject.passes[0].batch_axis or 0), _is_causal_by_name(lab), None)
+    return Sequences(
+        tokens[0],
+        1 if tokens[0].name == "input_ids" else 1 - (lab.subject.passes[0].batch_axis or 0),
+        _is_causal_by_name(lab),
+        None,
+    )
 
 
 def _follow(values: Array, targets: Array, counts: Array) -> bool:

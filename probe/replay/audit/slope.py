@@ -61,16 +61,16 @@ def the_gradient_is_the_slope(lab: Lab) -> str:
         return _explain(lab, terrain, mismatches)
     if not agreed:
         raise NotChecked(
-            f"no move of the weights changed the loss smoothly, and by more than its noise of {terrain.noise / lab.scale:.2g}"
+            f"no move of the weights changed the loss smoothly, beyond its noise of {terrain.noise / lab.scale:.2g}"
         )
     return f"in {agreed} of {len(moves)} moves the loss changed as predicted" + "; in the rest, too little to tell" * (
         agreed < len(moves)
     )
 
 
-def _survey(lab: Lab, terrain: Terrain, first: Sequence[Move] = ()) -> tuple[list[Move], int, list[_Mismatch]]:
-    """Make the moves, or only those that come `first`. Return them, how many were as predicted, and a few that were not."""
-    moves, agreed, mismatches = list(first) or _moves(terrain), 0, list[_Mismatch]()
+def _survey(lab: Lab, terrain: Terrain, chosen: Sequence[Move] = ()) -> tuple[list[Move], int, list[_Mismatch]]:
+    """Make all moves, or only those `chosen`. Return them, how many were as predicted, and a few that were not."""
+    moves, agreed, mismatches = list(chosen) or _moves(terrain), 0, list[_Mismatch]()
     for move in moves:
         verdict = _measure(lab, terrain, move)
         agreed += verdict is True
@@ -115,7 +115,7 @@ def _moves(terrain: Terrain) -> list[Move]:
 
 def _measure(lab: Lab, terrain: Terrain, move: Move) -> bool | _Mismatch:
     """Return a mismatch only if it holds at two sizes of the move. What curvature or a kink adds does not."""
-    noise, share = terrain.noise, 0.1 if terrain.is_coarse else 0.03 if lab.is_coarse else max(0.01, 10 * lab.rounding)
+    noise, share = terrain.noise, 0.1 if terrain.is_coarse else 0.03 if lab.is_coarse else max(0.005, 5 * lab.rounding)
 
     def size_of(slope: Slope) -> float:
         return max(abs(slope.predicted), abs(slope.measured), slope.typical)
@@ -132,13 +132,22 @@ def _measure(lab: Lab, terrain: Terrain, move: Move) -> bool | _Mismatch:
     second = terrain.slope(move._replace(size=factor))
     if agrees(second):
         return size_of(second) > _LEAST_SIGNAL * noise
-    stretch = second.typical / first.typical if first.typical > noise else factor
-    is_steady = abs(second.error - stretch * first.error) < 0.3 * abs(stretch * first.error) + 2 * noise
+
+    def is_steady(other: Slope, factor: float) -> bool:
+        expected = first.error * (other.typical / first.typical if first.typical > noise else factor)
+        return abs(other.error - expected) < 0.3 * abs(expected) + 2 * noise
+
+    if not is_steady(second, factor):
+        return False
+    if abs(first.error) < 0.1 * size_of(first) and not is_steady(
+        terrain.slope(move._replace(size=factor**2)), factor**2
+    ):
+        return False  # a few kinks can add a small error that holds at two sizes
     is_solid = all(
         abs(slope.measured) > _LEAST_SIGNAL * noise and abs(slope.error) > 0.3 * size_of(slope)
         for slope in (first, second)
     )
-    return _Mismatch(move, first, is_solid) if is_steady else False
+    return _Mismatch(move, first, is_solid)
 
 
 def _explain(lab: Lab, terrain: Terrain, mismatches: list[_Mismatch]) -> str:
@@ -156,11 +165,15 @@ def _explain(lab: Lab, terrain: Terrain, mismatches: list[_Mismatch]) -> str:
         else:
             for cause in causes_of(lab, terrain, mismatch.move, slope):
                 _suspect_a_cache(lab, terrain, mismatch.move, cause)
-                is_kink = not cause.is_named and abs(slope.bend) > 0.5 * abs(slope.error)
+                is_kink = (
+                    not cause.is_named
+                    and bool(slope.typical)
+                    and (abs(slope.bend) > 0.5 * abs(slope.error) or mismatch.share < 0.1)
+                )
                 if not cause.is_meant and not is_kink:
                     figures = {"measured": slope.measured / lab.scale, "predicted": slope.predicted / lab.scale}
                     raise Failed(f"{cause.words}: {seen}", cause.advice, cause.name, **figures)
-                meant.append("the loss has a kink at these weights" if is_kink else cause.words)
+                meant.append("the loss has kinks near these weights" if is_kink else cause.words)
     return f"the gradient is not the loss's slope, which seems meant: {'; '.join(list(dict.fromkeys(meant))[:3])}"
 
 
@@ -173,7 +186,7 @@ def _kept_by(lab: Lab, module: Any) -> list[Array]:
 
 
 def _suspect_a_cache(lab: Lab, terrain: Terrain, move: Move, cause: Cause) -> None:
-    """Raise if the module's matrices move without effect. Only later steps show whether the program refreshes a cache."""
+    """Raise if the module's matrices move without effect. Later steps show whether a cache is refreshed."""
     own = set() if cause.module is None else lab.subject.weights_within(cause.module)
     matrices = [
         place for place in move.places if id(tensor := terrain.weights[place].tensor) in own and tensor.ndim > 1
@@ -221,7 +234,7 @@ def the_gradient_is_applied(lab: Lab) -> str:
             f"the gradient of {name} is {error:.2g} of its norm from the sum of the passes' gradients. The program may "
             "change it on purpose, or keep it from an earlier pass"
         )
-    return f"the applied gradient is {factor * lab.scale:.3g} times the sum of the passes' gradients, in all {len(applied)} tensors"
+    return f"the applied gradient is {factor * lab.scale:.3g} times the sum of the passes' own"
 
 
 def applied_and_replayed(lab: Lab) -> tuple[dict[str, Array], dict[str, Array]]:
@@ -231,7 +244,7 @@ def applied_and_replayed(lab: Lab) -> tuple[dict[str, Array], dict[str, Array]]:
     weights = [weight for weight in lab.subject.weights if lab.ops.type_name(weight.applied)]
     applied = {weight.name.name: lab.ops.sketch(weight.applied).values for weight in weights}
     replays = [lab.replay(index) for index in range(len(lab.subject.passes))]
-    replayed = {
+    replayed: dict[str, Any] = {
         name: sum((replay.get(Place(WEIGHT_GRADIENT, id(weight.tensor)), 0.0) for replay in replays), 0 * applied[name])
         for weight in weights
         for name in [weight.name.name]

@@ -220,8 +220,12 @@ def causes_of(lab: Lab, terrain: Terrain, move: Move, slope: Slope) -> list[Caus
     if causes := [cause for own in significant if (cause := _cause_in(lab, own, boundaries)) is not None]:
         return causes
     module = next((own.call.module for own in significant), None)
-    if any(own.call.chooses for own in code.values()) and slope.measured:
+    if any(own.call.chooses for own in code.values()) and (slope.measured or slope.bend):
         return [Cause(module, None, "the model makes discrete choices, which a gradient cannot follow")]
+    if not slope.typical:
+        advice = "Give a reentrant checkpoint an input that requires a gradient, or set use_reentrant=False."
+        words = f"{lab.words_for(module)} gets no gradient, although the loss depends on its weights"
+        return [Cause(module, lab.name_of(module), words, f"{advice} Look also for a pass under no_grad.", False)]
     return [
         Cause(
             module,

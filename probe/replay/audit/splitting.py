@@ -20,23 +20,24 @@ from trainprobe.replay.trace import Lines
 _Site = tuple[str, Lines]
 _MOST_SITES = 4
 _ALIKE = 1.02
+_UNEVEN = 1.3  # below this ratio of weights, the gradient moves by less than it does from batch to batch
 
 
 class _Reduction(NamedTuple):
     value: float
-    count: int  # of the elements, less those that are masked
+    elements: int  # less those that are masked
     divisor: int
     samples: int | None  # if each has many elements, as an image has
 
 
 class _Weights(NamedTuple):
-    count: int
+    elements: int
     each: float
     samples: int | None
 
     @property
     def total(self) -> float:
-        return self.count * self.each
+        return self.elements * self.each
 
 
 class _Reductions(Observer):
@@ -79,13 +80,15 @@ def _weights(lab: Lab, index: int, site: _Site | None) -> tuple[_Site, _Weights]
     loss = lab.run(Run(index, observer=(reductions := _Reductions()))).loss
     found, measured = reductions.found, []
     sites = (
-        sorted(found, key=lambda own: -sum(part.count for part in found[own]))[:_MOST_SITES] if site is None else [site]
+        sorted(found, key=lambda own: -sum(part.elements for part in found[own]))[:_MOST_SITES]
+        if site is None
+        else [site]
     )
-    for own in (own for own in sites if any(part.count for part in found[own])):
+    for own in (own for own in sites if any(part.elements for part in found[own])):
         parts = found[own]
         nudge = 16 * max(1.0, *(abs(part.value) for part in parts))
         slope = (lab.run(Run(index, observer=_Reductions(own, nudge))).loss - loss) / nudge / len(parts) / lab.scale
-        count, divisor = sum(part.count for part in parts), max(part.divisor for part in parts)
+        count, divisor = sum(part.elements for part in parts), max(part.divisor for part in parts)
         is_uniform = all(part.divisor == divisor for part in parts)
         if slope and math.isfinite(slope) and is_uniform:
             share = abs(slope) * max(abs(sum(part.value for part in parts)), 1e-3)
@@ -110,10 +113,11 @@ def micro_batches_add_up(lab: Lab) -> str:
         light, heavy = (choose(some, key=lambda weights: weights.each) for choose in (min, max))
         totals = [weights.total for weights in some]
         images_weigh_alike = light.samples is not None and light.samples == heavy.samples
-        if heavy.each > tolerance * light.each and max(totals) < tolerance * min(totals) and not images_weigh_alike:
+        if heavy.each > _UNEVEN * light.each and max(totals) < tolerance * min(totals) and not images_weigh_alike:
             raise Failed(
-                f"the {parts} do not give the gradient of one large batch: {where} is divided by each one's own count. "
-                f"An element weighs {heavy.each / light.each:.3g} times as much among {heavy.count} as among {light.count}",
+                f"the {parts} do not give the gradient of one large batch: an element weighs "
+                f"{heavy.each / light.each:.3g} times as much among {heavy.elements} as among {light.elements}, since "
+                f"{where} is divided by each one's own count",
                 "Sum the loss, and divide by the count of the whole step, over all micro-batches and ranks.",
                 ratio=heavy.each / light.each,
             )
@@ -128,7 +132,10 @@ def micro_batches_add_up(lab: Lab) -> str:
             "Divide the loss by the number of micro-batches. Under transformers' Trainer, use num_items_in_batch.",
             ratio=len(own),
         )
-    counts, each = [weights.count for weights in everywhere], [weights.each for weights in everywhere]
+    counts, each = [weights.elements for weights in everywhere], [weights.each for weights in everywhere]
+    if _UNEVEN * min(each) >= max(each) > tolerance * min(each):
+        lab.notes.to_repeat.add("splitting")
+        return f"the weights of an element in the {len(counts)} passes are only {max(each) / min(each):.3g} times apart"
     if max(each) > tolerance * min(each):
         raise NotChecked(
             f"the passes weigh their elements up to {max(each) / min(each):.3g} times apart, but not by their counts"
@@ -141,7 +148,7 @@ def micro_batches_add_up(lab: Lab) -> str:
 
 
 def _joined(passes: list[_Weights]) -> _Weights:
-    count = sum(weights.count for weights in passes)
+    count = sum(weights.elements for weights in passes)
     return _Weights(count, sum(weights.total for weights in passes) / count, passes[0].samples)
 
 

@@ -95,7 +95,10 @@ class Survey(Observer):
 
     def rounding_noise(self) -> float:
         """Return about how much the rounding of the modules' results adds to the loss."""
-        parts = (unit * norm(own.values) * norm(pull.values) / math.sqrt(own.numel) for unit, own, pull in self._with_gradients)
+        parts = (
+            unit * norm(own.values) * norm(pull.values) / math.sqrt(own.numel)
+            for unit, own, pull in self._with_gradients
+        )
         return math.hypot(*parts) / 2
 
     def recomputation_errors(self) -> list[tuple[Call, float]]:

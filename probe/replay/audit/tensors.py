@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +19,7 @@ HALVES = "bfloat16", "float16"
 
 
 class TensorOps(ABC):
-    """Besides these, the experiments use indexing, `reshape`, `sum`, `abs` and arithmetic, which all frameworks have."""
+    """The experiments also use indexing, `reshape`, `sum`, `abs` and arithmetic, which all frameworks have."""
 
     tensor_type: type
 
@@ -77,6 +77,15 @@ class TensorOps(ABC):
     @abstractmethod
     def on_gradient(self, tensor: Any, take: Callable[[Any], None]) -> None:
         """Hand its gradient to `take`, if it gets one."""
+
+    @contextmanager
+    def kept(self, weight: Any) -> Iterator[Any]:
+        """Give a copy of the weight, and put that back afterwards."""
+        saved = self.copy(weight)
+        try:
+            yield saved
+        finally:
+            self.assign(weight, saved)
 
     def floats_in(self, value: Any) -> list[Any]:
         return [tensor for _, tensor in tensors_in(value, self.tensor_type) if self.type_name(tensor) in ROUNDOFF]

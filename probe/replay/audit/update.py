@@ -1,4 +1,4 @@
-"""The experiment `update`: the step follows the optimizer's formula, worked out in float64 on a sample of each tensor."""
+"""The experiment `update`: the step follows the optimizer's formula in float64, on a sample of each tensor."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -77,7 +77,7 @@ def _adagrad(weight: Array, gradient: Array, state: _Values, settings: Mapping[s
 
 
 _FORMULAS: dict[str, Callable[..., Iterator[Array]]] = {ADAM: _adam, SGD: _sgd, RMSPROP: _rmsprop, ADAGRAD: _adagrad}
-_MISTAKES = {
+_MISTAKES: dict[str, dict[str, Any]] = {
     "leaves out the bias correction": {"bias_correction": False},
     "leaves out the weight decay": {"weight_decay": 0.0},
     "adds the weight decay to the gradient": {"decoupled": False},

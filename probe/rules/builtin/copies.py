@@ -72,6 +72,7 @@ class _CopyRule(TableRule):
 @dataclass
 class CopyStale(_CopyRule):
     id = "copy_stale"
+    least_steps = 16
     order = 690
 
     steps: int = 2000
@@ -95,6 +96,7 @@ class CopyStale(_CopyRule):
 @dataclass
 class CopyIsTheModel(_CopyRule):
     id = "copy_is_the_model"
+    least_steps = 8
     order = 340
     explains = frozenset({"constant_loss", "changed_outside_step"})
 
@@ -112,6 +114,7 @@ class CopyIsTheModel(_CopyRule):
 @dataclass
 class CopyFromOtherWeights(_CopyRule):
     id = "copy_from_other_weights"
+    least_steps = 8
     order = 380
 
     steps: int = 8

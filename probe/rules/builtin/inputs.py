@@ -32,6 +32,7 @@ class NonfiniteData(PassRule):
 @dataclass
 class InputScale(PassRule):
     id = "input_scale"
+    least_steps = 5
     order = 290
     advice = "Standardise it to a mean near 0 and a standard deviation near 1, and only once."
     needs = ("batches", "layers")
@@ -134,6 +135,7 @@ class ValidationInTrainingMode(PassRule):
     """Teachers, rollouts and pseudo-labels also run without gradients, but at every step and on ever new data."""
 
     id = "validation_in_training_mode"
+    least_steps = 5
     order = 390
     advice = "Call model.eval() before validation and model.train() after it; on MindSpore, set_train."
     needs = ("batches",)

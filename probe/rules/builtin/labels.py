@@ -79,6 +79,7 @@ class LabelsOutOfRange(LossRule):
 @dataclass
 class SortedByClass(LossRule):
     id = "sorted_by_class"
+    least_steps = 5
     order = 480
     advice = "Shuffle the training set as a whole: shuffle=True, or a buffer larger than a class."
     needs = ("losses", "labels")
@@ -136,6 +137,7 @@ class SortedByClass(LossRule):
 @dataclass
 class LabelsAllAlike(LossRule):
     id = "labels_all_alike"
+    least_steps = 30
     order = 490
     advice = "Check where the labels are made: a cast after a division, or a lookup that never matches. Or shuffle."
     needs = ("losses", "labels")
@@ -182,6 +184,7 @@ class LabelsAllAlike(LossRule):
 @dataclass
 class ClassImbalance(LossRule):
     id = "class_imbalance"
+    least_steps = 100
     order = 510
     severity = "info"
     advice = "If the model predicts only that class, weight the classes or sample the rare ones more often."
@@ -209,6 +212,7 @@ class ClassImbalance(LossRule):
 @dataclass
 class LabelShift(PassRule):
     id = "label_shift"
+    least_steps = 2
     order = 170
     severity = "error"
     advice = "Shift the labels by one exactly once. A transformers model does that itself: give it labels=input_ids."
@@ -234,6 +238,7 @@ class LabelShift(PassRule):
 @dataclass
 class LabelLeak(LossRule):
     id = "label_leak"
+    least_steps = 3
     order = 200
     advice = "Take that column out of the features."
     needs = ("losses", "compared")

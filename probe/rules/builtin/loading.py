@@ -15,6 +15,7 @@ _ONE_ITERATOR = "Make one iterator for all epochs."
 @dataclass
 class DuplicateBatches(PassRule):
     id = "duplicate_batches"
+    least_steps = 4
     order = 420
     advice = "Split a stream by get_worker_info(), and seed each worker's own generator in worker_init_fn."
     needs = ("batches", "loader")
@@ -76,6 +77,7 @@ class RepeatedBatches(Rule):
     """With no loader to be seen. Reinforcement learning and meta-learning take several steps on a batch on purpose."""
 
     id = "repeated_batches"
+    least_steps = 4
     order = 410
     severity = "info"
     advice = "Unless that is meant, check that workers or threads do not each go through the same data."
@@ -108,6 +110,7 @@ class OneBatchOnly(PassRule):
     """Training on all the data at once looks the same, but then the validation set is the smaller."""
 
     id = "one_batch_only"
+    least_steps = 20
     order = 440
     severity = "info"
     advice = "Unless that is meant, check that the loop or generator moves on through the data."
@@ -141,6 +144,7 @@ class OneBatchOnly(PassRule):
 @dataclass
 class SameOrderEachEpoch(PassRule):
     id = "same_order_each_epoch"
+    least_steps = 2
     order = 450
     advice = "Call sampler.set_epoch(epoch) before each epoch, and do not set the seed inside the loop."
     needs = ("batches", "loader")
@@ -175,6 +179,7 @@ class SameOrderEachEpoch(PassRule):
 @dataclass
 class SmallBatch(PassRule):
     id = "small_batch"
+    least_steps = 5
     order = 460
     advice = "Check that the collate function keeps every sample."
     needs = ("batches", "loader")

@@ -136,6 +136,7 @@ class NegativeLoss(LossRule):
 @dataclass
 class UnevenAccumulation(Rule):
     id = "uneven_accumulation"
+    least_steps = 10
     order = 980
     severity = "info"
     advice = "Sum each pass's loss, and divide by the labels of the whole step."

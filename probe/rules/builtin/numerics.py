@@ -195,6 +195,7 @@ class Nonfinite(_OfNan):
 @dataclass
 class LossScaleCollapse(_OfNan):
     id = "loss_scale_collapse"
+    least_steps = 10
     order = 70
     severity = "error"
     advice = "The overflow is not the scale's doing: look for NaN or Inf in the forward pass, or use bf16."
@@ -252,6 +253,7 @@ class LossScaleCollapse(_OfNan):
 @dataclass
 class ClippedBeforeUnscale(Rule):
     id = "clipped_before_unscale"
+    least_steps = 3
     order = 620
     severity = "error"
     advice = "Unscale before clipping: call scaler.unscale_(optimizer) first, or multiply the limit by the scale."

@@ -23,6 +23,7 @@ _NOISE = 1e-5  # a gradient norm that only rounding has made
 @dataclass
 class TermWithoutGradient(TableRule):
     id = "term_without_gradient"
+    least_steps = 8
     order = 130
     table = "terms"
     advice = "Keep it in the graph: look for detach(), item(), no_grad or torch.tensor(...) where it is made."

@@ -63,6 +63,7 @@ class _OfDivergence(Rule):
 @dataclass
 class TargetScale(_OfDivergence):
     id = "target_scale"
+    least_steps = 100
     order = 780
     advice = "Standardise the targets, and undo that on the predictions."
 
@@ -94,6 +95,7 @@ class TargetScale(_OfDivergence):
 @dataclass
 class SummedLoss(_OfDivergence):
     id = "summed_loss"
+    least_steps = 10
     order = 790
     advice = "Take the mean over the batch, or divide the learning rate by the batch size."
 
@@ -111,6 +113,7 @@ class SummedLoss(_OfDivergence):
 @dataclass
 class LrTooHigh(_OfDivergence):
     id = "lr_too_high"
+    least_steps = 10
     order = 820
     advice = "Lower the learning rate, tenfold to begin with, or warm it up."
 

@@ -15,6 +15,7 @@ class SameBatchOnRanks(RankRule):
     """Ranks that hold different parts of a layer share their batch on purpose."""
 
     id = "same_batch_on_ranks"
+    least_steps = 3
     order = 1000
     advice = "Give each rank its own part of the data, with a DistributedSampler or a seed that depends on the rank."
     blind = "no batch was seen on two ranks that train the same weights"

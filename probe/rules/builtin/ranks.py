@@ -177,6 +177,7 @@ class ReplicaDivergence(RankRule):
 @dataclass
 class RankOutlier(RankRule):
     id = "rank_outlier"
+    least_steps = 5
     order = 350
     advice = "Look at this rank's share of the data and its loss scaling. If those are sound, suspect its device."
     blind = "it needs the local_grad monitor or a logged loss, on two ranks that do the same work"
@@ -216,6 +217,7 @@ class RankOutlier(RankRule):
 @dataclass
 class Straggler(RankRule):
     id = "straggler"
+    least_steps = 10
     order = 990
     advice = "The others wait for this rank: look at its data loading, its share of the work, and its machine."
     blind = "it needs two ranks that do the same work, and if they hold shards the collective monitor"

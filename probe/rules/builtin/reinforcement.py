@@ -76,6 +76,7 @@ class _LoggedRule(Rule):
 @dataclass
 class NoAdvantage(_LoggedRule):
     id = "no_advantage"
+    least_steps = 10
     order = 500
     advice = (
         "Check that the reward function tells completions apart, that sampling is random, and that groups have several."
@@ -118,6 +119,7 @@ class NoAdvantage(_LoggedRule):
 @dataclass
 class CompletionsCut(_LoggedRule):
     id = "completions_cut"
+    least_steps = 10
     order = 520
     advice = "Raise the limit on new tokens, and check that generation stops at the token that the template ends with."
     explains = SYMPTOMS | {"constant_loss", "no_advantage"}
@@ -139,6 +141,7 @@ class CompletionsCut(_LoggedRule):
 @dataclass
 class EntropyCollapse(_LoggedRule):
     id = "entropy_collapse"
+    least_steps = 10
     order = 840
     advice = "Lower the learning rate, or add an entropy bonus or a KL penalty."
     explains = frozenset({"no_advantage", "no_gradient", "grad_below_eps", "grad_vanishing"})
@@ -161,6 +164,7 @@ class EntropyCollapse(_LoggedRule):
 @dataclass
 class KlRunaway(_LoggedRule):
     id = "kl_runaway"
+    least_steps = 10
     order = 800
     advice = "Raise the KL coefficient or lower the learning rate, and check the penalty's sign."
     explains = SYMPTOMS | {"entropy_collapse"}
@@ -186,6 +190,7 @@ class KlRunaway(_LoggedRule):
 @dataclass
 class LikelihoodsFall(_LoggedRule):
     id = "likelihoods_fall"
+    least_steps = 10
     order = 830
     advice = "Lower the learning rate, raise beta, or add the chosen answer's own likelihood to the loss."
 
@@ -207,6 +212,7 @@ class LikelihoodsFall(_LoggedRule):
 @dataclass
 class PolicyMismatch(_LoggedRule):
     id = "policy_mismatch"
+    least_steps = 3
     order = 360
     advice = "Sample and train alike: the same weights, temperature, precision, mask and positions, and no dropout."
     needs = ("sampling",)

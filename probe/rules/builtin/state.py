@@ -39,6 +39,7 @@ def _has_new_state(step: StepView, previous: StepView) -> bool:
 @dataclass
 class OptimizerStateReset(Rule):
     id = "optimizer_state_reset"
+    least_steps = 2
     order = 660
     advice = "Save and load the optimizer's state with the weights, and make the optimizer only once."
     needs = ("state",)
@@ -107,6 +108,7 @@ class OptimizerStateReset(Rule):
 @dataclass
 class StateInconsistent(Rule):
     id = "state_inconsistent"
+    least_steps = 2
     order = 770
     severity = "error"
     advice = (

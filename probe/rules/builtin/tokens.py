@@ -74,6 +74,7 @@ def _share(total: _Totals, key: str) -> str:
 @dataclass
 class PaddingInLoss(_TargetRule):
     id = "padding_in_loss"
+    least_steps = 4
     order = 180
     advice = "Set the labels to -100 where attention_mask is 0, or mask those positions out of the loss."
     explains = SYMPTOMS | {"class_imbalance", "end_token_not_learnt"}
@@ -90,6 +91,7 @@ class PaddingInLoss(_TargetRule):
 @dataclass
 class AnswersMasked(_TextRule):
     id = "answers_masked"
+    least_steps = 4
     order = 210
     advice = (
         "Decode the tokens whose labels count. Check the response template, the chat template and the length limit."
@@ -114,6 +116,7 @@ class AnswersMasked(_TextRule):
 @dataclass
 class SequencesTruncated(_TextRule):
     id = "sequences_truncated"
+    least_steps = 4
     order = 220
     advice = "Raise the length limit, or leave the long samples out."
     explains = frozenset({"end_token_not_learnt"})
@@ -136,6 +139,7 @@ class SequencesTruncated(_TextRule):
 @dataclass
 class EndTokenNotLearnt(_TextRule):
     id = "end_token_not_learnt"
+    least_steps = 4
     order = 240
     advice = "Append the end token to each sample and keep its label. Mask padding by attention_mask, not by its id."
 
@@ -167,6 +171,7 @@ class EndTokenNotLearnt(_TextRule):
 @dataclass
 class StartTokenDoubled(_TokenRule):
     id = "start_token_doubled"
+    least_steps = 4
     order = 250
     advice = "Tokenize text that a chat template has made with add_special_tokens=False."
 
@@ -178,6 +183,7 @@ class StartTokenDoubled(_TokenRule):
 @dataclass
 class PaddingAttended(_TokenRule):
     id = "padding_attended"
+    least_steps = 4
     order = 260
     advice = "Give the model the attention_mask, or pad on the right."
 
@@ -190,6 +196,7 @@ class PaddingAttended(_TokenRule):
 @dataclass
 class PackedDocumentsAttend(_TokenRule):
     id = "packed_documents_attend"
+    least_steps = 4
     order = 330
     advice = (
         "To keep them apart, restart position_ids at each, and give no plain attention_mask or a block-diagonal one."
@@ -208,6 +215,7 @@ class PackedDocumentsAttend(_TokenRule):
 @dataclass
 class UnknownTokens(_TokenRule):
     id = "unknown_tokens"
+    least_steps = 4
     order = 270
     advice = "Use the model's own tokenizer, or add the missing tokens to it."
 
@@ -221,6 +229,7 @@ class UnknownTokens(_TokenRule):
 @dataclass
 class TargetsFrozen(_TextRule):
     id = "targets_frozen"
+    least_steps = 4
     order = 190
     advice = "Train those rows too: with peft, through modules_to_save or trainable_token_indices."
     explains = SYMPTOMS
@@ -235,6 +244,7 @@ class TargetsFrozen(_TextRule):
 @dataclass
 class PromptMaskMisplaced(_TargetRule):
     id = "prompt_mask_misplaced"
+    least_steps = 4
     order = 280
     advice = "Mask just the prompt, in the chosen and the rejected sequence alike, and shift the mask with the labels."
 

@@ -1,7 +1,8 @@
 """The audit's operations on PyTorch's tensors."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
 import torch
@@ -9,6 +10,21 @@ import torch
 from trainprobe.adapters.torch import _compat
 from trainprobe.adapters.torch.device.tensors import is_in_memory, is_wrapper, local_part
 from trainprobe.replay.audit.tensors import BUCKETS, Array, TensorOps
+
+_UNUSED_VERSIONS = itertools.count(1 << 30)
+
+
+@contextlib.contextmanager
+def versions_kept(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """A graph that the program has retained would refuse its backward pass after a change, even one that is undone."""
+    versions = [(tensor, _compat.version(tensor)) for tensor in tensors if not tensor.is_inference()]
+    for tensor, number in versions[:1]:
+        _compat.set_version(tensor, number)  # if this version of PyTorch cannot, it raises before anything has changed
+    try:
+        yield
+    finally:
+        for tensor, number in versions:
+            _compat.set_version(tensor, number)
 
 
 def _wide_type(tensor: torch.Tensor) -> torch.dtype:
@@ -65,7 +81,18 @@ class TorchOps(TensorOps):
         return torch.randn(like.shape, generator=generator, dtype=like.dtype, device=like.device)
 
     def assign(self, weight: Any, values: Any) -> None:
-        self.local(weight).copy_(values)
+        """A cache may go by the weight's version, so the moved weight gets one that training will never reach."""
+        (own := self.local(weight)).copy_(values)
+        _compat.set_version(own, next(_UNUSED_VERSIONS))
+
+    @contextlib.contextmanager
+    def kept(self, weight: Any) -> Iterator[Any]:
+        with versions_kept([own := self.local(weight)]):
+            saved = own.clone()
+            try:
+                yield saved
+            finally:
+                own.copy_(saved)
 
     def rounded(self, tensor: Any, type_name: str) -> Any:
         return tensor.to(getattr(torch, type_name)).to(tensor.dtype)

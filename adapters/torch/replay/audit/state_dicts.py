@@ -8,6 +8,7 @@ import torch
 from trainprobe.adapters.common.catalog import CatalogView
 from trainprobe.adapters.common.replay import named_modules
 from trainprobe.adapters.torch import _compat
+from trainprobe.adapters.torch.replay.audit.ops import versions_kept
 from trainprobe.adapters.torch.replay.audit.snapshot import Snapshot
 from trainprobe.adapters.torch.replay.model_state import ModelState, gradients_aside
 from trainprobe.adapters.torch.replay.operations import ReplayMode
@@ -36,6 +37,11 @@ class StateDictTrial:
         if sum(weight.numel() for weight in self._source.model.parameters().parameters) > most:
             raise NotChecked(f"the model has over {most:,} weights, too many to copy")
         modules, optimizers = self._objects()
+        own = {id(weight) for module in modules.values() for weight in module.parameters(recurse=False)}
+        if any(id(weight) not in own for group in self._source.optimizer.groups() for weight in group):
+            raise NotChecked("the optimizer holds tensors outside the model, which the program must save itself")
+        if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in optimizers.values()):
+            raise NotChecked("the optimizer's step needs a closure")
         is_known = all(
             type(optimizer).__module__.startswith("torch.optim.") and not _compat.has_foreign_step_hooks(optimizer)
             for optimizer in optimizers.values()
@@ -54,6 +60,8 @@ class StateDictTrial:
         roots = {id(root := one.root()): root for one in self._source.model.modules()}
         owners, present = [*roots.values(), self._source.optimizer.instance], Snapshot(modules | optimizers)
         with self._run.sandbox(ModelState(())) as undo:
+            held = (tensor for root in roots.values() for tensor in (*root.parameters(), *root.buffers()))
+            undo.enter_context(versions_kept(held))
             undo.callback(present.restore)
             saved = copy.deepcopy([owner.state_dict() for owner in owners])
             expected, changing = self._step(), set(present.changes())
