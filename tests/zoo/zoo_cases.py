@@ -86,7 +86,9 @@ def verdict(case, seed, with_info=False, **settings):
         live = [finding_from(row) for chunk in run._coded("findings", None) for row in chunk.to_pylist()]
         offline = run.findings()
     assert seed != 1 or [one.message for one in told] == [one.message for one in live]
-    found = sorted(without_withdrawn(live), key=lambda finding: (finding.attempt, finding.step))
+    found = sorted(
+        without_withdrawn(live), key=lambda finding: (finding.attempt, finding.step, "audit" not in finding.rule)
+    )
     assert [(f.step, f.rule, f.message) for f in found] == list(
         zip(offline.step, offline.rule, offline.message, strict=True)
     )

@@ -28,6 +28,7 @@ class Report:
         return self.program.__name__
 
     def findings(self, faulty, seed=0, **settings):
+        settings = {"audit": any(rule.startswith("audit_") for rule in self.rules)} | settings
         return verdict(Case(partial(self.program, faulty=faulty)), seed, with_info=True, **settings)
 
     def is_named(self, findings):

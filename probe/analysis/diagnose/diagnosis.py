@@ -14,6 +14,7 @@ from trainprobe.analysis.shard_map import ShardMap
 from trainprobe.analysis.tables import RunTables
 from trainprobe.core.config.settings import OWN_RULE, Settings
 from trainprobe.core.errors import warn
+from trainprobe.core.schema.audits import AUDIT_RULES
 from trainprobe.core.schema.batch import StepBatch, Vocabulary
 from trainprobe.core.schema.findings import OF_REPLAYS, Finding, finding_from
 from trainprobe.core.schema.tables import decoded
@@ -115,7 +116,7 @@ def diagnose(
             ]
             unchecked += [Unchecked(attempt, min(ours), "0", rule, SHARDS_MISSING) for rule in whole_rules]
         findings += found
-    findings.sort(key=lambda finding: (finding.attempt, finding.step))
+    findings.sort(key=lambda finding: (finding.attempt, finding.step, finding.rule not in AUDIT_RULES.values()))
     if "imported" in run.manifest:
         unchecked = [
             one if one.rule in run.manifest["rules"] else replace(one, reason=_NOT_IMPORTED) for one in unchecked

@@ -137,7 +137,7 @@ class Report:
             "unchecked": _listed([f"{', '.join(rules)}: {why}" for why, rules in reasons.items()]),
             "losses": _table([astuple(one) for one in feed.losses(run)]),
             "fields": _table([astuple(one) for one in fields]),
-            "audit": _table(audit_verdicts(run)),
+            "audit": _table([*audit_verdicts(run)]),
             "incidents": _table(incidents),
             "ranks": [ranks for key, rows in steps.groupby(["attempt", "optimizer"]) if (ranks := _ranks(key, rows))],
             "problems": _listed(run.problems),

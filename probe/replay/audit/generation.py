@@ -48,6 +48,8 @@ class _Decoding(Observer):
         self._model(input_ids=tensor(tokens), use_cache=False)
         self._into, start, name = None, tokens.shape[1] - _DECODED, _cache_argument(self._model) or ""
         cache = self._model(input_ids=tensor(tokens[:, :start]), use_cache=True)[name]
+        if cache is None or getattr(cache, "get_seq_length", lambda: start)() == 0:
+            raise NotChecked("the model keeps nothing in its cache")
         self._into = self.cached
         for end in range(start + 1, tokens.shape[1] + 1):
             given = {"input_ids": tensor(tokens[:, end - 1 : end]), "attention_mask": tensor(np.ones((1, end)))}

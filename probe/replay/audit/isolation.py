@@ -19,6 +19,7 @@ from trainprobe.replay.trees import leaves, mapped
 
 _DOCUMENT_IDS = re.compile("(doc|segment|seq)\\w*_?i(ds?|dx)$", re.I)
 _GRAPH_LAYER = re.compile("Graph(?!Module)|GCN|GNN|GAT|SAGE")
+_POINTWISE = re.compile("Linear|Dense$|Dropout|LayerNorm|RMSNorm|Identity|Conv1D")
 _MIXES_ON_PURPOSE = re.compile("BatchNorm|Minibatch|MiniBatch")
 
 
@@ -110,12 +111,9 @@ def _judge(lab: Lab, leak: _Leak | None, source: str, advice: str) -> str:
     where = lab.words_for(leak.call.module)
     if leak.call.is_near_a_choice or _MIXES_ON_PURPOSE.search(type(leak.call.module).__name__):
         return f"{where} lets in {source}, as expert capacity and batch statistics do on purpose"
-    mixers = (call for call in leak.call.around() if call.children and call.parent is not None)
     # A layer that works on each position alone only passes on what the code around it has mixed.
-    is_pointwise = not leak.call.children and re.search(
-        "Linear|Dense|Dropout|LayerNorm|Identity", type(leak.call.module).__name__
-    )
-    module = next(mixers, leak.call.parent or leak.call).module if is_pointwise else leak.call.module
+    callers = [call.module for call in leak.call.around()]
+    module = next((own for own in callers if not _POINTWISE.search(type(own).__name__)), callers[-1])
     raise Failed(
         f"{lab.words_for(module)} lets in {source}: changing only that changes results that must stay, by "
         f"{leak.size:.2g} of their norm",

@@ -96,6 +96,9 @@ class NoGradient(Rule):
         severity = None
         if not uses[due].any() and self._is_held_still(step, due, used):
             message, severity = f"{message}, though the loss depends on it: the program seems to hold it still", "info"
+        terms = step.batch.details.get("terms", ())
+        if uses[place] and grad.present[place] and any(term.has_gradient and term.value == 0 for term in terms[1:]):
+            message, severity = f"{message}, while a term of the loss is 0: its weight may have faded out", "info"
         found = self.finding(step, message, place, schema.GRAD, severity, steps=idle[place], tensors=due.sum())
         if not self._reached or uses[place] or step.names[place] in self._reached:
             return found

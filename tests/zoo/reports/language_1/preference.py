@@ -156,6 +156,7 @@ def pass_at_k_keeps_raw_scores(attach, faulty):
 @report(
     "https://github.com/modelscope/ms-swift/pull/8427",
     cause="The sampler divides logits by the temperature and the training pass does not, so the ratios are off.",
+    named_by="audit_generation",
 )
 def training_logits_ignore_temperature(attach, faulty):
     temperature = 0.6
@@ -176,6 +177,7 @@ def training_logits_ignore_temperature(attach, faulty):
 @report(
     "https://github.com/modelscope/ms-swift/issues/9855",
     cause="The rollout engine receives the adapter but does not apply it, so replies always come from the base model.",
+    named_by="audit_generation",
 )
 def rollouts_ignore_the_adapter(attach, faulty):
     policy = get_peft_model(pretrained(steps=15), LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))

@@ -143,6 +143,7 @@ def train_against_reference(attach, sampling, scoring_temperature=1.0, kl_weight
 @report(
     "https://github.com/OpenRLHF/OpenRLHF/pull/853",
     cause="Rollouts are sampled at a temperature that the log-probabilities for the loss and the KL leave out.",
+    named_by="audit_generation",
 )
 def logprobs_ignore_sampling_temperature(attach, faulty):
     train_against_reference(attach, {"temperature": 0.6}, scoring_temperature=1.0 if faulty else 0.6)

@@ -80,6 +80,7 @@ def end_token_masked_as_padding(attach, faulty):
 @report(
     "https://github.com/huggingface/transformers/issues/48745",
     cause="The decoder is given a bidirectional mask, so every position can see the token it has to predict.",
+    named_by="audit_isolation",
 )
 def decoder_attends_to_the_future(attach, faulty):
     def lose_causality(module, args, kwargs):

@@ -75,6 +75,7 @@ def ppo_rounds(probe, policy, optimizer, reference_logps, score, kl_coef):
 @report(
     "https://github.com/huggingface/trl/pull/3029",
     cause="Completions are sampled at a temperature but their log-probabilities are computed without it.",
+    named_by="audit_generation",
 )
 def logprobs_ignore_temperature(attach, faulty):
     def sample_cooler(trainer):

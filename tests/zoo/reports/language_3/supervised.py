@@ -246,6 +246,7 @@ def padding_counted_in_loss(attach, faulty):
 @report(
     "https://github.com/huggingface/transformers/issues/31673",
     cause="Sliding-window layers multiply the additive causal mask by a band of zeros, which reveals future tokens.",
+    named_by="audit_isolation",
 )
 def sliding_window_erases_causal_mask(attach, faulty):
     window = 32

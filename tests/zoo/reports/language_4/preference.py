@@ -221,6 +221,7 @@ def group_statistics_from_one_rollout(attach, faulty):
     "https://github.com/NVIDIA/NeMo-Aligner/issues/46",
     cause="Rollouts are sampled at a custom temperature but PPO's log-probabilities are computed without it, "
     "so the policy being optimised is not the one that made the data.",
+    named_by="audit_generation",
 )
 def logprobs_ignore_sampling_temperature(attach, faulty):
     model = pretrained_llama()

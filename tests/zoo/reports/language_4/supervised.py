@@ -335,6 +335,7 @@ class EncoderLanguageModel(nn.Module):
 @report(
     "https://github.com/pytorch/tutorials/issues/2478",
     cause="The language model's TransformerEncoder is called with no causal mask, so it can read the next token.",
+    named_by="audit_isolation",
 )
 def encoder_without_causal_mask(attach, faulty):
     model = EncoderLanguageModel()
