@@ -14,6 +14,7 @@ from trainprobe.adapters.torch import _compat, patches
 from trainprobe.api.callback import TrainerCallback
 
 __all__ = ["ProbeCallback"]
+_TRAINER_SETTINGS = "precision", "accumulate_grad_batches", "gradient_clip_val", "max_epochs", "max_steps"
 
 
 def _bases() -> tuple[type, ...]:
@@ -107,6 +108,8 @@ class ProbeCallback(TrainerCallback, *_bases()):  # type: ignore[misc]
         pending = self._pending = _Pending(trainer.optimizers)
         if session is None:
             return
+        own = {name: getattr(trainer, name, None) for name in _TRAINER_SETTINGS}
+        session.describe_trainer({**own, "strategy": type(trainer.strategy).__name__, "hparams": module.hparams})
 
         def around_log(call: Callable[..., Any], results: Any, hook: str, name: str, value: Any, **named: Any) -> None:
             call(results, hook, name, value, **named)

@@ -1,6 +1,7 @@
 """The callback for transformers' `Trainer`."""
 
 import numbers
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from trainprobe.adapters.torch import patches
 from trainprobe.api.callback import TrainerCallback
 
 __all__ = ["ProbeCallback"]
+_IS_OF_ONE_RUN = re.compile("^_|_dir$|^run_name$|^local_rank$|^hub_|^push_to")
 
 
 class ProbeCallback(TrainerCallback, transformers.TrainerCallback):  # type: ignore[misc]
@@ -35,6 +37,9 @@ class ProbeCallback(TrainerCallback, transformers.TrainerCallback):  # type: ign
             return loss
 
         if session is not None:
+            session.describe_trainer(
+                {key: value for key, value in vars(args).items() if not _IS_OF_ONE_RUN.search(key)}
+            )
             self._until_stop(session, patches.TRANSFORMERS_STEP.apply(around, transformers.Trainer))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -48,6 +48,10 @@ def rank_manifest(root: Path, attempt: int, rank: int) -> Path:
     return attempt_folder(root, attempt) / f"rank={rank}.json"
 
 
+def stacks(root: Path, attempt: int, rank: int) -> Path:
+    return root / "stacks" / f"a{attempt:04d}-rank{rank}.txt"
+
+
 def rank_of(name: str) -> int | None:
     found = _RANK.fullmatch(name)
     return None if found is None else int(found[1])

@@ -13,6 +13,7 @@ from trainprobe.core.errors import SettingsError
 from trainprobe.core.monitors.base import MonitorContext
 from trainprobe.core.runtime.hooks import StepHooks
 from trainprobe.core.runtime.schedule import MonitorClasses
+from trainprobe.endings.platform import Platform
 from trainprobe.replay.passes import Replayer
 
 _NAMES = ("torch", "mindspore")
@@ -26,6 +27,7 @@ class Adapter:
     monitors: MonitorClasses
     hooks_of: Callable[[Any, str, Catalog, bool], list[StepHooks]]  # from an optimizer, its label, and `exact`
     make_replayer: Callable[[MonitorContext, bool], Replayer]
+    platform: Platform
 
     def follow(self, model: Any, optimizer: Any, exact: bool) -> list[StepHooks]:
         """For the first two arguments of `attach`. Nothing is installed yet."""

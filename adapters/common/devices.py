@@ -83,6 +83,10 @@ class EventTimer:
         self._events.append(self._event_class(enable_timing=True))
         self._events[-1].record(self._stream())
 
+    def mark_end(self) -> None:
+        del self._events[1:]
+        self.mark()
+
     def seconds(self) -> float | None:
         if not all(event.query() for event in self._events[::-1]):
             return None

@@ -20,7 +20,19 @@ if TYPE_CHECKING:
     import pandas as pd
 
 M = TypeVar("M", bound="StandaloneMonitor")
-_OF_ATTACH = {"out", "format", "monitors", "ranks", "rules", "on_finding", "escalate", "bad_step", "side_pass", "audit"}
+_OF_ATTACH = {
+    "out",
+    "format",
+    "monitors",
+    "ranks",
+    "rules",
+    "on_finding",
+    "escalate",
+    "bad_step",
+    "side_pass",
+    "audit",
+    "stall_s",
+}
 
 
 class _Keywords(TypedDict, total=False):

@@ -8,6 +8,7 @@ from trainprobe.adapters.common.optimizer import not_an_optimizer
 from trainprobe.adapters.mindspore.device.reader import MindSporeReader
 from trainprobe.adapters.mindspore.framework import FRAMEWORK
 from trainprobe.adapters.mindspore.monitors import MONITORS
+from trainprobe.adapters.mindspore.platform import MindSporePlatform
 from trainprobe.adapters.mindspore.replay.replayer import MindSporeReplayer
 from trainprobe.adapters.mindspore.step.families import inside
 from trainprobe.adapters.mindspore.step.hooks import MindSporeHooks
@@ -27,4 +28,4 @@ def _hooks_of(optimizer: Any, label: str, catalog: Catalog, exact: bool) -> list
     return [MindSporeHooks(view, optimizer) for view in views]
 
 
-ADAPTER = Adapter(FRAMEWORK, MONITORS, _hooks_of, MindSporeReplayer)
+ADAPTER = Adapter(FRAMEWORK, MONITORS, _hooks_of, MindSporeReplayer, MindSporePlatform())

@@ -25,7 +25,8 @@ class ProbeCallback(TrainerCallback, ms.train.Callback):  # type: ignore[misc]
             optimizer = next((cell for cell in cells if isinstance(cell, OPTIMIZERS)), None)
         if optimizer is None:
             raise SettingsError("optimizer: neither the Model nor its network has one")
-        self._start(given.get("network") or given.train_network, optimizer)
+        if (session := self._start(given.get("network") or given.train_network, optimizer)) is not None:
+            session.describe_trainer({name: given.get(name) for name in ("epoch_num", "batch_num", "parallel_mode")})
 
     def on_train_step_end(self, run_context: Any) -> None:
         given = run_context.original_args()

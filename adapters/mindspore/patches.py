@@ -153,6 +153,12 @@ NODE_HOOK = Patch(
     "They see gradients without changing them, and end with the graph.",
     lambda node, hook, before: (node.register_prehook if before else node.register_hook)(hook).remove,
 )
+GRADIENT_HOOK = Patch(
+    "A gradient hook on each cell's results",
+    "in an audit's replays",
+    "The experiments read the gradients between the cells.",
+    lambda tensor, hook: tensor.register_hook(hook),
+)
 DISPATCH_MODE = Patch(
     "A dispatch mode, during the forward pass",
     "`attention`, `op`",

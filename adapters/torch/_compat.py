@@ -5,6 +5,7 @@ It is imported as PyTorch itself is, under `trainprobe run`, so it imports nothi
 
 import contextlib
 import functools
+import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -503,6 +504,14 @@ _REDISPATCH = find("torch._ops:OpOverload.redispatch"), find("torch.library:Libr
 BESIDE_COLLECTIVES = "wait_tensor", "_wrap_tensor_autograd"  # these operators involve no other rank
 FUNCTIONAL_COLLECTIVES = "_c10d_functional"
 destroy_library = methodcaller("_destroy")
+
+
+def collectives_on_record() -> list[dict[str, Any]]:
+    """Return the entries of PyTorch's own flight recorder, which has NCCL's and, in later versions, Gloo's."""
+    dumps = (
+        getattr(torch._C._distributed_c10d, name, None) for name in ("_dump_nccl_trace_json", "_dump_fr_trace_json")
+    )
+    return [entry for dump in filter(None, dumps) for entry in json.loads(dump(True, True)).get("entries", ())]
 
 
 def store_under(prefix: str) -> Any:

@@ -12,6 +12,7 @@ from trainprobe.adapters.torch.distributed.hooks import EngineHooks
 from trainprobe.adapters.torch.distributed.sharded import ShardedOptimizer, ShardReader
 from trainprobe.adapters.torch.framework import FRAMEWORK
 from trainprobe.adapters.torch.monitors import MONITORS
+from trainprobe.adapters.torch.platform import TorchPlatform
 from trainprobe.adapters.torch.replay.replayer import TorchReplayer
 from trainprobe.adapters.torch.step.hooks import TorchHooks
 from trainprobe.adapters.torch.step.optimizer import TorchOptimizer
@@ -29,4 +30,4 @@ def _hooks_of(optimizer: Any, label: str, catalog: Catalog, exact: bool) -> list
     return [TorchHooks(view) if view.engine is None else EngineHooks(view, view.engine)]
 
 
-ADAPTER = Adapter(FRAMEWORK, MONITORS, _hooks_of, TorchReplayer)
+ADAPTER = Adapter(FRAMEWORK, MONITORS, _hooks_of, TorchReplayer, TorchPlatform())

@@ -9,6 +9,8 @@ from typing import Any
 
 import psutil
 
+from trainprobe.core.data.batch_note import note_path, words_in
+from trainprobe.endings import record
 from trainprobe.exporters import layout
 
 HEARTBEAT_S = 5.0  # how often a writer touches its manifest
@@ -53,15 +55,43 @@ def state_of(root: Path, manifest: dict[str, Any], silent_s: float | None = None
     with contextlib.suppress(KeyError, TypeError, ValueError, psutil.AccessDenied):
         if manifest["process"]["table"] == (_process_table() or ""):
             return State.RUNNING if _is_alive(manifest["process"]) else State.KILLED
-    return State.SILENT if time.time() - _last_sign(root, manifest) > (silent_s or SILENT_S) else State.RUNNING
+    return State.SILENT if time.time() - last_sign(root, manifest) > (silent_s or SILENT_S) else State.RUNNING
+
+
+def is_alive(root: Path, manifest: dict[str, Any]) -> bool:
+    """Return whether the process is still there, also after it has finished its run."""
+    return state_of(root, manifest | {"finished": False}) is State.RUNNING
+
+
+def ending_of(root: Path, manifest: dict[str, Any]) -> str:
+    state, ending = state_of(root, manifest), manifest.get("ending")
+    if state is State.RUNNING:
+        return record.RUNNING
+    return str(ending["kind"]) if ending else record.FINISHED if state is State.FINISHED else record.KILLED
+
+
+def last_batch(manifest: dict[str, Any]) -> str:
+    """Return words on the batch that a killed process was given last. Only its own machine has them."""
+    with contextlib.suppress(OSError):
+        if manifest.get("batch") is None and str(manifest["writer"]).isalnum():
+            return words_in(note_path(manifest["writer"]).read_bytes())
+    return str(manifest.get("batch") or "")
+
+
+def forget_last_batch(manifest: dict[str, Any]) -> None:
+    with contextlib.suppress(OSError):
+        if str(manifest["writer"]).isalnum():
+            note_path(manifest["writer"]).unlink()
 
 
 def ended_before_this_process(root: Path, manifest: dict[str, Any]) -> bool:
     has_ended = state_of(root, manifest, 3 * HEARTBEAT_S) is not State.RUNNING
-    return has_ended and _last_sign(root, manifest) < start_of_this_process() + _TICK_S
+    return has_ended and last_sign(root, manifest) < start_of_this_process() + _TICK_S
 
 
-def _last_sign(root: Path, manifest: dict[str, Any]) -> float:
+def last_sign(root: Path, manifest: dict[str, Any]) -> float:
+    if "last_sign" in manifest:
+        return float(manifest["last_sign"])
     attempt, rank, newest = manifest["attempt"], manifest["rank"], 0.0
     journals = (root / layout.JOURNAL / f"rank={rank}").glob(f"a{attempt:04d}-*")
     for path in (layout.rank_manifest(root, attempt, rank), *journals):

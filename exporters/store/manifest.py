@@ -8,6 +8,7 @@ import socket
 import sys
 import time
 import uuid
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from trainprobe.core.launch import Launch
 from trainprobe.core.schema import FORMAT_VERSION
 from trainprobe.core.schema.batch import Gap
 from trainprobe.core.sink import Start
+from trainprobe.endings.provenance import launch_facts
 from trainprobe.exporters import layout
 from trainprobe.exporters.files import replace_file
 from trainprobe.exporters.store import liveness
@@ -57,6 +59,7 @@ class Manifest:
         self.starts: dict[str, Start] = {}  # by optimizer
         self.unwritten: list[Gap] = []  # steps that wait for the disk, and would go with the process
         self.finished = False
+        self.notes: dict[str, Any] = {}  # on how the run ends. It is replaced, never changed, as is the environment
         self._next_beat = 0.0
         self.silent = False  # whether it has made collectives, and none lately
         try:
@@ -74,6 +77,17 @@ class Manifest:
     @property
     def path(self) -> Path:
         return layout.rank_manifest(self._root, self.attempt, self._launch.rank)
+
+    @property
+    def identity(self) -> str:
+        return str(self._content["writer"])
+
+    def describe(self, facts: Mapping[str, Any]) -> None:
+        known = self._content["environment"]
+        merged = {
+            key: known[key] | value if isinstance(known.get(key), dict) else value for key, value in facts.items()
+        }
+        self._content["environment"] = known | merged
 
     def is_ours(self) -> bool:
         """False if the folder was removed, and another job has since claimed the same attempt."""
@@ -102,7 +116,7 @@ class Manifest:
         gaps = list(map(asdict, self.gaps.snapshot() + self.unwritten))
         state = {"finished": self.finished, "parts": self.parts, "gaps": gaps}
         state["starts"] = {optimizer: start._asdict() for optimizer, start in list(self.starts.items())}
-        state |= {"changes": self.changes[-_MOST_CHANGES:], "silent": self.silent}
+        state |= {"changes": self.changes[-_MOST_CHANGES:], "silent": self.silent} | self.notes
         return json.dumps({**self._content, "attempt": attempt, **state}, indent=1, default=float).encode()
 
     def save(self) -> None:
@@ -113,7 +127,6 @@ class Manifest:
 
 
 def environment() -> dict[str, Any]:
-    """A fixed list of facts. Environment variables and arguments may hold secrets, so none is stored."""
     loaded = {name: sys.modules[name] for name in _PACKAGES if name in sys.modules}
     return {
         "python": platform.python_version(),
@@ -121,4 +134,4 @@ def environment() -> dict[str, Any]:
         "host": socket.gethostname(),
         "pid": os.getpid(),
         "packages": {name: str(getattr(module, "__version__", "")) for name, module in loaded.items()},
-    }
+    } | launch_facts()

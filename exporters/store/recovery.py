@@ -16,7 +16,7 @@ from trainprobe.exporters.files import replace_file
 from trainprobe.exporters.registry import archives
 from trainprobe.exporters.store import journal
 from trainprobe.exporters.store.attempts import attempts_in
-from trainprobe.exporters.store.liveness import State, state_of
+from trainprobe.exporters.store.liveness import State, forget_last_batch, last_batch, last_sign, state_of
 from trainprobe.exporters.store.part import Archives
 from trainprobe.exporters.store.reader import Folder, rows_in
 
@@ -34,6 +34,8 @@ def seal_killed(root: Path, rank: int | None = None, progress: Callable[[], None
         if state is State.KILLED or (state is State.SILENT and _has_restarted(root, own[0])):
             # It may have written more between our first look and its death.
             manifest = next(iter(folder.manifests(own)), manifest)
+            if state is State.KILLED:  # sealing changes the times of its files
+                manifest |= {"last_sign": last_sign(root, manifest), "batch": last_batch(manifest)}
             for part in own:
                 is_last = part.number == max([own[-1].number, *manifest["parts"]])
                 with contextlib.suppress(OSError, ValueError, pa.ArrowException):
@@ -72,6 +74,7 @@ def _seal(
         for leftover in path.parent.glob(f".{path.name}*.tmp"):
             leftover.unlink(missing_ok=True)
     log.unlink(missing_ok=True)
+    forget_last_batch(manifest)
 
 
 def _is_sealed(root: Path, part: layout.PartId, formats: Sequence[type[ArchiveExporter]]) -> bool:

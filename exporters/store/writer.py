@@ -28,8 +28,8 @@ from trainprobe.core.schema.tensors import TensorRow
 from trainprobe.core.selection import Selection
 from trainprobe.core.sink import Start, StartingState
 from trainprobe.exporters.base import Destination
-from trainprobe.exporters.layout import unwritable
-from trainprobe.exporters.notify import Notifier
+from trainprobe.exporters.layout import stacks, unwritable
+from trainprobe.exporters.notify import NotDelivered, Notifier, Outbox
 from trainprobe.exporters.registry import other_exporters
 from trainprobe.exporters.store.export_queue import ExportQueue
 from trainprobe.exporters.store.gaps import GapList
@@ -55,7 +55,7 @@ class RunWriter:
         except OSError as error:
             raise unwritable(root, error) from error
         self._first_rank = min(settings.ranks or [0])
-        self._strict, self._rank = settings.strict, launch.rank
+        self._strict, self.rank, self._notify = settings.strict, launch.rank, settings.notify
         self._batches: deque[StepBatch] = deque()
         self._tensors: deque[TensorRow] = deque()
         # Only the writer's thread adds to the second, so that it shares no lock with the training threads.
@@ -84,6 +84,39 @@ class RunWriter:
     @property
     def writing(self) -> bool:
         return self._thread.is_alive() and not self._given_up
+
+    @property
+    def identity(self) -> str:
+        return self._store.manifest.identity
+
+    @property
+    def stacks_path(self) -> Path:
+        return stacks(self.root, self.attempt, self.rank)
+
+    def describe(self, facts: Mapping[str, Any]) -> None:
+        self._store.manifest.describe(facts)
+        self._store.manifest_is_stale = True
+
+    def remember(self, **state: Any) -> None:
+        manifest = self._store.manifest
+        manifest.notes, self._store.manifest_is_stale = manifest.notes | state, True
+        if self._closing and threading.current_thread() is not self._thread:
+            self._thread.join(_FLUSH_PATIENCE_S)
+        if self._thread.is_alive():
+            self._wakeups.put(None)
+        elif manifest.path.exists() and manifest.is_ours():
+            with contextlib.suppress(OSError):
+                manifest.save()
+
+    def tell_last(self, finding: Finding) -> None:
+        if not self._closing:
+            self.found(finding)
+            self.flush(is_ending=True)
+        elif self._notify is not None:
+            try:
+                Outbox(self._notify, self.root).send(finding)
+            except NotDelivered as error:
+                say(f"notify: {error}")
 
     def write(self, batch: StepBatch) -> None:
         size, queued = batch.nbytes, self._bytes_in - self._bytes_out
@@ -139,7 +172,7 @@ class RunWriter:
         self._store.marks.append(row)
 
     def first_step(self, optimizer: str, given: int | None, state: StartingState) -> int:
-        ranks = self._first_rank, self._rank
+        ranks = self._first_rank, self.rank
         start = find_start(self.root, self.attempt, ranks, optimizer, state) if given is None else Start(given)
         self._store.manifest.starts[optimizer] = start
         self._store.manifest_is_stale = True
@@ -199,7 +232,7 @@ class RunWriter:
         if self._queues:
             self._attempt(self._store.tidy)  # for their gaps
         if self.attempt:  # a restart may be all that ever opens the run with trainprobe
-            self._attempt(lambda: seal_killed(self.root, self._rank, self._note_progress))
+            self._attempt(lambda: seal_killed(self.root, self.rank, self._note_progress))
         while not self._wakeups.empty():
             if (waiter := self._wakeups.get()) is not None:
                 waiter.put(None)

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from trainprobe.analysis import feed, progress
 from trainprobe.analysis.tables import RunTables
+from trainprobe.analysis.timing import Timing, timing_of
 from trainprobe.core.schema import GRAD
 from trainprobe.core.schema.tables import SCHEMAS
 
@@ -38,6 +39,7 @@ class OptimizerSummary:
     last_step: int
     skipped: int
     series: dict[str, CurveSummary]
+    timing: Timing | None
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Summary:
     attempts: int
     ranks: list[int]
     finished: bool
+    ending: str  # of the last attempt. Of its ranks' endings, the first that is not `finished`
     steps: int
     tensors: int
     elements: int
@@ -93,6 +96,7 @@ def summarise(run: RunTables) -> Summary:
         attempts=len({*attempts["attempt"], *steps["attempt"]}),
         ranks=sorted({*attempts["rank"].tolist(), *steps["rank"].tolist()}),
         finished=bool(len(latest) and latest["finished"].all()),
+        ending=next((ending for ending in latest["ending"] if ending != "finished"), "finished"),
         steps=len(line),
         tensors=len(distinct),
         elements=sum(math.prod(full or own) for own, full in shapes if own is not None),
@@ -143,7 +147,9 @@ def _optimizer(name: str, rows: pd.DataFrame) -> OptimizerSummary:
         if len(values):
             quantiles = np.quantile(finite, [0, 0.5, 1]).tolist() if len(finite) else [None] * 3
             series[str(column)] = CurveSummary(float(values[0]), float(values[-1]), *quantiles)
-    return OptimizerSummary(name, int(rows["step"].min()), int(rows["step"].max()), int(rows["skipped"].sum()), series)
+    return OptimizerSummary(
+        name, int(rows["step"].min()), int(rows["step"].max()), int(rows["skipped"].sum()), series, timing_of(rows)
+    )
 
 
 def _largest_updates(run: RunTables, line: pd.DataFrame) -> list[Update]:

@@ -24,6 +24,7 @@ from trainprobe.core.schema.frames import to_frame
 from trainprobe.core.schema.table import STEP_KEYS
 from trainprobe.core.schema.tables import TABLES, decoded, empty_table
 from trainprobe.core.selection import matches
+from trainprobe.exporters.store.liveness import ending_of
 from trainprobe.exporters.store.reader import Folder
 from trainprobe.exporters.store.recovery import seal_killed
 
@@ -196,9 +197,22 @@ class RunTables:
         return pd.DataFrame(rows, columns=_GAP_COLUMNS)
 
     def attempts(self) -> pd.DataFrame:
-        """Each rank of each start into this folder. `finished` is False while it runs and after a kill."""
-        columns = ["attempt", "rank", "world_size", "started", "finished", "settings", "environment", "changes"]
-        manifests = ({"changes": [], **manifest} for manifest in self._folder.manifests())
+        """Return each rank of each start into this folder. `finished` says whether its files are, and `ending` why."""
+        columns = [
+            "attempt",
+            "rank",
+            "world_size",
+            "started",
+            "finished",
+            "settings",
+            "environment",
+            "changes",
+            "ending",
+        ]
+        manifests = (
+            {"changes": [], **manifest, "ending": ending_of(self.path, manifest)}
+            for manifest in self._folder.manifests()
+        )
         return pd.DataFrame([[m.get(column) for column in columns] for m in manifests], columns=columns)
 
     def history(self) -> Self:

@@ -57,4 +57,5 @@ class Keywords(LiveKeywords, total=False):
     bad_step: BadStepAction | BadStepTable | Literal[False] | None
     side_pass: bool | None
     audit: bool | AuditTable | None
+    stall_s: float | None
     notify: str | None

@@ -15,6 +15,7 @@ from trainprobe.core.runtime.hooks import StepHooks
 from trainprobe.core.runtime.schedule import check_monitors
 from trainprobe.core.runtime.session import Session
 from trainprobe.core.source import Source
+from trainprobe.endings.watch import EndWatch
 from trainprobe.exporters.store.attempts import default_folder
 from trainprobe.exporters.store.incidents import IncidentFolder
 from trainprobe.exporters.store.resume import earlier_run
@@ -74,6 +75,10 @@ def open_session(
     extend = partial(Replays, plan) if plan.settings_on else None
     session = Session(settings, adapter.monitors, writer, policy, engine if rules else None, stays_open, extend)
     session.start(followed)
+    session.end_listener = watch = EndWatch(
+        writer, adapter.platform, settings.stall_s, launch.rank == min(settings.ranks or [0])
+    )
+    watch.start(session)
     return session
 
 

@@ -10,6 +10,7 @@ from rich.text import Text
 from trainprobe.cli import output
 from trainprobe.core.config.settings import Settings
 from trainprobe.core.errors import printable
+from trainprobe.endings.record import RULES_OF_ENDINGS
 
 if TYPE_CHECKING:
     from trainprobe.analysis.diagnose.diagnosis import Diagnosis
@@ -50,7 +51,13 @@ def headline(finding: "Finding", attempts: bool = False, optimizers: bool = Fals
 
 def show(verdict: "Diagnosis", every_rule: bool = False) -> None:
     screen = output.console()
-    for finding in verdict.findings:
+    if verdict.ending is not None:
+        screen.print(Text(printable(verdict.ending), "bold"), soft_wrap=True)
+    last = max(verdict.attempts, default=0)
+    for finding in sorted(
+        verdict.findings,
+        key=lambda own: own.rule not in RULES_OF_ENDINGS or own.attempt < last or own.severity == "info",
+    ):
         screen.print(headline(finding, len(verdict.attempts) > 1, len(verdict.optimizers) > 1), soft_wrap=True)
         if finding.advice:
             screen.print(f"  {printable(finding.advice)}", soft_wrap=True)

@@ -44,6 +44,7 @@ def run(
     bad_step: Annotated[str | None, typer.Option(help="On NaN or a spike: explain, skip or stop.")] = None,
     side_pass: Annotated[bool | None, typer.Option("--side-pass", help="See inside a compiled model.")] = None,
     audit: Annotated[bool | None, typer.Option("--audit", help="Test the first steps by experiment.")] = None,
+    stall_s: Annotated[float | None, typer.Option(help="Seconds after which a step counts as hung.")] = None,
     notify: Annotated[str | None, typer.Option(help="Post each warning and error here.", metavar="URL")] = None,
     strict: Annotated[bool | None, typer.Option("--strict", help="Raise when recording fails.")] = None,
 ) -> None:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from trainprobe.analysis.summary import Summary
 
 _MOST_FIELDS = 12
+_ENDINGS = {"running": "still running", "exception": "ended by an exception", "signal": "ended by a signal"}
 
 
 def summary(
@@ -70,7 +71,7 @@ def _show_feed(data: "Summary") -> None:
 
 def _show(data: "Summary") -> None:
     screen = output.console()
-    state = "finished" if data.finished else "still running, or ended without stop()"
+    state = _ENDINGS.get(data.ending, data.ending)
     screen.print(Text(printable(data.path), "bold"), soft_wrap=True)
     screen.print(f"{_count(data.attempts, 'attempt')}, {_count(len(data.ranks), 'rank')}; {state}")
     screen.print(
@@ -84,6 +85,8 @@ def _show(data: "Summary") -> None:
         title = printable(f"optimizer {one.optimizer}{where}: steps {one.first_step:,} to {one.last_step:,}{skipped}")
         rows = [(key, *vars(values).values()) for key, values in one.series.items()]
         screen.print("", output.table(title, ["", "first", "last", "min", "median", "max"], rows))
+        if one.timing is not None:
+            screen.print(str(one.timing), soft_wrap=True)
     _show_feed(data)
     if data.largest_updates:
         rows = [

@@ -59,6 +59,12 @@ def say(line: str) -> None:
         print(f"trainprobe: {line}".rstrip(), file=sys.stderr)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    words = "out of memory|can(no|')t allocate memory|memory (is )?not enough|ALLOC_FAILED|bad_alloc"
+    is_named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return is_named or (isinstance(error, RuntimeError) and bool(re.search(words, str(error), re.I)))
+
+
 def describe(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

@@ -49,6 +49,9 @@ class Sink(Protocol):
         """Call it before each write, more often than once a second. It is told if somebody waits for all rows."""
 
     def changed(self, steps: Mapping[str, int | None], settings: Mapping[str, Any]) -> None: ...
+    def describe(self, facts: Mapping[str, Any]) -> None:
+        """Add to what is stored of the run's environment."""
+
     def take_failure(self) -> str | None: ...
     def marked(self, row: MarkRow) -> None: ...
 

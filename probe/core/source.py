@@ -173,6 +173,9 @@ class DeviceTimer(Protocol):
     def mark(self) -> None:
         """Note that a span of our work begins or ends here in the device's queue."""
 
+    def mark_end(self) -> None:
+        """Note that the one span ends here, unless it is marked again later."""
+
     def seconds(self) -> float | None:
         """Return the length of all spans, or None if the device has not come to the end of the last."""
 

@@ -1,16 +1,13 @@
 """Finding the operation and the sample behind a bad step, by running its passes again."""
 
-import linecache
 import math
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from trainprobe.core.lazy import now
-from trainprobe.core.schema.findings import quoted_source
 from trainprobe.replay.passes import Outcome, Pass
-from trainprobe.replay.trace import Lines, Origin, Site, Trace
+from trainprobe.replay.trace import Origin, Site, Trace, place_of
 
 LOSS, GRADIENT = "loss", "gradient norm"
 _STANDS_OUT = 4  # times the largest value without the sample
@@ -186,9 +183,3 @@ def _of_origin(origin: Origin) -> str:
 def _words(site: Site) -> str:
     module = "outside the model" if site.module is None else f"of {site.module.name}"
     return f"{site.operation}, in the {site.phase} pass {module}{place_of(site.lines)}"
-
-
-def place_of(lines: Lines) -> str:
-    """Return a clause that names the lines and quotes them, or nothing if there are none."""
-    quoted = [f"{os.path.basename(file)}:{line}{quoted_source(linecache.getline(file, line))}" for file, line in lines]
-    return f", at {', called at '.join(quoted)}" if quoted else ""

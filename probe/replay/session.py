@@ -14,7 +14,7 @@ from trainprobe.core.pause import PAUSE
 from trainprobe.core.runtime.hooks import StepHooks
 from trainprobe.core.runtime.recorder import Recorder
 from trainprobe.core.runtime.session import Session
-from trainprobe.replay.audit.auditor import Auditor, AuditRecord
+from trainprobe.replay.auditor import Auditor, AuditRecord
 from trainprobe.replay.errors import reason_of
 from trainprobe.replay.guard import Guard, Incidents
 from trainprobe.replay.incident import Runner
@@ -66,7 +66,7 @@ class Replays:
             recorder.is_audited = True
         if obstacle := hooks.no_gate:
             names = " and ".join(plan.settings_on)
-            recorder.warn(f"{names} cannot work for optimizer {label!r}, since {obstacle}")
+            recorder.warn(f"{names} {'are' if ' ' in names else 'is'} off for optimizer {label!r}: {obstacle}")
             if auditor is not None:
                 auditor.obstacle = obstacle
             return

@@ -4,13 +4,16 @@ The first operation to make one is often harmless: a mask, or the unused side of
 its origin from its inputs, and only the origin of the loss or of a gradient counts.
 """
 
+import linecache
 import math
+import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from trainprobe.core.parameters import QualifiedName
 from trainprobe.core.schema.details import FORWARD
+from trainprobe.core.schema.findings import quoted_source
 
 Line = tuple[str, int]
 Lines = tuple[Line, ...]  # innermost first: perhaps one in a library, and then the program's own
@@ -118,3 +121,9 @@ class Trace:
         holder = self._holders.get(given.memory)
         words = holder or "a tensor from outside the pass"
         return Origin(site, given, self.count, "", words, given.peak == -math.inf, holder is None)
+
+
+def place_of(lines: Lines) -> str:
+    """Return a clause that names the lines and quotes them, or nothing if there are none."""
+    quoted = [f"{os.path.basename(file)}:{line}{quoted_source(linecache.getline(file, line))}" for file, line in lines]
+    return f", at {', called at '.join(quoted)}" if quoted else ""

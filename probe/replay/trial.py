@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from trainprobe.core.launch import current_launch
-from trainprobe.replay.audit.auditor import AUDITED_STEPS
+from trainprobe.replay.auditor import AUDITED_STEPS
 
 ENVIRONMENT = "TRAINPROBE_CHECK"  # the variable that has the trial's folder and its steps
 PROGRESS, FINISHED = "progress-{}", "finished-{}"  # files, by rank. The first grows by a byte with each step

@@ -109,7 +109,7 @@ def test_it_is_off_by_default_and_says_what_it_cannot_do(tmp_path):
     assert (len(rows), {"step", "experiment", "outcome", "reason"} <= set(rows)) == (0, True)
     model = Model()
     with (
-        pytest.warns(trainprobe.RecordingWarning, match="audit cannot work"),
+        pytest.warns(trainprobe.RecordingWarning, match="audit is off"),
         trainprobe.attach(model, None, out=tmp_path / "b", audit=True) as probe,
         probe.step(),
     ):

@@ -9,7 +9,8 @@ from zoo_reports import load_reports
 
 from trainprobe.rules.catalogue import RULES
 
-TESTS_OF_LANGUAGE_MODELS = (
+TESTS_OF_OTHER_RULES = (
+    "endings/test_time.py",
     "adapters/torch/test_tokens.py",
     "adapters/torch/test_terms.py",
     "rules/test_copies_and_start.py",
@@ -34,7 +35,7 @@ def test_a_healthy_program_gives_none(case):
 def test_every_rule_has_a_faulty_program():
     rules = {case.rule for case in load_cases(["zoo_faulty", "zoo_feed", "zoo_ranks"]) if case.rule}
     rules |= {"dead_expert", "dead_head", "router_collapse"}  # in adapters/trainers/test_experts.py
-    for name in TESTS_OF_LANGUAGE_MODELS:
+    for name in TESTS_OF_OTHER_RULES:
         rules |= set(re.findall(r'"(\w+)"', (ROOT / "tests" / name).read_text(encoding="utf-8"))) & RULES.keys()
     assert rules.union(*(one.rules for one in load_reports(with_mindspore=False))) == set(RULES)
 

@@ -18,6 +18,7 @@ from trainprobe.rules.engine import without_withdrawn
 
 MODULES = ["zoo_faulty", "zoo_healthy", "zoo_held_out", "zoo_feed", "zoo_mindspore", "zoo_mindspore_held_out"]
 CASES = []
+WITHOUT_THE_CLOCK = {"input_bound": False, "throughput_drop": False}  # they would score the machine
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,10 @@ class Attach:
     """What a program is given. It is called as `trainprobe.attach` is, and has a `callback` for trainers."""
 
     def __init__(self, **settings):
-        self._settings, self.probes = settings, []
+        self._settings, self.probes = {"rules": WITHOUT_THE_CLOCK} | settings, []
 
     def __call__(self, model, optimizer, **settings):
-        self.probes.append(trainprobe.attach(model, optimizer, **self._settings, **settings))
+        self.probes.append(trainprobe.attach(model, optimizer, **self._settings | settings))
         return self.probes[-1]
 
     def callback(self):

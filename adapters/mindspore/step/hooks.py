@@ -142,6 +142,8 @@ class MindSporeHooks(StepHooks):
                 self.recorder.pass_begins()
                 self._passes.add(result[index] if plain and self.recorder.due else None)
                 self.recorder.last_gradient = time.perf_counter()
+                if self.recorder.clock is not None:
+                    self.recorder.clock.gradient_made()
                 self._unclipped, self._view.strays = None, {}
                 if plain and self.recorder.due and len(weights) != len(self._view.inner.parameters):
                     held = set(map(id, self._view.inner.parameters))

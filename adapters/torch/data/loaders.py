@@ -1,6 +1,7 @@
 """Seeing the batches that `DataLoader`s hand out. The sampler is never asked twice, so the order stays as it is."""
 
 import math
+import time
 import types
 import weakref
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from trainprobe.core.interrupts import own_faults
 from trainprobe.core.passes.autograd import tensors_in
 
 LOG = DrawLog()
+_INDICES = torch.int64, torch.int32
 _PLAIN = {torch.Tensor}
 _RANDOM = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
 _epochs: "weakref.WeakKeyDictionary[Any, Epoch]" = weakref.WeakKeyDictionary()  # by iterator
@@ -64,7 +66,7 @@ def _begin(iterator: Any, position: int) -> Epoch:
     return epoch
 
 
-def _note_indices(iterator: Any, indices: Any) -> None:
+def _note_indices(iterator: Any, indices: Any, _: float) -> None:
     position, epoch = _compat.batch_being_asked_for(iterator), _epochs.get(iterator)
     if epoch is None or not position:  # persistent workers keep their iterator for the next epoch
         epoch = _begin(iterator, position)
@@ -86,7 +88,7 @@ def _samples(indices: Any) -> Int64s | None:
     return None
 
 
-def _note_batch(iterator: Any, batch: Any) -> None:
+def _note_batch(iterator: Any, batch: Any, wait_s: float) -> None:
     position = _compat.batches_yielded(iterator) - 1
     epoch = _epochs.get(iterator) or _begin(iterator, position + 1)
     inside = (
@@ -101,21 +103,27 @@ def _note_batch(iterator: Any, batch: Any) -> None:
         numel = max(sizes, default=0)
         largest = [tensor for tensor, size in zip(tensors, sizes, strict=True) if size == numel][:MOST_FINGERPRINTS]
         prints = [fingerprint(view[:: stride_for(numel)]) for view in map(flat_view, largest) if view is not None]
+        integers = [
+            flat_view(tensor) if tensor.dtype in _INDICES and tensor.numel() else None for tensor in tensors[:8]
+        ]
+    for note in LOG.notes:
+        note.of_loader(shapes[:8], integers)
     samples = epoch.indices.pop(position, None)
-    LOG.add(epoch, position, samples, shapes, numel, prints, list(map(weakref.ref, tensors[:8])))
+    LOG.add(epoch, position, samples, shapes, numel, prints, list(map(weakref.ref, tensors[:8])), wait_s)
 
 
-def _then(note: Callable[[Any, Any], None]) -> Callable[..., Any]:
+def _then(note: Callable[[Any, Any, float], None]) -> Callable[..., Any]:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def noted(iterator: Any, result: Any) -> None:
+    def noted(iterator: Any, result: Any, seconds: float) -> None:
         try:
-            note(iterator, result)
+            note(iterator, result, seconds)
         except own_faults() as error:  # it becomes a gap
             for failed in _watching.all:
                 failed(error)
 
     def around(call: Callable[..., Any], iterator: Any) -> Any:
-        noted(iterator, result := call(iterator))
+        began = time.perf_counter()
+        noted(iterator, result := call(iterator), time.perf_counter() - began)
         return result
 
     _compat.never_compile(around)

@@ -147,6 +147,8 @@ class _Sentinel:
             if self.passes > watch.passes:
                 watch.begin_pass(self.passes)
             watch.recorder.last_gradient = time.perf_counter()
+            if watch.recorder.clock is not None:
+                watch.recorder.clock.gradient_made()
             if watch.inspects_pass and self.rank < (_INSPECTED if watch.careful_steps else 1):
                 fills, storage = self._look(watch.careful_steps > 0 and self._adds is not True)
                 self.seen += ((self._adds, fills, watch.site),)

@@ -73,6 +73,9 @@ class ComparedRun:
         environment = manifest.get("environment", {})
         found = {f"settings.{key}": value for key, value in manifest.get("settings", {}).items() if key != "out"}
         found |= {key: environment.get(key) for key in ("python", "system")} | environment.get("packages", {})
+        for group in ("git", "devices", "numerics", "variables", "trainer"):
+            found |= {f"{group}.{key}": value for key, value in (environment.get(group) or {}).items()}
+        found |= {"command": " ".join(environment.get("command", ())) or None}
         found |= {"world_size": manifest.get("world_size")}
         found |= {key: sorted(set(table[key].dropna())) for key in ("dtype", "device", "placement")}
         for key, value in self.steps[_CONSTANTS].iloc[0].items() if len(self.steps) else ():

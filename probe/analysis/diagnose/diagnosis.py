@@ -7,6 +7,7 @@ from typing import Any
 
 from trainprobe.analysis import progress
 from trainprobe.analysis.diagnose.digest import Digest, Replicas, calls_in
+from trainprobe.analysis.diagnose.endings import outcome_of
 from trainprobe.analysis.diagnose.ranks import SHARDS_MISSING, CrossRankChecks, in_common_steps
 from trainprobe.analysis.diagnose.replay import batches
 from trainprobe.analysis.parallel import TaskRunner, rows_in, run_serially
@@ -18,6 +19,7 @@ from trainprobe.core.schema.audits import AUDIT_RULES
 from trainprobe.core.schema.batch import StepBatch, Vocabulary
 from trainprobe.core.schema.findings import OF_REPLAYS, Finding, finding_from
 from trainprobe.core.schema.tables import decoded
+from trainprobe.endings.record import RULES_OF_ENDINGS
 from trainprobe.exporters.store.resume import earlier_run
 from trainprobe.exporters.store.store import CALLS_LOST, REMOVED
 from trainprobe.rules.block import MOST_ROWS, MOST_STEPS
@@ -47,6 +49,7 @@ class Diagnosis:
     problems: list[str]
     attempts: list[int]
     optimizers: list[str]
+    ending: str | None = None  # how the last attempt ended, if that was early and is no finding
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,7 @@ def diagnose(
     manifests = {(manifest["attempt"], manifest["rank"]): manifest for manifest in run._folder.manifests()}
     seen = sorted(manifests.keys() | {(part.attempt, part.rank) for part in run._folder.parts()})
     findings, unchecked, count, optimizers = [], [], 0, set[str]()
+    ending = None
     for attempt, keys in groupby((key for key in seen if not latest or key[0] == seen[-1][0]), lambda key: key[0]):
         ours = {rank: manifests.get((attempt, rank), {}) for _, rank in keys}
         if "imported" in run.manifest:  # the other rules would read values that are not there
@@ -115,13 +119,16 @@ def diagnose(
                 key for key, rule in RULES.items() if rule.needs_whole and ShardMap(run, attempt).lacks_shards()
             ]
             unchecked += [Unchecked(attempt, min(ours), "0", rule, SHARDS_MISSING) for rule in whole_rules]
-        findings += found
+        outcome = outcome_of(run, attempt, list(ours.values()))
+        findings, ending = findings + found + outcome.findings, outcome.headline
     findings.sort(key=lambda finding: (finding.attempt, finding.step, finding.rule not in AUDIT_RULES.values()))
     if "imported" in run.manifest:
         unchecked = [
             one if one.rule in run.manifest["rules"] else replace(one, reason=_NOT_IMPORTED) for one in unchecked
         ]
-    return Diagnosis(count, findings, unchecked, run.problems, sorted({key[0] for key in seen}), sorted(optimizers))
+    return Diagnosis(
+        count, findings, unchecked, run.problems, sorted({key[0] for key in seen}), sorted(optimizers), ending
+    )
 
 
 def _ranks(cross_rank: CrossRankChecks, verdicts: list[_Verdict], manifests: dict[int, dict[str, Any]]) -> list[Rank]:
@@ -192,8 +199,10 @@ def _check_rank(task: _Task, damaged: bool = False) -> _Verdict:
     again = {(finding.optimizer, finding.rule) for finding in found}
     for live in (live for chunk in scan("findings") for live in chunk.to_pylist()):
         lost = (live["optimizer"], live["step"]) not in checked and live["rule"] in in_force.thresholds
-        if (live["optimizer"], live["rule"]) not in again and (
-            lost or live["rule"] in OF_REPLAYS or (task.rules is None and live["rule"] not in RULES)
+        if (
+            live["rule"] not in RULES_OF_ENDINGS
+            and (live["optimizer"], live["rule"]) not in again
+            and (lost or live["rule"] in OF_REPLAYS or (task.rules is None and live["rule"] not in RULES))
         ):
             found.append(finding_from(live | {"advice": live["advice"] or ""}))
     rank = Rank(task.rank, (), {optimizer: digest.series() for optimizer, digest in digests.items()})

@@ -40,7 +40,8 @@ class Digest:
             np.add.at(digests, *self._checksums_of(batch))
         norms = pass_stats.stats[schema.NORM, pass_stats.keys[2] == self._local].view(np.float64)
         local = np.hypot.reduce(norms) if len(norms) else None
-        self._rows.append((row.step, row.duration_s, row.compute_s, row.loss, local))
+        own_s = row.compute_s if row.device_s is None else max(row.device_s, row.compute_s or 0.0)
+        self._rows.append((row.step, row.duration_s, own_s, row.loss, local))
         self._digests.append(digests[:-1])
         given = [call.checksum for call in model_calls(batch.details.get("batches", ())) if call.trains and call.varies]
         self._checksums.append((hash(tuple(given)) if given else 0, row.checksum_pre or 0))

@@ -41,7 +41,7 @@ const byOptimizer = () => [...Map.groupBy(drawnTracks(), (place) => data.tracks[
 
 function showTraining() {
   const body = $("#training .body");
-  refill(body);
+  refill(body, ...data.runs[track().run].timing.map((text) => make("p", { className: "card timing" }, text)));
   const shown = byOptimizer().map((places) => appendCurves(body, places, (curve) => curve.group !== "feed"));
   const omitted = [...new Set(drawnTracks().flatMap((place) => contents.get(place).omitted))];
   const absent = isServed ? [] : data.tracks.filter((_, place) => !(place in data.contents));

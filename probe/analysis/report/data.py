@@ -17,6 +17,7 @@ from trainprobe.analysis.report.distributions import distributions
 from trainprobe.analysis.report.packing import packed, text
 from trainprobe.analysis.report.track import Track, TrackId
 from trainprobe.analysis.run import Run
+from trainprobe.analysis.timing import timing_of
 from trainprobe.core.errors import RunError
 from trainprobe.core.schema.findings import Finding
 
@@ -137,6 +138,8 @@ class Report:
             "unchecked": _listed([f"{', '.join(rules)}: {why}" for why, rules in reasons.items()]),
             "losses": _table([astuple(one) for one in feed.losses(run)]),
             "fields": _table([astuple(one) for one in fields]),
+            "ending": self.verdicts[index].ending,
+            "timing": _timings(steps),
             "audit": _table([*audit_verdicts(run)]),
             "incidents": _table(incidents),
             "ranks": [ranks for key, rows in steps.groupby(["attempt", "optimizer"]) if (ranks := _ranks(key, rows))],
@@ -201,6 +204,13 @@ def _lists(track: Track, span: range | None = None) -> dict[str, Any]:
         [f"stage {stage}." * (stage > 0) + text(name), text(words)] for (_, stage, name), words in track.tensors.items()
     ]
     return track.curves(span) | {"tensors": tensors}
+
+
+def _timings(steps: Any) -> list[str]:
+    """Return a sentence for each optimizer, on the lowest rank."""
+    own = steps[steps["rank"] == steps["rank"].min()].groupby("optimizer", sort=False)
+    timings = {label: timing for label, rows in own if (timing := timing_of(rows))}
+    return [f"{f'optimizer {label}: ' * (len(own) > 1)}{timing}" for label, timing in timings.items()]
 
 
 def _track_of(run: int, finding: Finding) -> TrackId:

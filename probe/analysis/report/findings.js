@@ -33,6 +33,7 @@ function showFindings() {
   const none = steps ? `No findings in ${isAlone ? counted(steps, isSampled ? "recorded step" : "step") : "either run"}.` : "The run has no step yet.";
   const rest = cards.splice(MOST_OPEN);
   $("#findings .body").replaceChildren(
+    ...data.runs.filter((run) => run.ending).map((run) => make("div", { className: "card finding info" }, run.ending)),
     ...(cards.length ? cards : [make("div", { className: "card finding sound" }, none)]),
     rest.length ? make("details", {}, make("summary", {}, counted(rest.length, "more finding")), ...rest) : "",
     hint(data.more_findings && `trainprobe diagnose lists ${whole(data.more_findings)} more.`),

@@ -19,7 +19,7 @@ EXACT_STEPS = 20_000  # of a curve
 _THINNED_POINTS, _MOST_LOGGED, _MOST_FIELDS = 6_000, 100, 4
 _MOST_BUCKETS, _FEWEST_BUCKETS, _WIDEST, _NARROWEST = 2_000, 4, 10, 2
 _CELL_BYTES = 7
-_CURVES = ("loss", "lr", "grad_norm", "grad_norm_before_clip", "loss_scale")
+_CURVES = ("loss", "lr", "grad_norm", "grad_norm_before_clip", "loss_scale", "duration_s", "data_wait_s", "device_s")
 _LAYERS = {
     schema.GRAD: Layer("stats", "rms", schema.GRAD),
     "update_ratio": Layer("signals", "update_ratio"),

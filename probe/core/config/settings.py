@@ -31,6 +31,7 @@ MoreChecks = Mapping[str, Callable[[Any], object]] | None  # of what only higher
 _Folder = Annotated[str, msgspec.Meta(pattern="^[^\0]+$", description="the path of a folder")]
 _Rules = Annotated[bool | dict[str, Any], msgspec.Meta(description="false, or a table such as {'lr_zero': False}")]
 _Size = Annotated[float, msgspec.Meta(ge=0, description="a number of 0 or more")]
+_Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e9, description="a number of seconds above 0")]
 _Audit = Annotated[bool | dict[str, Any], msgspec.Meta(description="true, or a table such as {'every': 1000}")]
 _Escalate = Annotated[bool | dict[str, Any], msgspec.Meta(description="true, or a table such as {'steps': 5}")]
 
@@ -171,6 +172,7 @@ class Settings:
     bad_step: Annotated[Mapping[str, Any] | None, _bad_step] = None
     side_pass: Annotated[bool, of_type(Flag)] = False
     audit: Annotated[Mapping[str, Any] | None, _audit] = None
+    stall_s: Annotated[float | None, of_type(_Seconds)] = None
     notify: Annotated[str | None, _url] = field(default=None, repr=False)
     config_file: ConfigFile | None = field(default=None, compare=False)
 

@@ -19,6 +19,7 @@ import numpy as np
 
 from trainprobe.core.arrays import Int64s
 from trainprobe.core.data.access import DataAccess, Field
+from trainprobe.core.data.batch_note import BatchNote
 from trainprobe.core.lazy import Lazy, now, then, then_all
 
 _MOST_AHEAD = 256
@@ -56,6 +57,7 @@ class Draw(NamedTuple):
     numel: int  # of the largest
     fingerprints: Collection[int]  # of the tensors of that size
     tensors: Sequence[Callable[[], Any]]  # held weakly
+    wait_s: float = 0.0  # for which the loader kept its caller waiting
     is_unchanged: Lazy[bool] = False  # whether the model was given one of those as it was drawn
 
     def sample_in(self, row: int, drawn_row: int | None) -> int | None:
@@ -113,6 +115,7 @@ class DrawLog:
     def __init__(self) -> None:
         self.recent: deque[Draw] = deque(maxlen=_MOST_AHEAD)
         self._serials = itertools.count(1)
+        self.notes: list[BatchNote] = []  # of the sessions that watch the loaders
         self._starts: dict[Hashable, int] = {}
 
     def begin(self, loader: Hashable, position: int, facts: LoaderFacts) -> Epoch:
@@ -139,6 +142,7 @@ class DrawMatcher:
         self._seen = self._matched = 0  # serials
         self._numbers: dict[Hashable, int] = {}
         self._count = itertools.count()
+        self.waited_s: float | None = None  # for the draws since the model's last call. None until there is a loader
 
     def skip(self) -> None:
         """The model has been called with a batch that is not recorded."""
@@ -175,11 +179,12 @@ class DrawMatcher:
 
     def _fresh(self) -> list[Draw]:
         recent, thread = self._log.recent, threading.get_ident()
+        self.waited_s = 0.0 if recent else None
         if not recent or recent[-1].serial <= self._seen:
             return []
         last = recent[-1]
         fresh = [last] if last.serial == self._seen + 1 else [d for d in list(recent) if d.serial > self._seen]
-        self._seen = last.serial
+        self._seen, self.waited_s = last.serial, sum([draw.wait_s for draw in fresh if draw.thread == thread])
         for earlier, later in itertools.pairwise(fresh):
             later.epoch.runs_ahead |= earlier.epoch is later.epoch
         last.epoch.runs_ahead |= last.thread != thread

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar, Protocol
 
+from trainprobe.core.data.batch_note import BatchNote
 from trainprobe.core.data.latest import LatestBatch
 from trainprobe.core.errors import SettingsError
 from trainprobe.core.monitors.step import Step
@@ -84,6 +85,8 @@ def _checked(monitor: Monitor, given: Mapping[str, Any]) -> dict[str, Any]:
 class Loop(Protocol):
     """The training loop, between its steps."""
 
+    clocks: Sequence[Any]  # a `DeviceClock` for each optimizer on a device
+
     def passes(self) -> int:
         """Grows with each backward pass that is seen to reach an optimizer's parameters."""
 
@@ -112,6 +115,7 @@ class MonitorContext:
     passes: PassTracker
     loop: Loop
     latest: LatestBatch = field(default_factory=LatestBatch)
+    batch_note: BatchNote = field(default_factory=BatchNote)
 
 
 class ContinuousMonitor(Monitor):

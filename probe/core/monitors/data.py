@@ -44,6 +44,7 @@ class _Call:
     drawn_rows: dict[str, int | None] | None = None  # by field, `bad_row` in the loader's order
     passes_before: dict[str, int] | None = None  # by optimizer, if it is given what another model has made
     tokens: TokenCall | None = None
+    wait_s: float | None = None  # for the loader, before it
     has_cache: bool = False
     is_near_a_pass: bool = False
     shows_a_training_loader: bool = False
@@ -79,7 +80,10 @@ class DataMonitor(FeedMonitor):
         super().install(context, undo)
         self._modules = self.module_access()
         self._entries, self._search = Entries(self._modules, self.access), _Search(lambda: None)
-        self._draws = DrawMatcher(self.watch_loaders(undo), self.access)
+        self._draws = DrawMatcher(log := self.watch_loaders(undo), self.access)
+        log.notes.append(context.batch_note)
+        undo.callback(log.notes.remove, context.batch_note)
+        self._amounts: dict[str, dict[str, Any]] = {}  # by optimizer, the columns of `steps` that its calls add up to
         self._thread, self._lock = _Thread(), threading.RLock()
         self._waiting: list[_Call] = []
         self._since_pass: list[_Call] = []
@@ -133,6 +137,7 @@ class DataMonitor(FeedMonitor):
     def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Unless it returns None, `leave` must follow."""
         thread, entries = self._thread, self._entries
+        self.context.batch_note.calls += 1
         try:
             if thread.has_outlasted_a_step and entries.found.get(id(module), (None, None))[1] is thread.entry:
                 thread.entry, thread.given, thread.has_outlasted_a_step = None, None, False
@@ -222,6 +227,10 @@ class DataMonitor(FeedMonitor):
             self._read_tokens(call, fields)
         if call.fields[0][3] is not None:
             call.draw = self._draws.match(fields)
+            call.wait_s = self._draws.waited_s
+        self.context.batch_note.of_model(call.fields)
+        for clock in self.context.loop.clocks if call.gives_gradients else ():
+            clock.model_called()
         for name, shape, _, _, bad_row in call.fields:
             if type(bad_row) is int:
                 call.drawn_rows = {
@@ -286,11 +295,11 @@ class DataMonitor(FeedMonitor):
                 calls, self._waiting = self._waiting, []
         first = self._stored.get(optimizer, 0)
         self._stored[optimizer] = first + len(calls)
-        if not calls or not any(map(_passes_before, calls)):
-            return partial(self._rows, calls, first) if calls else None
         columns = None if step is None else step.moment.record.columns
+        if not calls or not any(map(_passes_before, calls)):
+            return partial(self._rows, calls, first, optimizer, columns) if calls or first else None
         passes = self.context.loop.passes_of_each().get(optimizer, 0)
-        return lambda: self._rows(self._without_others(calls, optimizer, passes, columns), first)
+        return lambda: self._rows(self._without_others(calls, optimizer, passes, columns), first, optimizer, columns)
 
     def _without_others(
         self, calls: list[_Call], optimizer: str, passes: int, columns: Mapping[str, Any] | None
@@ -314,7 +323,10 @@ class DataMonitor(FeedMonitor):
         self._waiting = [call for call in self._waiting if optimizer not in call.entry.optimizers]
         return calls
 
-    def _rows(self, calls: list[_Call], first: int) -> dict[str, list[Any]]:
+    def _rows(
+        self, calls: list[_Call], first: int, optimizer: str, columns: dict[str, Any] | None
+    ) -> dict[str, list[Any]]:
+        """Return the calls' rows, and fill in the `columns` of their step, if one has followed them."""
         draws, trained = [now(call.draw) for call in calls], self._training_loaders
         for call, draw in zip(calls, draws, strict=True):
             if draw is not None and call.shows_a_training_loader:
@@ -336,6 +348,10 @@ class DataMonitor(FeedMonitor):
                 rows.append(BatchRow._make((*what, *values, *drawn, None if index else samples)))
             if phase == TRAINING and call.tokens is not None and call.tokens.reader.are_tokens(call.tokens.name):
                 tokens.append(token_row(number, fqn.vpp_stage, call.tokens, entry.pools))
+        amounts = self._amounts[optimizer] = self._amounts.get(optimizer, {}) if first else {}
+        _add_amounts(amounts, [own for own in zip(calls, draws, kinds, count(first)) if own[2] == TRAINING], tokens)
+        if columns is not None:
+            columns |= amounts
         return {"batches": rows, "tokens": tokens}
 
     def _trains(self, calls: list[_Call], draws: list[Draw | None], index: int) -> bool:
@@ -346,6 +362,22 @@ class DataMonitor(FeedMonitor):
         beside = *draws[max(index - 1, 0) : index], *draws[index + 1 : index + 2]
         is_alone = all(other is None or other.epoch is not draw.epoch or other is draw for other in beside)
         return self._draws.number(draw.epoch) in trained or (call.is_near_a_pass and is_alone)
+
+
+def _add_amounts(amounts: dict[str, Any], calls: list[tuple[_Call, Draw | None, str, int]], tokens: list[Any]) -> None:
+    """Add up the waits, samples and tokens of training calls. A batch that is given twice has its samples once."""
+    sequences, counted = {row.call: row.sequences for row in tokens}, set[object]()
+    for call, draw, _, number in calls:
+        if call.wait_s is not None:
+            amounts["data_wait_s"] = amounts.get("data_wait_s", 0.0) + call.wait_s
+        batch = number if draw is None else (draw.serial,)
+        if batch not in counted and (shape := call.fields[0][1]) and call.passes_before is None:
+            counted.add(batch)
+            drawn = None if draw is None or draw.samples is None else len(draw.samples)
+            size = drawn if drawn is not None and drawn > 1 else sequences.get(number, shape[0])
+            amounts["samples"] = amounts.get("samples", 0) + size
+    if tokens:
+        amounts["tokens"] = amounts.get("tokens", 0) + sum(row.seen for row in tokens)
 
 
 def _facts(call: _Call, trains: bool) -> CallFacts:

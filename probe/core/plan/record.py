@@ -55,6 +55,7 @@ class StepRecord:
     fingerprint: object = None  # it changes when the parameters' layouts do
     resting_checksums = 0, 0  # the sums for the frozen weights that were not read, before and after the update
     on_arrival: Callable[[], None] | None = None  # for the training thread, once the results are on the host
+    device_seconds: Callable[[], float | None] | None = None  # also for that thread
     has_replaced_reads = False
     is_last = False  # as in `StepBatch`
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from operator import attrgetter
+from typing import Any
 
 from trainprobe.core.errors import RecordingError
 from trainprobe.core.lazy import Backlog
@@ -20,6 +21,7 @@ class BetweenSteps:
 
     def __init__(self, backlog: Backlog, records: RecordQueue) -> None:
         self.recorders: list[Recorder] = []  # replaced, never changed: other threads may be reading it
+        self.clocks: Sequence[Any] = []
         self._backlog, self._records = backlog, records
 
     def passes(self) -> int:

@@ -55,6 +55,9 @@ class MemorySink:
     def changed(self, steps: Mapping[str, int | None], settings: Mapping[str, Any]) -> None:
         """There is no manifest."""
 
+    def describe(self, facts: Mapping[str, Any]) -> None:
+        """There is no manifest."""
+
     def take_failure(self) -> str | None:
         return None
 

@@ -23,7 +23,7 @@ class Stoppable(Protocol):
 
     @property
     def writing(self) -> bool: ...
-    def flush_arrived(self, from_training_thread: bool) -> None: ...
+    def terminated(self, from_training_thread: bool) -> None: ...
     def stop(self) -> None: ...
 
 
@@ -34,7 +34,7 @@ _exit_hooks_pid: int | None = None
 
 def _flush(from_training_thread: bool) -> None:
     for session in _sessions[:]:
-        session.flush_arrived(from_training_thread)
+        session.terminated(from_training_thread)
 
 
 SIGNALS = SignalWrappers(_flush, lambda: any(session.active and session.writing for session in _sessions))

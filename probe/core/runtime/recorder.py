@@ -21,6 +21,7 @@ from trainprobe.core.plan.names import RowKeys
 from trainprobe.core.plan.reading import Recipes
 from trainprobe.core.plan.record import UNSTORED_GRAD, WHOLE, StepRecord
 from trainprobe.core.runtime.descriptions import TensorDescriptions
+from trainprobe.core.runtime.device_clock import DeviceClock
 from trainprobe.core.runtime.failures import NOT_RECORDED, FailurePolicy, monitor_fault
 from trainprobe.core.runtime.findings import LiveFindings
 from trainprobe.core.runtime.live_settings import LiveSettings
@@ -91,6 +92,7 @@ class Recorder:
         self.thread: int | None = None
         self.in_step, self.passes_begun = False, 0
         self.is_dropped = False  # by its session
+        self.clock: DeviceClock | None = None  # if it trains on a device
         self.is_audited = False  # whether the step under way or to come is
         self.is_guarded = False  # whether each step is judged before its update, recorded or not
         self.overlapped = False  # whether another thread has stepped the same parameters during this step
@@ -413,6 +415,8 @@ class Recorder:
             "concurrent": self.overlapped,
             "reconfigured": reconfigured,
         }
+        if self.clock is not None:
+            record.device_seconds = self.clock.take()
         if values := describe_step(record):
             self._log(record, values)
         if passes.listeners and record.passes is None:
@@ -425,6 +429,8 @@ class Recorder:
         return self._events.seal()
 
     def _publish(self, record: StepRecord) -> None:
+        if record.device_seconds is not None:
+            record.columns["device_s"] = record.device_seconds()
         if self._resumed:
             record.columns["resumed"], self._resumed = True, bool(record.settle()["skipped"])
         rows = _ROWS_OF_A_PARAMETER * self._keys.held.size if record.stats else 0

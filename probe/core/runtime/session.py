@@ -20,6 +20,7 @@ from trainprobe.core.plan.record import StepRecord
 from trainprobe.core.runtime import process
 from trainprobe.core.runtime.between import BetweenSteps
 from trainprobe.core.runtime.continuous import ContinuousMonitors
+from trainprobe.core.runtime.device_clock import DeviceClock
 from trainprobe.core.runtime.failures import FailurePolicy
 from trainprobe.core.runtime.findings import LiveFindings, RuleChecker
 from trainprobe.core.runtime.hooks import StepHooks, in_this_thread
@@ -29,11 +30,13 @@ from trainprobe.core.runtime.recorder import Recorder
 from trainprobe.core.runtime.records import RecordQueue
 from trainprobe.core.runtime.schedule import MonitorClasses
 from trainprobe.core.schema.steps import OpenRow
+from trainprobe.core.secrets import safe_settings
 from trainprobe.core.sink import Sink
 from trainprobe.core.source import Source
 
 # Checkpoints that are fewer steps apart than this get only that share of the run's time for their flushes.
 _CHECKPOINT_FLUSH_STEPS, _CHECKPOINT_FLUSH_SHARE = 10, 0.05
+_STEPS_TO_MEET_A_DEVICE = 2
 
 
 class Extension(Protocol):
@@ -42,6 +45,13 @@ class Extension(Protocol):
     def join(self, hooks: StepHooks) -> None: ...
     def step_ended(self, recorder: Recorder, step: int, is_skipped: bool) -> None: ...
     def close(self) -> None: ...
+
+
+class EndListener(Protocol):
+    def stopping(self) -> None: ...
+
+    def terminated(self) -> None:
+        """SIGTERM has come. This may be called from any thread."""
 
 
 class Session:
@@ -58,6 +68,7 @@ class Session:
         """Unless it `stays_open` for more optimizers, a session ends when the program has dropped them all."""
         self.followed: list[StepHooks] = []  # replaced, never changed: other threads may be reading it
         self.active = False
+        self.end_listener: EndListener | None = None
         self._sink, self._policy, self._stays_open = sink, policy, stays_open
         self._next_checkpoint_flush = 0, 0.0  # the count of steps and the time from which one is due
         self._orphaned = False  # whether it has ended because the program dropped its optimizers
@@ -71,6 +82,7 @@ class Session:
         self.passes = PassTracker(sink.vocabulary)
         self._between = BetweenSteps(self._backlog, self.records)
         context = MonitorContext(self.sources, self._coming_step, sink, self.passes, self._between)
+        self.batch_note = context.batch_note
         self._continuous = ContinuousMonitors(context)
         self._between.monitors = self._continuous.installed
         self._extension = None if extend is None else extend(self, context)
@@ -128,6 +140,8 @@ class Session:
             self._stop_watching()
         if not self.followed and not self._stays_open and self.active:
             self._live.close()
+            if self.end_listener is not None:
+                self.end_listener.stopping()
             self.active, self._orphaned = False, True
             with recorder:
                 self._router.settle()
@@ -140,6 +154,8 @@ class Session:
         """Undo everything, in reverse, and wait for the rows to be written."""
         if self._forked:
             return
+        if self.end_listener is not None:
+            self.end_listener.stopping()
         failure: RecordingError | None = None
         with self._lock:
             recorders = [hooks.recorder for hooks in self.followed]
@@ -259,6 +275,10 @@ class Session:
     def report(self, trainer_step: int | None, values: Mapping[str, Any]) -> None:
         self._router.report(trainer_step, values)
 
+    def describe_trainer(self, settings: Mapping[str, Any]) -> None:
+        with contextlib.suppress(Exception):  # they are only a note, and may be any objects
+            self._sink.describe({"trainer": safe_settings(settings)})
+
     def supply(self, values_of: Callable[[str], Mapping[str, Any]]) -> None:
         """As each optimizer's step ends, log what `values_of` gives for its label."""
         self._router.supplier = values_of
@@ -275,12 +295,18 @@ class Session:
     def writing(self) -> bool:
         return self._sink.writing
 
-    def flush_arrived(self, from_training_thread: bool) -> None:
+    def terminated(self, from_training_thread: bool) -> None:
+        if self.end_listener is not None and self.active:
+            with contextlib.suppress(Exception):
+                self.end_listener.terminated()
+        self.flush_arrived(from_training_thread)
+
+    def flush_arrived(self, asks_the_device: bool, is_ending: bool = True) -> None:
         """Write the steps that a device has finished. It may hang in a later one."""
-        if from_training_thread:
+        if asks_the_device:
             with contextlib.suppress(Exception):
                 self._backlog.run(blocking=False)
-        self._sink.flush(is_ending=True)
+        self._sink.flush(is_ending)
 
     # What recorders tell and ask.
 
@@ -324,6 +350,8 @@ class Session:
 
     def step_ended(self, recorder: Recorder, step: int) -> None:
         self._continuous.step_ended(recorder.source.label)
+        if recorder.clock is None and recorder.numbers.ended <= _STEPS_TO_MEET_A_DEVICE:
+            self._time_on_device(recorder)
         if self._backlog.entries:
             self._backlog.run()
         if self._live.is_restless or not self._continuous.is_settled:
@@ -339,6 +367,11 @@ class Session:
         if self._extension is not None:
             is_skipped = any(hooks.skipped for hooks in self.followed if hooks.recorder is recorder)
             self._extension.step_ended(recorder, step, is_skipped)
+
+    def _time_on_device(self, recorder: Recorder) -> None:
+        if recorder.source.reader.timer() is not None:
+            recorder.clock = DeviceClock(recorder.source.reader)
+            self._between.clocks = [other.clock for other in self._between.recorders if other.clock is not None]
 
     def _apply_settings(self) -> None:
         if changed := self._live.apply():

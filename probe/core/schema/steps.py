@@ -79,6 +79,14 @@ class StepRow(NamedTuple):
     left_out: Annotated[bool | None, "True if [`bad_step`](bad_steps.md) left the update out."] = None
     scheduler_steps: Annotated[int | None, "The count of the optimizer's scheduler, where `copies` has looked."] = None
     clipped_between_passes: Annotated[bool | None, "True if a backward pass has followed a clipping."] = None
+    data_wait_s: Annotated[
+        float | None, "The part of `duration_s` spent waiting for a loader's training batches. Null without a loader."
+    ] = None
+    samples: Annotated[int | None, "How many this rank has trained on in the step."] = None
+    tokens: Annotated[int | None, "Their tokens, without padding. Null unless the model takes tokens."] = None
+    device_s: Annotated[
+        float | None, "A device's own time from the first call of the model to the last gradient. Null on the CPU."
+    ] = None
 
     @property
     def raw_grad_norm(self) -> float | None:

@@ -26,8 +26,7 @@ from trainprobe.replay.audit.observer import (
     Operation,
 )
 from trainprobe.replay.audit.tensors import ROUNDOFF
-from trainprobe.replay.explain import place_of
-from trainprobe.replay.trace import Lines
+from trainprobe.replay.trace import Lines, place_of
 from trainprobe.replay.trees import leaves, mapped
 
 _Side = tuple[CallKey, int]  # a call, with 1 for its outputs or -1 for its inputs

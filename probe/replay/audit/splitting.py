@@ -14,8 +14,7 @@ from trainprobe.replay.audit.slope import applied_and_replayed, common_factor
 from trainprobe.replay.audit.subject import Run
 from trainprobe.replay.audit.tensors import ROUNDOFF
 from trainprobe.replay.audit.verdicts import Failed, NotChecked
-from trainprobe.replay.explain import place_of
-from trainprobe.replay.trace import Lines
+from trainprobe.replay.trace import Lines, place_of
 
 _Site = tuple[str, Lines]
 _MOST_SITES = 4

@@ -7,7 +7,7 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 
-from trainprobe.adapters.mindspore import _compat
+from trainprobe.adapters.mindspore import _compat, patches
 from trainprobe.adapters.mindspore.autograd.nodes import is_stored
 from trainprobe.adapters.mindspore.device.tensors import device_of
 from trainprobe.adapters.mindspore.replay.operations import copy_of, put
@@ -77,7 +77,7 @@ class MindSporeOps(TensorOps):
             take(gradient)
 
         if not isinstance(tensor, ms.Parameter) and _compat.requires_grad(tensor):
-            tensor.register_hook(hook)
+            patches.GRADIENT_HOOK.apply(tensor, hook)
 
 
 OPS = MindSporeOps()

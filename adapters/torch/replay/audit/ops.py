@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import torch
 
-from trainprobe.adapters.torch import _compat
+from trainprobe.adapters.torch import _compat, patches
 from trainprobe.adapters.torch.device.tensors import is_in_memory, is_wrapper, local_part
 from trainprobe.replay.audit.tensors import BUCKETS, Array, TensorOps
 
@@ -104,7 +104,7 @@ class TorchOps(TensorOps):
 
         if tensor.grad_fn is not None:  # a hook on a leaf would outlast the pass
             _compat.never_compile(hook)
-            tensor.register_hook(hook)
+            patches.WITNESS_HOOK.apply(tensor, hook)
 
 
 OPS = TorchOps()

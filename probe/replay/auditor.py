@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trainprobe.core.errors import describe
+from trainprobe.core.errors import describe, is_out_of_memory
 from trainprobe.core.interrupts import own_faults
 from trainprobe.core.lazy import Lazy, now
 from trainprobe.core.pause import PAUSE
@@ -105,11 +105,7 @@ class AuditRecord:
 
 
 def words_for(error: Exception) -> str:
-    is_memory = isinstance(error, MemoryError) or any(
-        words in str(error).lower() for words in ("out of memory", "can't allocate memory", "memory not enough")
-    )
-    is_memory |= type(error).__name__ == "OutOfMemoryError"
-    return "the experiment ran out of memory" if is_memory else f"the experiment raised {describe(error)}"
+    return "the experiment ran out of memory" if is_out_of_memory(error) else f"the experiment raised {describe(error)}"
 
 
 class Auditor:
