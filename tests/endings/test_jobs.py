@@ -58,17 +58,42 @@ def endings(out):
 
 
 ALONE = [
-    ("exception", 1, "exception", r"error \[crashed\] step 8, 1: RuntimeError .* at {}.* shape '\[7, -1\]'.* int64\[8, 6\]"),
-    ("segfault", -11, "killed", r"error \[crashed\] .*Segmentation fault.* at {}.* had item 0 .* int64\[8\] from 0 to 2"),
+    (
+        "exception",
+        1,
+        "exception",
+        r"error \[crashed\] step 8, 1: RuntimeError .* at {}.* shape '\[7, -1\]'.* int64\[8, 6\]",
+    ),
+    (
+        "segfault",
+        -11,
+        "killed",
+        r"error \[crashed\] .*Segmentation fault.* at {}.* had item 0 .* int64\[8\] from 0 to 2",
+    ),
     ("loader_hangs", -9, "killed", r"error \[stalled\] step 8: the run hangs in {}"),
     ("sigterm", -15, "signal", r"SIGTERM ended the run in step 8, at {}"),
     pytest.param("in_the_block", 1, "exception", r"error \[crashed\] step 8, 1: RuntimeError .* at {}", marks=slow),
     pytest.param("hydra", 1, "exception", r"error \[crashed\] step 8, 1: RuntimeError .* at {}", marks=slow),
-    pytest.param("bad_label", 1, "exception", r"error \[crashed\] step 8: IndexError .* at {}.*target int64\[8\] from 9 to 9", marks=slow),
-    pytest.param("worker_raises", 1, "exception", r"error \[crashed\] step 8: KeyError .* at {}.* https://data.example/<hidden>", marks=slow),
     pytest.param(
-        "out_of_memory", 1, "exception",
-        r"error \[out_of_memory\] step 8, 1: .* at {}.* optimizer state: .* had been growing.* This batch was the largest", marks=slow,
+        "bad_label",
+        1,
+        "exception",
+        r"error \[crashed\] step 8: IndexError .* at {}.*target int64\[8\] from 9 to 9",
+        marks=slow,
+    ),
+    pytest.param(
+        "worker_raises",
+        1,
+        "exception",
+        r"error \[crashed\] step 8: KeyError .* at {}.* https://data.example/<hidden>",
+        marks=slow,
+    ),
+    pytest.param(
+        "out_of_memory",
+        1,
+        "exception",
+        r"error \[out_of_memory\] step 8, 1: .* at {}.* optimizer state: .* had been growing.* This batch was the largest",
+        marks=slow,
     ),
     pytest.param("holds_the_gil", -9, "killed", r"error \[stalled\] .*hangs in {}.* holds the GIL", marks=slow),
     pytest.param("ctrl_c", -2, "signal", r"SIGINT ended the run in step 8, at {}", marks=slow),
@@ -77,21 +102,25 @@ ALONE = [
 ]
 
 
-@pytest.mark.parametrize(("name", "code", "ending", "words"), ALONE, ids=lambda value: value if str(value).isidentifier() else "")
+@pytest.mark.parametrize(
+    ("name", "code", "ending", "words"), ALONE, ids=lambda value: value if str(value).isidentifier() else ""
+)
 def test_one_rank(out, name, code, ending, words):
     process = start(name, out)
     if name in ("loader_hangs", "holds_the_gil"):
         kill_when_stalled(out, [process])
     printed = process.communicate(timeout=120)[1]
     assert (process.returncode, endings(out)) == (code, [ending]), printed
-    assert re.match(words.replace("{}", "{}" in words and line_of(name) or ""), line := first_line(out)), line
+    assert re.match(words.replace("{}", ("{}" in words and line_of(name)) or ""), line := first_line(out)), line
     if name == "exception":
         assert printed.splitlines()[-1].startswith("RuntimeError: shape '[7, -1]'")
         assert "trainprobe" not in printed.splitlines()[0]
     assert not [path for path in out.rglob("*") if path.is_file() and b"hunter2pw" in path.read_bytes()]
 
 
-@pytest.mark.parametrize("name", ["caught", pytest.param("long_validation", marks=slow), pytest.param("long_checkpoint", marks=slow)])
+@pytest.mark.parametrize(
+    "name", ["caught", pytest.param("long_validation", marks=slow), pytest.param("long_checkpoint", marks=slow)]
+)
 def test_what_is_no_failure(out, name):
     printed = (process := start(name, out)).communicate(timeout=120)[1]
     assert (process.returncode, "stalled" in printed, endings(out)) == (0, False, ["finished"])
@@ -103,11 +132,19 @@ def test_what_is_no_failure(out, name):
     ("name", "words"),
     [
         ("one_rank_hangs", r"error \[stalled\] rank 2, step 8: 2 ranks wait in all_reduce, at \S+; rank 2 is in {}"),
-        pytest.param("a_collective_times_out", r"error \[stalled\] rank 2, .*2 ranks wait in .*; rank 2 is in {}", marks=slow),
-        pytest.param("one_rank_raises", r"error \[crashed\] rank 2, step 8, 1: RuntimeError .* at {}.* began on rank 2", marks=slow),
+        pytest.param(
+            "a_collective_times_out", r"error \[stalled\] rank 2, .*2 ranks wait in .*; rank 2 is in {}", marks=slow
+        ),
+        pytest.param(
+            "one_rank_raises",
+            r"error \[crashed\] rank 2, step 8, 1: RuntimeError .* at {}.* began on rank 2",
+            marks=slow,
+        ),
         pytest.param("one_rank_segfaults", r"error \[crashed\] rank 2, .*Segmentation fault.* at {}", marks=slow),
         pytest.param("one_rank_is_killed", r"error \[crashed\] rank 2, step 8: rank 2 died first", marks=slow),
-        pytest.param("one_rank_leaves", r"error \[stalled\] rank 2, .*2 ranks wait in .*; rank 2 has finished", marks=slow),
+        pytest.param(
+            "one_rank_leaves", r"error \[stalled\] rank 2, .*2 ranks wait in .*; rank 2 has finished", marks=slow
+        ),
     ],
     ids=lambda value: value if str(value).isidentifier() else "",
 )
@@ -121,7 +158,7 @@ def test_several_ranks(out, name, words):
         processes[2].send_signal(signal.SIGTERM)
     for process in processes:
         process.communicate(timeout=120)
-    assert re.match(words.replace("{}", "{}" in words and line_of(name) or ""), line := first_line(out)), line
+    assert re.match(words.replace("{}", ("{}" in words and line_of(name)) or ""), line := first_line(out)), line
     assert trainprobe.load(out).findings().rule.isin(["crashed", "stalled"]).sum() == 1
 
 

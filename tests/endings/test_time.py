@@ -29,7 +29,9 @@ def train(out, clock, loading_s, computing_s, steps=45, **settings):
             return tokens(1)[0], (torch.arange(20) < 20 - index % 2 * 5).long()
 
     model, rules = Model(), {"*": False, "input_bound": True, "throughput_drop": True}
-    with trainprobe.attach(model, optimizer := torch.optim.Adam(model.parameters()), out=out, rules=rules, strict=True, **settings):
+    with trainprobe.attach(
+        model, optimizer := torch.optim.Adam(model.parameters()), out=out, rules=rules, strict=True, **settings
+    ):
         for index, (ids, mask) in enumerate(torch.utils.data.DataLoader(Samples(), 4)):
             logits = model(ids * mask, mask)
             clock.now += computing_s(index // 2)

@@ -41,7 +41,10 @@ def test_the_launch_is_stored_and_compared(tmp_path, monkeypatch):
         differing = trainprobe.compare(first, short_run(tmp_path / "b")).settings
     finally:
         torch.use_deterministic_algorithms(False)
-    assert differing == {"variables.NCCL_ALGO": (None, "Ring"), "numerics.are_deterministic_algorithms_enabled": (False, True)}
+    assert differing == {
+        "variables.NCCL_ALGO": (None, "Ring"),
+        "numerics.are_deterministic_algorithms_enabled": (False, True),
+    }
 
 
 @pytest.mark.parametrize(
@@ -68,14 +71,25 @@ def test_no_secret_stays_in_an_argument(arguments):
 
 
 def test_ordinary_arguments_stay():
-    arguments = "train.py fit --model meta-llama/Llama-3.1-8B-Instruct --max_tokens 512 --tokenizer gpt2 -b 8 optim.lr=3e-4"
+    arguments = (
+        "train.py fit --model meta-llama/Llama-3.1-8B-Instruct --max_tokens 512 --tokenizer gpt2 -b 8 optim.lr=3e-4"
+    )
     assert safe_command(arguments.split()) == arguments.split()
 
 
 def test_messages_and_settings(monkeypatch):
     monkeypatch.setenv("MY_SERVICE_TOKEN", "letmein")
-    assert without_secrets("401 for letmein, password='a b' at /data/x.bin") == "401 for <hidden>, password=<hidden> at /data/x.bin"
-    given = {"lr": 0.1, "hub_token": "abc", "pad_token": "<p>", "prompt": "a long text of the user's", "optim": {"betas": (0.9, 0.99)}}
+    assert (
+        without_secrets("401 for letmein, password='a b' at /data/x.bin")
+        == "401 for <hidden>, password=<hidden> at /data/x.bin"
+    )
+    given = {
+        "lr": 0.1,
+        "hub_token": "abc",
+        "pad_token": "<p>",
+        "prompt": "a long text of the user's",
+        "optim": {"betas": (0.9, 0.99)},
+    }
     assert safe_settings(given) == {"lr": 0.1, "pad_token": "<p>", "optim.betas": [0.9, 0.99]}
 
 

@@ -14,7 +14,7 @@ from torch import distributed, nn
 import trainprobe
 
 NAME, OUT, RANK = sys.argv[1], sys.argv[2], int(os.environ.get("RANK", 0))
-IS_ODD, BAD_STEP = RANK == int(os.environ.get("WORLD_SIZE", 1)) - 1, 8
+IS_ODD, BAD_STEP = int(os.environ.get("WORLD_SIZE", 1)) - 1 == RANK, 8
 step, kept = 0, []
 
 
@@ -47,7 +47,10 @@ class Head(nn.Linear):
         if happens("sigkill", "one_rank_is_killed"):
             time.sleep(1), os.kill(os.getpid(), signal.SIGKILL)
         if happens("sigterm", "ctrl_c"):
-            os.kill(os.getpid(), signal.SIGTERM if NAME == "sigterm" else signal.SIGINT), time.sleep(9)  # sigterm ctrl_c
+            (
+                os.kill(os.getpid(), signal.SIGTERM if NAME == "sigterm" else signal.SIGINT),
+                time.sleep(9),
+            )  # sigterm ctrl_c
         return super().forward(x.mean(1))
 
 
@@ -80,7 +83,13 @@ if "RANK" in os.environ:
     model = nn.parallel.DistributedDataParallel(model, process_group=group)
 optimizer = torch.optim.Adam(model.parameters())
 signal.signal(signal.SIGINT, signal.default_int_handler)
-probe = trainprobe.attach(model, optimizer, out=OUT, stall_s=1 if "hang" in NAME or "gil" in NAME or "long" in NAME else 30, notify=os.environ.get("HOOK"))
+probe = trainprobe.attach(
+    model,
+    optimizer,
+    out=OUT,
+    stall_s=1 if "hang" in NAME or "gil" in NAME or "long" in NAME else 30,
+    notify=os.environ.get("HOOK"),
+)
 if NAME == "in_the_block":
     with probe:
         train()
