@@ -108,6 +108,9 @@ class ProbeCallback(TrainerCallback, *_bases()):  # type: ignore[misc]
         pending = self._pending = _Pending(trainer.optimizers)
         if session is None:
             return
+        for logger in trainer.loggers:
+            if any(kind.__name__ == "MLFlowLogger" for kind in type(logger).__mro__) and trainer.is_global_zero:
+                self._use_mlflow_run(logger.run_id, logger.experiment)
         own = {name: getattr(trainer, name, None) for name in _TRAINER_SETTINGS}
         session.describe_trainer({**own, "strategy": type(trainer.strategy).__name__, "hparams": module.hparams})
 

@@ -23,6 +23,7 @@ class Exporter:
 
     kind: str = ""  # its name in settings and in the manifest; by default, that of its class
     only_tables: Collection[str] | None = None  # those that it is given; by default, all
+    _closing_s: float = 0.0  # how much longer than other exporters it may take to close
 
     def open(self, destination: Destination) -> None:
         """Called once, before any rows."""

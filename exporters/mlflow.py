@@ -1,11 +1,11 @@
-"""MLflow."""
+"""The exporter to MLflow."""
 
 import os
 import re
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 from trainprobe.core.patch import intercept
 from trainprobe.core.schema.findings import Finding
@@ -15,31 +15,39 @@ from trainprobe.exporters.tracker import Point, Tracker
 _MOST_AT_ONCE = 1000
 
 
+class MlflowRun(NamedTuple):
+    id: str
+    client: Any = None  # None for the program's default tracking server
+
+
 class MlflowExporter(Tracker):
     kind = "mlflow"
+    trainer_run: ClassVar[MlflowRun | None] = None  # that of a trainer's logger, which is never MLflow's active run
 
     def __init__(self) -> None:
-        self._client: Any = None
-        self._ending: str | None = None  # the run that the program is about to end
-        self._last: str | None = None
+        self._default_client: Any = None
+        self._ending: MlflowRun | None = None  # the run that the program is about to end
+        self._last: MlflowRun | None = None
+        self._tagged: set[tuple[str, str, str]] = set()
         self._undo: Callable[[], None] | None = None
 
     def open(self, destination: Destination) -> None:
         super().open(destination)
         self.current_run()
 
-    def current_run(self) -> str | None:
-        """Each thread has an active run of its own, and this is not the program's."""
-        if (fluent := sys.modules.get("mlflow.tracking.fluent")) is None or not hasattr(fluent, "end_run"):
-            return os.environ.get("MLFLOW_RUN_ID")
-        self._undo = self._undo or intercept(fluent.MlflowClient, "set_terminated", self._around_end)
-        active = getattr(fluent, "_get_latest_active_run", fluent.active_run)()
-        found = self._ending or (active.info.run_id if active else os.environ.get("MLFLOW_RUN_ID"))
-        self._last = found or self._last
-        return found
+    def current_run(self) -> MlflowRun | None:
+        run_id = os.environ.get("MLFLOW_RUN_ID")
+        if (fluent := sys.modules.get("mlflow.tracking.fluent")) is not None and hasattr(fluent, "end_run"):
+            self._undo = self._undo or intercept(fluent.MlflowClient, "set_terminated", self._around_end)
+            # Each thread has an active run of its own, and this thread is not the program's.
+            active = getattr(fluent, "_get_latest_active_run", fluent.active_run)()
+            run_id = active.info.run_id if active else run_id
+        run = self._ending or self.trainer_run or (MlflowRun(run_id) if run_id else None)
+        self._last = run or self._last
+        return run
 
     def _around_end(self, call: Callable[..., Any], client: Any, run_id: str, *args: Any, **kwargs: Any) -> Any:
-        self._ending = run_id
+        self._ending = MlflowRun(run_id, client)
         try:
             self.destination.flush()
         finally:
@@ -47,7 +55,7 @@ class MlflowExporter(Tracker):
         return call(client, run_id, *args, **kwargs)
 
     def close(self) -> None:
-        """The last step's row comes late, and goes to the last run."""
+        """Send the last step's row, which comes late, to the last run."""
         self._ending = self.current_run() or self._last
         try:
             super().close()
@@ -55,22 +63,31 @@ class MlflowExporter(Tracker):
             if self._undo is not None:
                 self._undo()
 
-    def send(self, run: str, points: list[Point], news: list[Finding]) -> None:
+    def _client_of(self, run: MlflowRun) -> Any:
         from mlflow import MlflowClient
+
+        if run.client is None and self._default_client is None:
+            self._default_client = MlflowClient()
+        return run.client or self._default_client
+
+    def send_points(self, run: MlflowRun, points: list[Point]) -> None:
         from mlflow.entities import Metric
 
-        client = self._client = self._client or MlflowClient()
         metrics = [
             Metric(re.sub(r"[^\w/ -]", "_", point.prefix) + key, value, int(1000 * point.time), point.step)
             for point in points
             for key, value in point.values.items()
         ]
         for start in range(0, len(metrics), _MOST_AT_ONCE):
-            client.log_batch(run, metrics[start : start + _MOST_AT_ONCE], synchronous=True)
-        if news:
-            for one in news:
-                where = f"attempt{one.attempt}." * (one.attempt > 0) + f"rank{one.rank}." * (one.rank > 0)
-                name = re.sub(r"[^\w.-]", "_", f"trainprobe.{where}{one.rule}.step{one.step}")
-                client.set_tag(run, name[:250], str(one)[:5000], synchronous=True)
-            name = f"trainprobe/findings-attempt{self.destination.attempt}-rank{self.destination.rank}.json"
-            client.log_dict(run, {"findings": list(map(asdict, self.findings))}, name)
+            self._client_of(run).log_batch(run.id, metrics[start : start + _MOST_AT_ONCE], synchronous=True)
+
+    def send_findings(self, run: MlflowRun, news: list[Finding]) -> None:
+        client = self._client_of(run)
+        for finding in news:
+            where = f"attempt{finding.attempt}." * (finding.attempt > 0) + f"rank{finding.rank}." * (finding.rank > 0)
+            name = re.sub(r"[^\w.-]", "_", f"trainprobe.{where}{finding.rule}.step{finding.step}")
+            if (tag := (run.id, name[:250], str(finding)[:5000])) not in self._tagged:
+                client.set_tag(*tag, synchronous=True)
+                self._tagged.add(tag)
+        name = f"trainprobe/findings-attempt{self.destination.attempt}-rank{self.destination.rank}.json"
+        client.log_dict(run.id, {"findings": list(map(asdict, self.findings))}, name)

@@ -1,104 +1,89 @@
-"""The setting `notify`: each warning and error is posted to a URL, which is a secret."""
+"""The setting `notify`: each warning and error is posted once, and again until it has arrived."""
 
-import base64
 import contextlib
 import hashlib
-import html
-import json
-import math
-import subprocess
-import sys
 import threading
 import time
-import urllib.error
-import urllib.request
-from dataclasses import asdict, replace
-from http.client import HTTPException
 from pathlib import Path
-from typing import Any
-from urllib.parse import unquote_to_bytes, urlsplit
 
 import pyarrow as pa
+import tenacity
 
-from trainprobe.core.errors import printable
-from trainprobe.core.schema.findings import Finding, finding_from, without_source
+from trainprobe.core.schema.findings import Finding, finding_from
 from trainprobe.exporters.base import Destination, Exporter
+from trainprobe.exporters.webhook import NotAnswered, NotDelivered, post
 
-_TIMEOUT_S, _PAUSES_S = 2.5, (0.0, 1.0, 1.0)
+_QUICK_TRIES, _QUICK_PAUSE_S = 3, 1.0
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 5.0, 300.0
-_LAST_LOOK_S = 8.0
+LAST_WAIT_S = 30.0  # the longest Retry-After that is waited for when the run ends
 _CLAIMS = ".notified"
-_RANK_NOTIFIER = "trainprobe.analysis.rank_notifier"
 
 
-class NotDelivered(Exception):
-    """Its message holds no part of the URL."""
-
-
-class NotAnswered(NotDelivered):
-    """It may have arrived."""
-
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """One would turn the POST into a GET, and lose the finding."""
-
-    def redirect_request(self, *_: Any) -> None:
-        return None
-
-
-def _inert(text: str) -> str:
-    """Chat services read markup, and some call everyone at a bare `@channel`. A space of no width prevents that."""
-    return html.escape(text, quote=False).replace("@", "@\u200b")
-
-
-def post(url: str, finding: Finding, run: Path) -> None:
-    finding = replace(finding, message=without_source(finding.message))
-    text = f"trainprobe: {printable(run.name)}: {finding}. {printable(finding.advice)}".rstrip()
-    figures = {key: value if math.isfinite(value) else None for key, value in finding.figures.items()}
-    body = asdict(finding) | {"figures": figures, "run": run.name, "text": _inert(text)}
-    parts, headers = urlsplit(url), {"Content-Type": "application/json", "User-Agent": "trainprobe"}
-    login, _, host = parts.netloc.rpartition("@")
-    if login:
-        headers["Authorization"] = f"Basic {base64.b64encode(unquote_to_bytes(login)).decode()}"
-    request = urllib.request.Request(parts._replace(netloc=host).geturl(), json.dumps(body).encode(), headers)
-    for pause in _PAUSES_S:
-        time.sleep(pause)
-        try:
-            urllib.request.build_opener(_NoRedirects).open(request, timeout=_TIMEOUT_S).close()
-            return
-        except urllib.error.HTTPError as error:
-            trouble = f"the receiver answered {error.code}"
-            if error.code < 500 and error.code != 429:
-                break
-        except (OSError, HTTPException, ValueError) as error:
-            trouble = f"the receiver cannot be reached: {type(cause := getattr(error, 'reason', error)).__name__}"
-            if isinstance(cause, TimeoutError):
-                raise NotAnswered(trouble) from None
-    raise NotDelivered(trouble)
+def _is_worth_a_quick_try(error: BaseException) -> bool:
+    return isinstance(error, NotDelivered) and error.may_pass and error.retry_after_s is None
 
 
 class Outbox:
-    """What cannot be delivered is tried again, ever less often, until it is closed."""
+    """Posts findings. One that cannot be delivered is tried again, ever less often, and a last time at `close`."""
 
     def __init__(self, url: str, run: Path) -> None:
         self._url, self._run, self._closed = url, run, threading.Event()
+        self._retrying: dict[threading.Thread, Finding] = {}
+        self._not_before = 0.0  # on the monotonic clock, as the receiver has asked
 
     def send(self, finding: Finding) -> None:
-        """Raises NotDelivered if the first try fails."""
-        if finding.severity != "info" and self._claim(finding):
-            try:
-                post(self._url, finding, self._run)
-            except NotAnswered:
-                raise
-            except NotDelivered as error:
-                threading.Thread(target=self._retry, args=(finding,), name="trainprobe-notify", daemon=True).start()
+        """Raise NotDelivered if the first tries fail, unless the receiver has only asked for a pause."""
+        if finding.severity == "info" or not self._claim(finding):
+            return
+        quickly = tenacity.Retrying(
+            stop=tenacity.stop_after_attempt(_QUICK_TRIES),
+            wait=tenacity.wait_fixed(_QUICK_PAUSE_S),
+            retry=tenacity.retry_if_exception(_is_worth_a_quick_try),
+            reraise=True,
+        )
+        try:
+            quickly(self._post, finding)
+        except NotAnswered as error:
+            raise NotDelivered(f"{finding.rule} of step {finding.step} may not have arrived: {error}") from None
+        except NotDelivered as error:
+            thread = threading.Thread(target=self._retry, args=(finding,), name="trainprobe-notify", daemon=True)
+            self._retrying[thread] = finding
+            with contextlib.suppress(RuntimeError):  # no thread starts while Python exits, and `close` posts it
+                thread.start()
+            if error.retry_after_s is None:
                 raise NotDelivered(f"{finding.rule} of step {finding.step} is not posted yet: {error}") from None
 
     def close(self) -> None:
+        """Try what is left a last time. Raise NotDelivered at the first finding that still cannot be delivered."""
         self._closed.set()
+        deadline = time.monotonic() + LAST_WAIT_S
+        for thread in list(self._retrying):
+            if thread.is_alive():
+                thread.join()
+        last_tries = tenacity.Retrying(
+            stop=lambda _: not time.monotonic() < self._not_before < deadline,
+            wait=lambda _: max(self._not_before - time.monotonic(), 0),
+            retry=tenacity.retry_if_exception_type(NotDelivered),
+            reraise=True,
+        )
+        for finding in self._retrying.values():
+            try:
+                last_tries(self._post, finding)
+            except (NotDelivered, NotAnswered) as error:
+                raise NotDelivered(f"{finding.rule} of step {finding.step} was not posted: {error}") from None
+
+    def _post(self, finding: Finding) -> None:
+        if (wait_s := self._not_before - time.monotonic()) > 0:
+            raise NotDelivered(f"the receiver asks for a pause of {wait_s:.0f} s", retry_after_s=wait_s)
+        try:
+            post(self._url, finding, self._run)
+        except NotDelivered as error:
+            if error.retry_after_s is not None:
+                self._not_before = time.monotonic() + max(error.retry_after_s, _QUICK_PAUSE_S)
+            raise
 
     def _claim(self, finding: Finding) -> bool:
-        """All ranks may find the same. Of those that share the run's folder, only the first says so."""
+        """Return whether this rank is the first to post the finding, among those that share the run's folder."""
         key = repr((finding.attempt, finding.optimizer, finding.rule, finding.step, finding.scope, finding.advice))
         claim = self._run / _CLAIMS / hashlib.sha256(key.encode()).hexdigest()[:20]
         try:
@@ -109,32 +94,26 @@ class Outbox:
         return True
 
     def _retry(self, finding: Finding) -> None:
-        pause = _FIRST_RETRY_S
-        while not self._closed.wait(pause):
-            try:
-                post(self._url, finding, self._run)
+        pause_s = _FIRST_RETRY_S
+        while not self._closed.wait(asked_s if (asked_s := self._not_before - time.monotonic()) > 0 else pause_s):
+            pause_s = min(2 * pause_s, _LONGEST_RETRY_S)
+            with contextlib.suppress(NotDelivered):
+                with contextlib.suppress(NotAnswered):
+                    self._post(finding)
+                del self._retrying[threading.current_thread()]
                 return
-            except NotAnswered:
-                return
-            except NotDelivered:
-                pause = min(2 * pause, _LONGEST_RETRY_S)
 
 
 class Notifier(Exporter):
-    """One rank of a job `compares_ranks`, in a process of its own that reads the files."""
+    """The exporter that posts one rank's findings."""
 
-    kind, only_tables = "notify", ("findings",)
+    kind, only_tables, _closing_s = "notify", ("findings",), LAST_WAIT_S
 
-    def __init__(self, url: str, compares_ranks: bool) -> None:
-        self._url, self._compares_ranks = url, compares_ranks
-        self._process: subprocess.Popen[bytes] | None = None
+    def __init__(self, url: str) -> None:
+        self._url = url
 
     def open(self, destination: Destination) -> None:
         self._outbox = Outbox(self._url, destination.folder)
-        if self._compares_ranks:
-            arguments = [sys.executable, "-m", _RANK_NOTIFIER, str(destination.folder), str(destination.attempt)]
-            self._process = subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0)
-            self._tell(self._url)
 
     def write(self, table: str, rows: pa.Table) -> None:
         failure = None
@@ -148,13 +127,3 @@ class Notifier(Exporter):
 
     def close(self) -> None:
         self._outbox.close()
-        if self._process is not None:
-            self._tell("")
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.communicate(timeout=_LAST_LOOK_S)
-
-    def _tell(self, line: str) -> None:
-        """On its standard input, which no list of processes shows."""
-        if self._process is not None and self._process.stdin is not None:
-            with contextlib.suppress(BrokenPipeError):
-                self._process.stdin.write(f"{line}\n".encode())

@@ -28,41 +28,48 @@ class WandbExporter(Tracker):
     def open(self, destination: Destination) -> None:
         super().open(destination)
         self._run: Any = None
+        self._unfinished: Any = None
         self._undo = ExitStack()
         self.current_run()
 
     def current_run(self) -> Any:
-        run = getattr(sys.modules.get("wandb"), "run", None)
+        run = getattr(sys.modules.get("wandb"), "run", None) or self._unfinished or _newest_run()
         if run is not None and run is not self._run:
             self._undo.close()
-            self._run, self._row, self._prefixes = run, None, set[str]()
+            self._run = self._unfinished = run
+            self._row, self._prefixes = None, set[str]()
             self._kept, self._peaks = deque[Point](maxlen=_MOST_KEPT), dict[str, float]()
-            self._undo.callback(intercept(type(run), "finish", self._around_finish))
+            for ending in ("finish", "__exit__"):
+                self._undo.callback(intercept(type(run), ending, self._around_finish))
         return run
 
-    def send(self, run: Any, points: list[Point], news: list[Finding]) -> None:
+    def send_points(self, run: Any, points: list[Point]) -> None:
+        for prefix in {point.prefix for point in points} - self._prefixes:
+            self._prefixes.add(prefix)
+            for key in ("lr", "loss_scale", *_PEAKS, *(f"{key}_peak" for key in _PEAKS)):
+                run.define_metric(prefix + key, step_metric=f"{prefix}step")
+        if _is_shared(run):
+            for point in points:
+                run.log(_named(point))
+            return
         if self._row != (row := run.step):
             self._row, self._peaks = row, {}
         values: dict[str, Any] = {}
         for point in points:
-            if point.prefix not in self._prefixes:
-                self._prefixes.add(point.prefix)
-                for key in ("lr", "loss_scale", *_PEAKS, *(f"{key}_peak" for key in _PEAKS)):
-                    run.define_metric(point.prefix + key, step_metric=f"{point.prefix}step")
             values |= _named(point)
             for key in (key for key in _PEAKS if key in point.values):  # a row may stand for several steps
                 name, value = f"{point.prefix}{key}_peak", point.values[key]
                 self._peaks[name] = value if math.isnan(value) else max(self._peaks.get(name, value), value)
         self._kept += points
-        if values:
-            run.log(values | self._peaks, commit=False)
-        if news:
-            rows = [[getattr(one, key) for key in _COLUMNS] for one in self.findings]
-            run.summary["trainprobe/findings"] = [str(one) for one in self.findings]
-            run.log({"trainprobe/findings_table": sys.modules["wandb"].Table(_COLUMNS, rows)}, commit=False)
-        for one in (one for one in news if one.severity != "info"):
-            level = "ERROR" if one.severity == "error" else "WARN"
-            run.alert(f"trainprobe: {one.rule}"[:64], f"{one.line}. {one.advice}"[:4096], level, wait_duration=1)
+        run.log(values | self._peaks, commit=False)
+
+    def send_findings(self, run: Any, news: list[Finding]) -> None:
+        for finding in (finding for finding in news if finding.severity != "info"):
+            title, text = f"trainprobe: {finding.rule}"[:64], f"{finding.line}. {finding.advice}"[:4096]
+            run.alert(title, text, "ERROR" if finding.severity == "error" else "WARN", wait_duration=1)
+        rows = [[getattr(finding, key) for key in _COLUMNS] for finding in self.findings]
+        run.summary["trainprobe/findings"] = list(map(str, self.findings))
+        run.log({"trainprobe/findings_table": sys.modules["wandb"].Table(_COLUMNS, rows)}, commit=_is_shared(run))
 
     def close(self) -> None:
         try:
@@ -72,15 +79,27 @@ class WandbExporter(Tracker):
                 self._undo.close()
 
     def _around_finish(self, call: Callable[..., Any], run: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """The program logs no more, so if it has made no row, each step can have its own."""
+        """Send what is left before the run ends. If the program has made no row, each step gets its own."""
         if run is self._run:
             with contextlib.suppress(Exception):
                 self._undo.close()
                 self.destination.flush()
-                for point in self._kept.copy() if not run.step else ():
+                for point in self._kept.copy() if self._kept and not run.step else ():
                     run.log(_named(point))
+            self._unfinished = None
         return call(run, *args, **kwargs)
 
 
 def _named(point: Point) -> dict[str, float]:
     return {point.prefix + key: value for key, value in {"step": point.step, **point.values}.items()}
+
+
+def _newest_run() -> Any:
+    """Return the last run that was started and has not ended. One of `reinit="create_new"` is never `wandb.run`."""
+    setup = getattr(sys.modules.get("wandb.sdk.wandb_setup"), "_singleton", None)
+    return getattr(setup, "most_recent_active_run", None)
+
+
+def _is_shared(run: Any) -> bool:
+    """Return whether several processes log to the run. It then has no step that a row of ours could move."""
+    return bool(run.settings.mode == "shared")

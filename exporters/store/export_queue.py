@@ -59,7 +59,7 @@ class ExportQueue:
         while self._thread.is_alive():
             self._thread.join(0.1)
             still_waiting()
-            if time.monotonic() - max(asked, self._progress) > patience_s:
+            if time.monotonic() - max(asked, self._progress) > patience_s + self._exporter._closing_s:
                 self._report("does not answer", *(tables for tables, _ in self._waiting.copy()))
                 return
 

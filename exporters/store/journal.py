@@ -60,10 +60,15 @@ def _stream(table: pa.Table) -> pa.Buffer:
 
 
 def frames(path: Path, wanted: set[str] | None = None) -> Iterator[dict[str, pa.Table]]:
-    """The frames of a journal, with only the `wanted` tables read. Raises where the sound part ends early."""
+    """Yield the frames of a journal, with only the `wanted` tables read. Raise where the sound part ends early."""
+    return (tables for tables, _ in frames_from(path, 0, wanted))
+
+
+def frames_from(path: Path, offset: int, wanted: set[str] | None) -> Iterator[tuple[dict[str, pa.Table], int]]:
+    """Yield the frames from the byte `offset` on, each with the offset of the next."""
     with path.open("rb") as file:
         size = file.seek(0, 2)
-        position = file.seek(0)
+        position = file.seek(offset)
         while position < size:
             header = file.read(_HEADER.size)
             if len(header) < _HEADER.size:
@@ -89,4 +94,4 @@ def frames(path: Path, wanted: set[str] | None = None) -> Iterator[dict[str, pa.
             if file.read(len(_END)) != _END:
                 raise ValueError(f"it is damaged from byte {position} on")
             position = file.tell()
-            yield tables
+            yield tables, position

@@ -5,6 +5,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -57,12 +58,13 @@ def _check(file: pq.ParquetFile) -> None:
 
 
 def read_groups(
-    path: Path, steps: tuple[int, int] | None, faults: list[str], columns: Collection[str] | None = None
+    path: Path, steps: tuple[int, int] | None, faults: list[str], columns: Collection[str] | None = None, first_row: int = 0
 ) -> Iterator[pa.Table]:
-    """The row groups that may hold the first to last of `steps`. A damaged one is added to `faults`."""
+    """Yield the row groups from `first_row` on that may hold the span `steps`. A damaged one is added to `faults`."""
     footer, local = pq.read_metadata(path), threading.local()
     names = footer.schema.names
     coded = [name for name in ("optimizer", "name", "scope", "item") if name in names]
+    starts = list(accumulate((footer.row_group(i).num_rows for i in range(footer.num_row_groups)), initial=0))
     opened: list[pq.ParquetFile] = []
 
     def file() -> pq.ParquetFile:
@@ -77,7 +79,7 @@ def read_groups(
 
     def read(index: int) -> pa.Table | str:
         try:
-            return file().read_row_group(index, wanted, use_threads=False)
+            return file().read_row_group(index, wanted, use_threads=False).slice(max(first_row - starts[index], 0))
         except (OSError, pa.ArrowException):
             where = "" if (span := range_of(index)) is None else f" of steps {span[0]} to {span[1]}"
             return f"{footer.row_group(index).num_rows} rows{where} are damaged"
@@ -85,7 +87,7 @@ def read_groups(
     try:
         _check(file())
         wanted = None if columns is None else [name for name in file().schema_arrow.names if name in columns]
-        spans = ((index, steps and range_of(index)) for index in range(footer.num_row_groups))
+        spans = ((index, steps and range_of(index)) for index, end in enumerate(starts[1:]) if end > first_row)
         chosen = [i for i, span in spans if not (steps and span) or (span[1] >= steps[0] and span[0] <= steps[1])]
         for result in _ahead(read, chosen):
             if isinstance(result, str):

@@ -4,6 +4,8 @@ import contextlib
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,43 @@ from trainprobe.exporters.store.manifest_file import read_manifest
 
 _DAMAGE = (OSError, ValueError, pa.ArrowException)
 _KINDS = tuple(ARCHIVES)
+_JOURNAL_CHUNK_BYTES, _JOURNAL_CHUNK_FRAMES = 4 << 20, 256
+
+
+@dataclass
+class Bookmark:
+    """How far a reader has come in one table of one part. A sealed file has the journal's rows in the same order."""
+
+    journal_offset: int = 0
+    rows: int = 0
+    is_done: bool = False
+
+
+Bookmarks = dict[tuple[str, PartId], Bookmark]  # by table and part
+
+
+def _journal_chunks(log: Path, table: str, columns: Collection[str] | None, bookmark: Bookmark) -> Iterator[pa.Table]:
+    """Yield a table's rows from the bookmark on. A frame has few, and each chunk costs its reader time, so many are joined."""
+    names = [table, journal.OPEN_STEPS] if table == "steps" else [table]
+    waiting, size = list[pa.Table](), 0
+
+    def joined() -> Iterator[pa.Table]:
+        for _, alike in groupby(waiting, lambda rows: rows.schema):
+            yield conform(pa.concat_tables(alike), table, columns).combine_chunks()
+        waiting.clear()
+
+    try:
+        for frame, bookmark.journal_offset in journal.frames_from(log, bookmark.journal_offset, set(names)):
+            bookmark.rows += frame[table].num_rows if table in frame else 0
+            waiting += (frame[name] for name in names if name in frame)
+            size += sum(rows.get_total_buffer_size() for rows in frame.values())
+            if size >= _JOURNAL_CHUNK_BYTES or len(waiting) >= _JOURNAL_CHUNK_FRAMES:
+                size = 0
+                yield from joined()
+    except _DAMAGE:
+        yield from joined()
+        raise
+    yield from joined()
 
 
 def is_behind(path: Path, table: str, log: Path) -> bool:
@@ -142,10 +181,12 @@ class Folder:
         ranks: Container[int] | None = None,
         globs: pushdown.Globs | None = None,
         newest_first: bool = False,
+        bookmarks: Bookmarks | None = None,
     ) -> Iterator[pa.Table]:
         """The rows of `table` in chunks, in the order written. `steps` and `globs` are hints: other rows may come too.
 
-        A row of `steps` can come more than once, and then the last one holds. Strings may be coded.
+        A row of `steps` can come more than once, and then the last one holds. Strings may be coded. With
+        `bookmarks`, only the rows come that no earlier scan with them has given.
         """
         # Journals are listed first: a part that is sealed between the two listings is then in both, not in neither.
         journals = self._list(JOURNAL, "", ranks)
@@ -156,18 +197,21 @@ class Folder:
             for number, rows in content["parts"].items()
         }
         parts = sorted(filter(wanted, {*journals, *files["parquet"], *files["csv"]}), reverse=newest_first)
+        marks = {part: ({} if bookmarks is None else bookmarks).setdefault((table, part), Bookmark()) for part in parts}
+        parts = [part for part in parts if not marks[part].is_done]
         for part in parts:
             for kind in _KINDS if part in journals else ():
                 if part in files[kind] and is_behind(files[kind][part], table, journals[part]):
                     del files[kind][part]
-        sealed = [files["parquet"][part] for part in parts if part in files["parquet"]]
-        picked = pushdown.pick(sealed, globs, columns) if globs and table in ("stats", "signals") and not steps else {}
+        sealed = [files["parquet"][part] for part in parts if part in files["parquet"] and not marks[part].rows]
+        picked = pushdown.pick(sealed, globs, columns) if sealed and globs and table in ("stats", "signals") and not steps else {}
         for part in parts:
             paths = {kind: files[kind][part] for kind in _KINDS if part in files[kind]}
             if paths.get("parquet") in picked:
+                marks[part].is_done = True
                 yield with_rank(conform(picked[paths["parquet"]], table, columns), part.rank)
                 continue
-            chunks = self._scan_part(part, table, paths, journals.get(part), (steps, columns), counts.get(part))
+            chunks = self._scan_part(part, table, paths, journals.get(part), (steps, columns), counts.get(part), marks[part])
             for rows in reversed(list(chunks)) if newest_first else chunks:
                 yield with_rank(rows, part.rank)
 
@@ -188,18 +232,19 @@ class Folder:
         log: Path | None,
         hints: tuple[tuple[int, int] | None, Collection[str] | None],
         count: int | None,
+        bookmark: Bookmark,
     ) -> Iterator[pa.Table]:
         for kind, path in paths.items():
             faults: list[str] = []
             opened = False
             with self._reading(path):
                 if kind == "parquet":
-                    chunks = parquet_reader.read_groups(path, hints[0], faults, hints[1])
+                    chunks = parquet_reader.read_groups(path, hints[0], faults, hints[1], bookmark.rows)
                 else:
                     rows = read_csv(path, table, part.rank, faults)
                     if count is not None and rows.num_rows != count:
                         faults.append(f"it has {rows.num_rows} rows where {count} were written")
-                    chunks = iter([rows])
+                    chunks = iter([rows.slice(bookmark.rows)])
                 for chunk in chunks:
                     opened = True
                     yield conform(chunk, table, hints[1])
@@ -207,18 +252,17 @@ class Folder:
             for fault in faults:
                 self.report(f"{self._name(path)}: {fault}")
             if opened:
+                bookmark.is_done = True
                 return
         if log is not None:
-            names = [table, journal.OPEN_STEPS] if table == "steps" else [table]
             # A torn last frame is a write in progress, or the one that a kill cut short.
             with self._reading(log), contextlib.suppress(journal.TornJournal):
                 try:
-                    for frame in journal.frames(log, set(names)):
-                        yield from (conform(frame[name], table, hints[1]) for name in names if name in frame)
+                    yield from _journal_chunks(log, table, hints[1], bookmark)
                 except FileNotFoundError:  # sealed since it was listed
                     sealed = {kind: part.path(self.root, kind, table) for kind in _KINDS}
                     sealed = {kind: path for kind, path in sealed.items() if path.exists()}
-                    yield from self._scan_part(part, table, sealed, None, hints, count)
+                    yield from self._scan_part(part, table, sealed, None, hints, count, bookmark)
 
     def _list(self, kind: str, table: str = "", ranks: Container[int] | None = None) -> dict[PartId, Path]:
         parts: dict[PartId, Path] = {}

@@ -9,6 +9,7 @@ import queue
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -29,7 +30,9 @@ from trainprobe.core.selection import Selection
 from trainprobe.core.sink import Start, StartingState
 from trainprobe.exporters.base import Destination
 from trainprobe.exporters.layout import stacks, unwritable
-from trainprobe.exporters.notify import NotDelivered, Notifier, Outbox
+from trainprobe.exporters.notify import Notifier, Outbox
+from trainprobe.exporters.webhook import NotDelivered
+from trainprobe.exporters.base import Exporter
 from trainprobe.exporters.registry import other_exporters
 from trainprobe.exporters.store.export_queue import ExportQueue
 from trainprobe.exporters.store.gaps import GapList
@@ -47,7 +50,7 @@ _MOST_CALLS = 100_000
 
 
 class RunWriter:
-    def __init__(self, root: Path, settings: Settings, launch: Launch) -> None:
+    def __init__(self, root: Path, settings: Settings, launch: Launch, more_exporters: Sequence[Exporter] = ()) -> None:
         self.root = root
         self.vocabulary = Vocabulary()
         try:
@@ -69,10 +72,9 @@ class RunWriter:
         self._exporters_warned_of: set[str] = set()
         self._before_writing: Callable[[bool], None] = lambda _: None
         destination = Destination(root, self.attempt, launch.rank, flush=self.flush)
-        exporters = other_exporters(settings.format)
+        exporters = [*other_exporters(settings.format), *more_exporters]
         if settings.notify is not None:
-            is_first = (launch.world_size or 1) > 1 and launch.rank == self._first_rank
-            exporters.append(Notifier(settings.notify, compares_ranks=is_first))
+            exporters.append(Notifier(settings.notify))
         self._queues = [ExportQueue(one, destination, self._export_failed) for one in exporters]
         self._thread = threading.Thread(target=self._run, name="trainprobe-writer", daemon=True)
         self._thread.start()
@@ -114,7 +116,8 @@ class RunWriter:
             self.flush(is_ending=True)
         elif self._notify is not None:
             try:
-                Outbox(self._notify, self.root).send(finding)
+                with contextlib.closing(Outbox(self._notify, self.root)) as outbox:
+                    outbox.send(finding)
             except NotDelivered as error:
                 say(f"notify: {error}")
 

@@ -1,67 +1,127 @@
-"""A run's tables as DuckDB views. Sealed Parquet files are read in place, so filters reach their row groups."""
+"""The tables of runs as DuckDB views. Sealed Parquet files are read in place, so filters reach their row groups."""
 
+import glob
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from itertools import count
+from pathlib import Path
 
 import duckdb
+import pandas as pd
 import pyarrow as pa
 
 from trainprobe.analysis.memory import free_bytes
 from trainprobe.analysis.tables import RunTables
 from trainprobe.core.errors import RunError
+from trainprobe.core.schema.table import STEP_KEYS
 from trainprobe.core.schema.tables import SCHEMAS, decoded, empty_table
 from trainprobe.exporters.store.pushdown import SETTINGS, listed, literal
 
 _RANK = r"regexp_extract(filename, 'rank=(\d+)[/\\][^/\\]*$', 1)::integer"
+_CONFINED_MEMORY, _CONFINED_SPILL = 2 << 30, "4GB"
 
 
 class Database(ExitStack):
-    def __init__(self, run: RunTables) -> None:
+    """One run, or several by their names. The tables of several have a column `run`, and `overview` gives the view `runs`."""
+
+    def __init__(
+        self, runs: RunTables | Mapping[str, RunTables], overview: Callable[[], pd.DataFrame] | None = None
+    ) -> None:
         super().__init__()
-        self._run = run
+        self._runs, self._overview, self._files = runs, overview, list[Path]()
+        self._time_limit_s: float | None = None
         spill = self.enter_context(tempfile.TemporaryDirectory(prefix="trainprobe-"))
-        settings = SETTINGS | {"temp_directory": spill, "memory_limit": f"{max(free_bytes() // 2, 256 << 20)}B"}
+        self._memory = max(free_bytes() // 2, 256 << 20)
+        settings = SETTINGS | {"temp_directory": spill, "memory_limit": f"{self._memory}B"}
         self._connection = self.enter_context(duckdb.connect(config=dict(settings)))
 
+    def confine(self, time_limit_s: float) -> None:
+        """Allow only one SELECT, which may read the runs' tables and no other file, within that time."""
+        self._time_limit_s = time_limit_s
+
     def query(self, text: str) -> Iterator[pa.Table]:
-        """The result in chunks, at least one."""
+        """Yield the result in chunks, at least one."""
         if not isinstance(text, str) or not text.strip():
             raise RunError(f"query: expected SQL on the tables {', '.join(sorted(SCHEMAS))}")
         try:
             for table in (table for table in SCHEMAS if table in text.lower() or "show" in text.lower()):
                 self._make_view(table)
+            if self._overview is not None and ("runs" in text.lower() or "show" in text.lower()):
+                self._connection.register("runs", self._overview())
+            if self._time_limit_s is not None:
+                self._lock_down(text, self._time_limit_s)
             if (result := self._connection.sql(text)) is None:  # a statement with no result, such as COPY
                 yield pa.table({})
                 return
-            reader = result.to_arrow_reader()
+            reader = result.to_arrow_reader(2048 if self._time_limit_s else 1_000_000)
             yield reader.schema.empty_table()
             yield from (pa.Table.from_batches([batch]) for batch in reader)
         except (duckdb.Error, pa.ArrowException, OSError) as error:
+            if self._time_limit_s is not None and "interrupt" in str(error).lower()[:40]:
+                raise RunError(f"the query took over {self._time_limit_s:g} s: narrow it by step or name") from None
             hint = f" The tables are {', '.join(sorted(SCHEMAS))}." if "Table with name" in str(error) else ""
             raise RunError(f"{str(error).split('LINE')[0].strip().splitlines()[0]}{hint}") from None
 
+    def _lock_down(self, text: str, time_limit_s: float) -> None:
+        paths = {literal(spelled) for path in self._files for spelled in (str(path), glob.escape(str(path)))}
+        for setting in (
+            f"allowed_paths = [{', '.join(paths)}]",
+            f"memory_limit = '{min(self._memory, _CONFINED_MEMORY)}B'",
+            f"max_temp_directory_size = '{_CONFINED_SPILL}'",
+            "autoload_known_extensions = false",
+            "python_enable_replacements = false",
+            "enable_external_access = false",
+            "lock_configuration = true",
+        ):
+            self._connection.execute(f"set {setting}")
+        if [statement.type for statement in self._connection.extract_statements(text)] != [duckdb.StatementType.SELECT]:
+            raise RunError("query: expected one SELECT statement, since the runs are only read")
+        timer = threading.Timer(time_limit_s, self._connection.interrupt)
+        self.callback(timer.cancel)
+        timer.start()
+
     def _make_view(self, table: str) -> None:
-        folder = self._run._folder
+        if isinstance(self._runs, RunTables):
+            source = self._source(self._runs, table, f"_{table}")
+        else:
+            source = " union all by name ".join(
+                f"(select {literal(name)} as run, * from ({self._source(run, table, f'_{table}_{index}')}))"
+                for index, (name, run) in enumerate(self._runs.items())
+            )
+            self._connection.execute(f"set max_expression_depth = {1000 + 10 * len(self._runs)}")
+        self._connection.execute(f"create view {table} as {source}")
+
+    def _source(self, run: RunTables, table: str, loose_name: str) -> str:
+        """Return a SELECT of one run's table. The rows that are in no sealed Parquet file are registered as `loose_name`."""
+        folder = run._folder
         files = folder.sealed(table)
         rest = map(decoded, folder.scan(table, lambda part: part not in files))
         loose = pa.concat_tables([empty_table(table), *rest])
         if table == "steps" and loose.num_rows:  # a row that may yet get logged values is there more than once
-            keys = ["attempt", "rank", "optimizer", "step"]
             everything = pa.concat_tables([loose.schema.empty_table(), *map(decoded, folder.scan(table))])
-            lasts = everything.select(keys).to_pandas().drop_duplicates(keep="last").index.to_numpy()
+            lasts = everything.select(list(STEP_KEYS)).to_pandas().drop_duplicates(keep="last").index.to_numpy()
             loose, files = everything.take(lasts), {}
-        self._connection.register(f"_{table}", loose)
-        source = f"select * from _{table}"
+        self._connection.register(loose_name, loose)
+        source = f"select * from {loose_name}"
         if files:
+            self._files += files.values()
             options = "union_by_name = true, hive_partitioning = false, filename = true"
             source += f" union all by name select * exclude (filename), {_RANK} as rank"
             source += f" from read_parquet({listed(files.values())}, {options})"
-        ends = self._run._ends() if self._run._as_history else {}
+        ends = run._ends() if run._as_history else {}
         replaced = [
             f"(attempt = {key[0]} and optimizer = {literal(key[1])} and step >= {end})" for key, end in ends.items()
         ]
-        self._connection.execute(
-            f"create view {table} as select * from ({source}) where not ({' or '.join(replaced) or 'false'})"
-        )
-        self._run._warn_of_problems()
+        run._warn_of_problems()
+        return f"select * from ({source}) where not ({' or '.join(replaced) or 'false'})"
+
+
+def distinct_names(names: list[str]) -> list[str]:
+    """Return the names of a result's columns, with a number after each that an earlier column has."""
+    distinct: list[str] = []
+    for name in names:
+        candidates = (f"{name}_{number}" if number else name for number in count())
+        distinct.append(next(candidate for candidate in candidates if candidate not in distinct))
+    return distinct

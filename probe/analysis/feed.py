@@ -11,6 +11,7 @@ from trainprobe.core.schema.data import TRAINING
 from trainprobe.core.schema.tables import decoded
 
 _FIELD = ["phase", "name", "field"]
+_STEP_OF_FIELD = ["field", "optimizer", "step"]
 _FIGURES = ["shape", "dtype", "numel", "min", "max", "mean", "norm", "nans", "infs"]
 
 
@@ -53,11 +54,24 @@ def _moments(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def fields(run: RunTables) -> list[FieldSummary]:
+    return field_summaries(field_totals(run))
+
+
+def losses(run: RunTables) -> list[LossSummary]:
+    return loss_summaries(loss_totals(run))
+
+
+def field_totals(run: RunTables, table: pd.DataFrame | None = None) -> pd.DataFrame | None:
+    """Return sums over the batches, with a row for each field, added to the earlier sums in `table`."""
     sums = dict.fromkeys(["batches", "finite", "total", "squares", "nans", "infs"], "sum")
-    how, table = {"shape": "first", "dtype": "first", "min": "min", "max": "max", **sums}, None
+    how = {"shape": "first", "dtype": "first", "min": "min", "max": "max", **sums}
     for chunk in run._coded("batches", [*_FIELD, *_FIGURES]):
         rows = _moments(decoded(chunk).to_pandas())
         table = pd.concat([table, rows]).groupby(_FIELD, sort=False, as_index=False).agg(how)
+    return table
+
+
+def field_summaries(table: pd.DataFrame | None) -> list[FieldSummary]:
     found = []
     for row in [] if table is None else table.sort_values("phase", kind="stable").to_dict("records"):
         mean = row["total"] / row["finite"] if row["finite"] else None
@@ -68,12 +82,17 @@ def fields(run: RunTables) -> list[FieldSummary]:
     return found
 
 
-def losses(run: RunTables) -> list[LossSummary]:
-    keys, table = ["optimizer", "kind", "reduction"], None
+def loss_totals(run: RunTables, table: pd.DataFrame | None = None) -> pd.DataFrame | None:
+    """Return sums over the backward passes, with a row for each kind of loss, added to the earlier sums in `table`."""
+    keys = ["optimizer", "kind", "reduction"]
     for chunk in run._coded("losses", [*keys, "counted", "chance"]):
         rows = decoded(chunk).to_pandas()[[*keys, "counted", "chance"]]
         rows = rows.assign(passes=1, labelled=rows["counted"].notna() * 1, guessed=rows["chance"].notna() * 1)
         table = pd.concat([table, rows]).groupby(keys, sort=False, as_index=False, dropna=False).sum()
+    return table
+
+
+def loss_summaries(table: pd.DataFrame | None) -> list[LossSummary]:
     return [
         LossSummary(
             row["optimizer"],
@@ -87,13 +106,15 @@ def losses(run: RunTables) -> list[LossSummary]:
     ]
 
 
-def curves(run: RunTables, chosen: list[str], steps: range | None, rank: int, attempt: int) -> pd.DataFrame:
-    """By `field`, `optimizer` and `step`, the `mean` and `deviation` of those fields in training."""
-    keys, parts = ["field", "optimizer", "step"], []
-    for chunk in run._coded("batches", _FIGURES[2:], steps, rank, attempt, field=chosen, phase=TRAINING):
-        parts.append(_moments(decoded(chunk).to_pandas())[[*keys, "finite", "total", "squares"]])
-    if not parts:
-        return pd.DataFrame(columns=[*keys, "mean", "deviation"])
-    rows = pd.concat(parts).groupby(keys, as_index=False).sum()
+def step_totals(run: RunTables, chosen: list[str], rank: int, attempt: int) -> list[pd.DataFrame]:
+    """Return the sums of each training batch of the `chosen` fields, in chunks."""
+    chunks = run._coded("batches", _FIGURES[2:], None, rank, attempt, field=chosen, phase=TRAINING)
+    return [_moments(decoded(chunk).to_pandas())[[*_STEP_OF_FIELD, "finite", "total", "squares"]] for chunk in chunks]
+
+
+def curves(totals: pd.DataFrame) -> pd.DataFrame:
+    """Return the `mean` and `deviation` for each `field`, `optimizer` and `step` of what `step_totals` gives."""
+    rows = totals.groupby(_STEP_OF_FIELD, as_index=False).sum()
     mean = rows["total"] / rows["finite"]
-    return rows[keys].assign(mean=mean, deviation=(rows["squares"] / rows["finite"] - mean**2).clip(lower=0) ** 0.5)
+    deviation = (rows["squares"] / rows["finite"] - mean**2).clip(lower=0) ** 0.5
+    return rows[_STEP_OF_FIELD].assign(mean=mean, deviation=deviation)

@@ -7,7 +7,8 @@ from operator import attrgetter
 
 import pandas as pd
 
-from trainprobe.analysis.diagnose.live_ranks import LiveRanks
+from trainprobe.analysis.diagnose.live_ranks import RankWatch
+from trainprobe.analysis.stored_findings import findings_in, first_of_each_cause
 from trainprobe.analysis.run import Run
 from trainprobe.core.errors import describe
 from trainprobe.core.schema.findings import Finding, finding_from
@@ -33,43 +34,27 @@ class Latest:
 
 class Follower:
     def __init__(self, run: Run) -> None:
-        self._run, self._attempt, self._since = run, -1, 0
+        self._run, self._since = run, 0
         self._ranks: dict[int, int] = {}
-        self._ended = threading.Event()
-
-    def _compare(self, attempt: int, ended: threading.Event, found: list[Finding]) -> None:
-        """In a thread of its own, since a first look at a long run's ranks takes a while."""
-        try:
-            for finding in LiveRanks(self._run, attempt).follow(ended):
-                found.append(finding)
-        except Exception as error:  # noqa: BLE001 - the rest of the view goes on
-            self._run._folder.problems[f"the ranks are no longer compared: {describe(error)}"] = None
+        self._watch: RankWatch | None = None
 
     def look(self, is_last: bool = False) -> Latest:
         run, attempts = self._run, self._run.attempts()
         attempt = int(max([*attempts["attempt"], *(part.attempt for part in run._folder.parts()), 0]))
-        if attempt != self._attempt:
-            self._attempt, self._since, self._ranks = attempt, 0, {}
-            self._ended.set()
-            self._ended, self._across = threading.Event(), list[Finding]()
-            self._comparing = threading.Thread(
-                target=self._compare, args=(attempt, self._ended, self._across), daemon=True
-            )
-            self._comparing.start()
+        if self._watch is None or attempt != self._watch.attempt:
+            if self._watch is not None:
+                self._watch.stop()
+            self._watch, self._since, self._ranks = RankWatch(run, attempt), 0, {}
         # The state is taken first, so that the rows of a run that has ended are all there.
         states = {state_of(run.path, one) for one in run._folder.manifests() if one["attempt"] == attempt}
         latest = Latest(next((state for state in _PRECEDENCE if state in states), State.RUNNING))
         if latest.state is not State.RUNNING:
             seal_killed(run.path)
         if is_last or latest.state is not State.RUNNING:
-            self._ended.set()
-            self._comparing.join()
+            self._watch.stop(wait=True)
         steps = run.steps(range(self._since, _NEVER), attempt=attempt)
-        stored = (finding_from(row) for chunk in run._scan("findings", attempt=attempt) for row in chunk.to_pylist())
-        causes: dict[tuple[str, str, bool], Finding] = {}
-        for one in sorted([*without_withdrawn(stored), *self._across], key=attrgetter("step", "rank")):
-            causes.setdefault((one.rule, one.optimizer, one.severity == "info"), one)
-        latest.findings = list(causes.values())
+        stored = findings_in(run._scan("findings", attempt=attempt))
+        latest.findings = first_of_each_cause([*stored, *self._watch.findings])
         if steps.empty:
             return latest
         self._ranks |= dict(zip(steps["rank"].tolist(), steps["step"].tolist(), strict=True))

@@ -4,7 +4,7 @@ from html import escape
 
 import pandas as pd
 
-from trainprobe.analysis.summary import summarise
+from trainprobe.analysis.summary import ENDING_WORDS, summarise
 from trainprobe.analysis.tables import RunTables
 from trainprobe.core.schema.findings import finding_from
 from trainprobe.rules.engine import without_withdrawn
@@ -17,13 +17,11 @@ def as_html(run: RunTables) -> str:
     facts = (
         f"{data.steps:,} steps of {data.tensors:,} tensors on {len(data.ranks):,} rank{'s' * (len(data.ranks) != 1)}"
     )
-    parts = [f"<b>{escape(data.path)}</b><p>{facts}; {'finished' if data.finished else 'running, or cut short'}</p>"]
+    parts = [f"<b>{escape(data.path)}</b><p>{facts}; {ENDING_WORDS[data.ending]}</p>"]
     for one in data.optimizers:
         table = pd.DataFrame({key: vars(series) for key, series in one.series.items()}).T
         parts.append(table.rename_axis(columns=f"optimizer {one.optimizer}").to_html(float_format="{:.4g}".format))
-    stored = without_withdrawn(finding_from(row) for chunk in run._scan("findings") for row in chunk.to_pylist())
-    firsts = {(one.rule, one.optimizer, one.severity): one for one in reversed(stored)}.values()
-    notes = [f"{r.severity} [{r.rule}] step {r.step}, {r.name or 'the run'}: {r.message}" for r in reversed(firsts)]
+    notes = list(map(str, data.findings))
     if (first := data.first_nonfinite) is not None:
         notes.append(f"first NaN or Inf: step {first.step:,}, {first.scope} of {first.name}")
     parts += [f"<p>{escape(note)}</p>" for note in (notes + data.problems)[:_MOST_FINDINGS]]

@@ -1,6 +1,6 @@
 """A whole run at a bounded size. Each cell keeps the largest value of its steps, and the step that had it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,10 +31,11 @@ class Buckets:
 
     @staticmethod
     def of(steps: Any, most: int, alone: Any = ()) -> "Buckets":
-        """Each of the steps `alone` has a bucket to itself, beyond the `most`."""
+        """Divide the steps evenly into `most` buckets. Each of the steps `alone` has a bucket to itself, beyond those."""
         known = np.unique(np.asarray(steps, np.int64))
         is_alone = np.isin(known, alone)
-        starts = np.arange(len(known)) % max(-(-len(known) // most), 1) == 0
+        shared = np.cumsum(~is_alone) - 1
+        starts = np.diff(shared * most // max(int((~is_alone).sum()), 1), prepend=-most - 1) > 0
         starts = np.flatnonzero(starts | is_alone | np.roll(is_alone, 1))
         return Buckets(known[starts], known[np.append(starts[1:] - 1, -1)[: len(starts)]])
 
@@ -81,16 +82,23 @@ class Request:
 
 
 def grid_of(request: Request) -> Grid:
-    """With a first axis for the layers."""
+    """Return the grid of the request's layers, rows and buckets, with its axes in that order."""
     height = max(request.rows.values(), default=-1) + 1
-    grid, finder, run = Grid.empty(len(request.layers), height, len(request.buckets)), _Rows(request.rows), request.run
-    for table in dict.fromkeys(layer.table for layer in request.layers if grid.values.size):
+    grid = Grid.empty(len(request.layers), height, len(request.buckets))
+    for layers, rows, steps, values in cells_of(request) if grid.values.size else ():
+        grid.add((layers * height + rows) * len(request.buckets) + request.buckets.holding(steps), values, steps)
+    return grid
+
+
+def cells_of(request: Request) -> Iterator[tuple[Any, Any, Any, Any]]:
+    """Yield the stored values in chunks, as four arrays: each one's layer, row and step, and the value."""
+    finder, run = _Rows(request.rows), request.run
+    for table in dict.fromkeys(layer.table for layer in request.layers):
         layers = {index: layer for index, layer in enumerate(request.layers) if layer.table == table}
         columns = {"vpp_stage", "name", *(column for layer in layers.values() for column in _columns(layer))}
         for chunk in run._coded(table, columns, request.steps, request.rank, request.attempt, name=request.names):
             if chunk.num_rows:
-                _add(grid, request, chunk, finder.of(chunk), layers)
-    return grid
+                yield from _cells_in(chunk, finder.of(chunk), layers, request.sign)
 
 
 def _columns(layer: Layer) -> list[str]:
@@ -98,8 +106,7 @@ def _columns(layer: Layer) -> list[str]:
     return own + ["scope"] * bool(layer.scope) + ["numel", "nans", "infs"] * (layer.table in ("stats", "buffers"))
 
 
-def _add(grid: Grid, request: Request, chunk: pa.Table, rows: Any, layers: dict[int, Layer]) -> None:
-    _, height, width = grid.values.shape
+def _cells_in(chunk: pa.Table, rows: Any, layers: dict[int, Layer], sign: int) -> Iterator[tuple[Any, Any, Any, Any]]:
     steps = chunk["step"].to_numpy()
     for value in dict.fromkeys(layer.value for layer in layers.values()):
         places = {layer.scope: index for index, layer in layers.items() if layer.value == value}
@@ -109,8 +116,7 @@ def _add(grid: Grid, request: Request, chunk: pa.Table, rows: Any, layers: dict[
             scopes = chunk["scope"].combine_chunks().dictionary_encode()
             at = np.array([places.get(one, -1) for one in scopes.dictionary.to_pylist()])[scopes.indices.to_numpy()]
         kept = np.flatnonzero((rows >= 0) & (at >= 0))
-        cells = (at[kept] * height + rows[kept]) * width + request.buckets.holding(steps[kept])
-        grid.add(cells, _values(chunk, value, request.sign)[kept], steps[kept])
+        yield at[kept], rows[kept], steps[kept], _values(chunk, value, sign)[kept]
 
 
 def _values(chunk: pa.Table, value: str, sign: int) -> Any:
@@ -163,10 +169,12 @@ def thinned(steps: Any, values: Any, most: int, kept_too: Any = ()) -> tuple[Any
     """A series with each span's lowest and highest point, its first that is not finite, and those steps."""
     if len(steps) <= most:
         return steps, values
-    frame = pd.DataFrame({"value": values, "span": np.arange(len(steps)) * (most // 3) // len(steps)})
-    finite = np.isfinite(values)
-    sound, bad = frame[finite].groupby("span")["value"], frame[~finite].drop_duplicates("span")
+    width = -(-len(steps) // (most // 3))
+    spans = np.pad(values, (0, -len(values) % width), "edge").reshape(-1, width)
+    is_finite, starts = np.isfinite(spans), np.arange(0, len(values), width)
+    lowest, highest = np.where(is_finite, spans, np.inf).argmin(1), np.where(is_finite, spans, -np.inf).argmax(1)
+    first_bad = (starts + is_finite.argmin(1))[~is_finite.all(1)]
     wanted = np.flatnonzero(np.isin(steps, kept_too))
-    kept = np.concatenate([sound.idxmin(), sound.idxmax(), bad.index, wanted, [0, len(steps) - 1]])
+    kept = np.concatenate([starts + lowest, starts + highest, first_bad, wanted, [0, len(steps) - 1]])
     kept = np.unique(kept.astype(int))
     return steps[kept], values[kept]

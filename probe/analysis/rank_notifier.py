@@ -1,21 +1,48 @@
-"""The process that `notify` starts beside a job, to compare its ranks. It takes the run's folder and the attempt.
+"""The process that `notify` starts beside a job, to compare its ranks by reading their files.
 
-The first line of its standard input is the URL. The next, or the input's end, says that the job is over.
+It takes the run's folder and the attempt. The first line of its standard input is the URL, which no list of processes
+may show. The next line, or the input's end, says that the job is over.
 """
 
+import contextlib
 import os
 import signal
+import subprocess
 import sys
 import threading
 import warnings
 
-from trainprobe.analysis.diagnose.live_ranks import LiveRanks
-from trainprobe.analysis.tables import RunTables
 from trainprobe.core.errors import RecordingWarning, describe, printable
-from trainprobe.exporters.notify import NotDelivered, Outbox
+from trainprobe.exporters.base import Destination, Exporter
+from trainprobe.exporters.notify import Outbox
+from trainprobe.exporters.webhook import NotDelivered
+
+_LAST_LOOK_S = 8.0
+
+
+class RankNotifier(Exporter):
+    """Starts and ends that process with the run. It takes no rows."""
+
+    kind, only_tables = "notify", ()
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+
+    def open(self, destination: Destination) -> None:
+        arguments = [sys.executable, "-m", __name__, str(destination.folder), str(destination.attempt)]
+        self._process = subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0)
+        assert self._process.stdin is not None
+        self._process.stdin.write(f"{self._url}\n".encode())
+
+    def close(self) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.communicate(b"\n", timeout=_LAST_LOOK_S)
 
 
 def main(folder: str, attempt: str) -> None:
+    from trainprobe.analysis.diagnose.live_ranks import LiveRanks  # the training process has no need of pandas
+    from trainprobe.analysis.tables import RunTables
+
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     warnings.simplefilter("ignore", RecordingWarning)
     if hasattr(os, "nice"):
@@ -34,6 +61,7 @@ def main(folder: str, attempt: str) -> None:
             outbox.send(finding)
         except NotDelivered as error:
             print(f"trainprobe: notify: {error}", file=sys.stderr, flush=True)
+    outbox.close()
 
 
 if __name__ == "__main__":

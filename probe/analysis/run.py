@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import pandas as pd
 import pyarrow as pa
@@ -15,6 +15,9 @@ from trainprobe.analysis.shard_map import ShardMap
 from trainprobe.analysis.tables import TOO_LARGE_ADVICE, Numbers, RunTables, Texts, whole_numbers
 from trainprobe.core.schema.frames import to_frame
 from trainprobe.core.schema.tables import empty_table
+
+if TYPE_CHECKING:
+    from trainprobe.analysis.database import Database
 
 _EXACT_TYPES = {pa.int64(): pd.Int64Dtype()}  # with a null among them, checksums would be rounded to floats
 
@@ -55,9 +58,7 @@ class Run(RunTables):
         """The result of a DuckDB query in which each table is a view."""
         from trainprobe.analysis.database import Database
 
-        with Database(self) as database:
-            rows = collected(database.query(query), "the result", TOO_LARGE_ADVICE)
-        return cast(pd.DataFrame, rows.to_pandas(types_mapper=_EXACT_TYPES.get))
+        return sql_result(Database(self), query)
 
     def plot(self, name: Texts = None, scope: str = "grad", value: str = "norm", steps: Numbers = None) -> Any:
         """A Plotly figure: the history of a few tensors or of a column of `steps`, or a heat map of many tensors."""
@@ -69,3 +70,10 @@ class Run(RunTables):
         from trainprobe.analysis.notebook import as_html
 
         return as_html(self)
+
+
+def sql_result(database: "Database", query: str) -> pd.DataFrame:
+    """Return the whole result of a query, and close the database."""
+    with database:
+        rows = collected(database.query(query), "the result", TOO_LARGE_ADVICE)
+    return cast(pd.DataFrame, rows.to_pandas(types_mapper=_EXACT_TYPES.get))

@@ -4,6 +4,7 @@ import contextlib
 import math
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,13 +12,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainprobe.analysis import feed, progress
+from trainprobe.analysis.launch import last_ending, tags_of
+from trainprobe.analysis.stored_findings import findings_in, first_of_each_cause
+from trainprobe.core.schema.findings import Finding
 from trainprobe.analysis.tables import RunTables
 from trainprobe.analysis.timing import Timing, timing_of
 from trainprobe.core.schema import GRAD
 from trainprobe.core.schema.tables import SCHEMAS
 
 _SERIES = ("loss", "lr", "grad_norm", "grad_norm_before_clip", "loss_scale", "duration_s")
-_MOST_LOGGED = 12
+ENDING_WORDS = {
+    "finished": "finished",
+    "running": "still running",
+    "exception": "ended by an exception",
+    "signal": "ended by a signal",
+    "killed": "killed",
+}
 _MOST_UPDATES = 5
 
 
@@ -79,6 +89,8 @@ class Summary:
     problems: list[str]
     fields: list[feed.FieldSummary]
     losses: list[feed.LossSummary]
+    tags: dict[str, Any]
+    findings: list[Finding]  # the first of each cause, among those that were stored during the run
 
 
 def summarise(run: RunTables) -> Summary:
@@ -96,7 +108,7 @@ def summarise(run: RunTables) -> Summary:
         attempts=len({*attempts["attempt"], *steps["attempt"]}),
         ranks=sorted({*attempts["rank"].tolist(), *steps["rank"].tolist()}),
         finished=bool(len(latest) and latest["finished"].all()),
-        ending=next((ending for ending in latest["ending"] if ending != "finished"), "finished"),
+        ending=last_ending(run.path, run._folder.manifests()),
         steps=len(line),
         tensors=len(distinct),
         elements=sum(math.prod(full or own) for own, full in shapes if own is not None),
@@ -108,6 +120,8 @@ def summarise(run: RunTables) -> Summary:
         first_nonfinite=nonfinite,
         fields=feed.fields(run),
         losses=feed.losses(run),
+        tags=tags_of(run._folder.manifests()),
+        findings=first_of_each_cause(findings_in(run._scan("findings"))),
         problems=run.problems,
     )
 
@@ -139,7 +153,7 @@ def _scan_stats(run: RunTables, steps: pd.DataFrame) -> tuple[int, list[str], No
 
 
 def _optimizer(name: str, rows: pd.DataFrame) -> OptimizerSummary:
-    logged = [column for column in rows if column not in (*SCHEMAS["steps"].names, "rank")][:_MOST_LOGGED]
+    logged = [column for column in rows if column not in (*SCHEMAS["steps"].names, "rank")]
     series = {}
     for column in (*_SERIES, *logged):
         values = rows[column].dropna().to_numpy(float)

@@ -25,7 +25,7 @@ from trainprobe.core.schema.table import STEP_KEYS
 from trainprobe.core.schema.tables import TABLES, decoded, empty_table
 from trainprobe.core.selection import matches
 from trainprobe.exporters.store.liveness import ending_of
-from trainprobe.exporters.store.reader import Folder
+from trainprobe.exporters.store.reader import Bookmarks, Folder
 from trainprobe.exporters.store.recovery import seal_killed
 
 Texts = str | Iterable[str] | None
@@ -56,14 +56,17 @@ def _by_name(table: str) -> Callable[..., pd.DataFrame]:
 class RunTables:
     """Each query reads the folder as it is then. Filters take one value or several; text filters are globs."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, read_only: bool = False) -> None:
+        """Open a run. Unless it is `read_only`, the journals that a killed process has left are turned into tables."""
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self._folder = Folder(self.path)
         self._as_history = False
         self._warned = 0
+        self._bookmarks: Bookmarks | None = None
         self._lacked: set[str] | None = set()  # None for our own queries, which may ask for what is not there
         self.manifest = self._folder.inspect()
-        seal_killed(self.path)
+        if not read_only:
+            seal_killed(self.path)
         self._warn_of_problems()
 
     def __repr__(self) -> str:
@@ -227,6 +230,12 @@ class RunTables:
         view._lacked = None
         return view
 
+    def _following(self) -> Self:
+        """Return a view that gives each row only once: a table's next query has the rows written since its last."""
+        view = self._quiet()
+        view._bookmarks = {}
+        return view
+
     def _viewed(self, as_history: bool) -> Self:
         view = object.__new__(type(self))
         vars(view).update(vars(self), _as_history=as_history)
@@ -235,7 +244,8 @@ class RunTables:
     def _frame(self, table: str, steps: Numbers, rank: Numbers, attempt: Numbers, **given: Texts) -> pd.DataFrame:
         texts = {column: _patterns(column, some) for column, some in given.items() if some is not None}
         empty, chunks = empty_table(table), self._scan(table, steps, rank, attempt, **texts)
-        if not self._as_history and not texts and all(numbers is None for numbers in (steps, rank, attempt)):
+        is_whole = not self._as_history and self._bookmarks is None
+        if is_whole and not texts and all(numbers is None for numbers in (steps, rank, attempt)):
             require_free_memory(self._count(table) * 8 * len(empty.schema), f"all of {table}", TOO_LARGE_ADVICE)
         frame = to_frame(collected(chain([empty], chunks), f"this much of {table}", TOO_LARGE_ADVICE), table)
         if table == "steps":
@@ -292,6 +302,7 @@ class RunTables:
             None if columns is None else {*STEP_KEYS, *columns, *tests},
             ranks,
             {column: test.patterns for column, test in tests.items()},
+            bookmarks=self._bookmarks,
         ):
             progress.read(rows.num_rows * (table == "stats"))
             for column, test in tests.items():

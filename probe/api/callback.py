@@ -14,6 +14,7 @@ from trainprobe.api.recording import start_recording
 from trainprobe.api.settings import checked_settings
 from trainprobe.core.config.settings import Config
 from trainprobe.core.runtime.session import Session
+from trainprobe.exporters.mlflow import MlflowExporter, MlflowRun
 
 
 class TrainerCallback:
@@ -57,6 +58,10 @@ class TrainerCallback:
             session.undo_at_stop(self._undo.close)
         self._undo.callback(undo)
 
+    def _use_mlflow_run(self, run_id: str, client: Any) -> None:
+        """Have `format="mlflow"` send to the run of the trainer's logger, until training stops."""
+        MlflowExporter.trainer_run = MlflowRun(run_id, client)
+
     def _report(self, trainer_step: int | None, values: Mapping[str, Any]) -> None:
         if self._session is not None:
             self._session.report(trainer_step, values)
@@ -70,3 +75,4 @@ class TrainerCallback:
         if self._join is not None and self._session is not None:
             self._session.flush()
             self._session = None
+        MlflowExporter.trainer_run = None

@@ -59,3 +59,4 @@ class Keywords(LiveKeywords, total=False):
     audit: bool | AuditTable | None
     stall_s: float | None
     notify: str | None
+    tags: Mapping[str, str | float | bool | None] | None

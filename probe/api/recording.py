@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainprobe.adapters.common.adapter import Adapter, adapter_of, settled
+from trainprobe.analysis.rank_notifier import RankNotifier
 from trainprobe.core.config.settings import Settings
 from trainprobe.core.errors import SettingsError
 from trainprobe.core.launch import current_launch
@@ -64,7 +65,10 @@ def open_session(
     check_monitors(settings, adapter.monitors, [hooks.source for hooks in followed])
     assert settings.out is not None
     rules, policy = RuleSet(settings.rules), FailurePolicy(settings.strict)
-    writer = RunWriter(settings.out, settings, launch)
+    is_first_rank = launch.rank == min(settings.ranks or [0])
+    compares_ranks = is_first_rank and (launch.world_size or 1) > 1
+    notifiers = [RankNotifier(settings.notify)] if compares_ranks and settings.notify else []
+    writer = RunWriter(settings.out, settings, launch, notifiers)
     context = RunContext(writer.attempt, launch.rank, earlier_run(settings.out, writer.attempt, launch.rank))
     context.world_size = launch.world_size or 1
     engine = RuleEngine(rules, settings.accumulation_steps, writer.vocabulary, context, policy.warn)
@@ -76,7 +80,7 @@ def open_session(
     session = Session(settings, adapter.monitors, writer, policy, engine if rules else None, stays_open, extend)
     session.start(followed)
     session.end_listener = watch = EndWatch(
-        writer, adapter.platform, settings.stall_s, launch.rank == min(settings.ranks or [0])
+        writer, adapter.platform, settings.stall_s, is_first_rank
     )
     watch.start(session)
     return session

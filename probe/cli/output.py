@@ -88,9 +88,14 @@ def print_json_list(items: Iterable[Any]) -> None:
     """An item at a time, since there may be more than memory holds."""
     opening = "["
     for item in items:
-        print(f"{opening}\n  {json.dumps(_strict(item), default=_plain)}", end="")
+        print(f"{opening}\n  {as_json(item)}", end="")
         opening = ","
     print("[]" if opening == "[" else "\n]")
+
+
+def as_json(data: Any) -> str:
+    """Return one line of strict JSON, also for the values that only SQL gives."""
+    return json.dumps(_strict(data), default=_plain)
 
 
 def _plain(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """`trainprobe run`."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -9,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
+import msgspec
 import typer
 
 from trainprobe.api import startup
@@ -46,6 +48,7 @@ def run(
     audit: Annotated[bool | None, typer.Option("--audit", help="Test the first steps by experiment.")] = None,
     stall_s: Annotated[float | None, typer.Option(help="Seconds after which a step counts as hung.")] = None,
     notify: Annotated[str | None, typer.Option(help="Post each warning and error here.", metavar="URL")] = None,
+    tags: Annotated[Many, typer.Option("--tag", help="A label such as width=256. May be repeated.")] = None,
     strict: Annotated[bool | None, typer.Option("--strict", help="Raise when recording fails.")] = None,
 ) -> None:
     """Run a training script, unchanged, and record each optimizer that steps in it."""
@@ -58,6 +61,7 @@ def run(
     }
     given["ranks"] = [int(rank) if rank.isdecimal() else rank for rank in _split(ranks) or ()] or None
     given["every"] = int(every) if every and every.lstrip("-").isdecimal() else every
+    given["tags"] = dict(map(_tag, tags or ())) or None
     settings = checked_settings(config, given)
     settings = replace(settings, out=settings.out or default_folder())
     arguments, environment = launch_of(command, module, settings)
@@ -98,3 +102,13 @@ def _launcher(name: str) -> str | None:
 
 def _split(values: Many) -> Many:
     return [part.strip() for value in values or () for part in value.split(",")] or None
+
+
+def _tag(option: str) -> tuple[str, str | float]:
+    """Return the name and the value of a `--tag`. A value that is written as a number or a flag becomes one."""
+    name, equals, value = option.partition("=")
+    if not equals:
+        raise SettingsError(f"--tag: expected NAME=VALUE, got {option!r}")
+    with contextlib.suppress(msgspec.DecodeError):
+        return name, msgspec.json.decode(value, type=int | float | bool)
+    return name, value

@@ -12,17 +12,23 @@ _MOST_ROWS = 200
 
 
 def sql(
-    run: Annotated[Path, typer.Argument(help="The run's folder.", metavar="RUN")],
+    run: Annotated[Path, typer.Argument(help="A run's folder, or a folder or glob of runs.", metavar="RUN")],
     query: Annotated[str, typer.Argument(help="DuckDB's SQL, in which each table is a view.", metavar="QUERY")],
     json: Annotated[bool, typer.Option("--json", help="Print all rows, as a list of objects.")] = False,
 ) -> None:
     """Ask a run a question."""
-    from trainprobe.analysis.database import Database
+    from trainprobe.analysis.database import Database, distinct_names
     from trainprobe.analysis.run import load
+    from trainprobe.analysis.runs import load_runs, is_one_run
 
-    with Database(load(run)) as database:
+    if is_one_run(run):
+        opened = Database(load(run))
+    else:
+        runs = load_runs(run)
+        opened = Database(runs, runs.table)
+    with opened as database:
         chunks = database.query(query)
-        names = _distinct(next(chunks).column_names)
+        names = distinct_names(next(chunks).column_names)
         rows = (
             row
             for chunk in chunks
@@ -54,10 +60,3 @@ def sql(
         screen.print(table)
     if len(shown) > _MOST_ROWS:
         print(f"These are the first {_MOST_ROWS} rows. --json prints all.")
-
-
-def _distinct(names: list[str]) -> list[str]:
-    found: list[str] = []
-    for name in names:
-        found.append(next(one for n in count() if (one := f"{name}_{n}" if n else name) not in found))
-    return found

@@ -9,13 +9,14 @@ from rich.filesize import decimal
 from rich.text import Text
 
 from trainprobe.cli import output
+from trainprobe.cli.diagnose import headline
 from trainprobe.core.errors import printable
 
 if TYPE_CHECKING:
     from trainprobe.analysis.summary import Summary
 
 _MOST_FIELDS = 12
-_ENDINGS = {"running": "still running", "exception": "ended by an exception", "signal": "ended by a signal"}
+_MOST_CURVES, _MOST_FINDINGS = 100, 10
 
 
 def summary(
@@ -69,9 +70,21 @@ def _show_feed(data: "Summary") -> None:
         )
 
 
+def _show_findings(data: "Summary") -> None:
+    screen, hidden = output.console(), len(data.findings) - _MOST_FINDINGS
+    screen.print()
+    for finding in data.findings[:_MOST_FINDINGS]:
+        screen.print(headline(finding, data.attempts > 1, len(data.optimizers) > 1), soft_wrap=True)
+    if data.findings:
+        screen.print(f"{hidden} more are left out. " * (hidden > 0) + "trainprobe diagnose has all, with advice.")
+    else:
+        screen.print("No finding was stored" + ". trainprobe diagnose also compares the ranks" * (len(data.ranks) > 1) + ".")
+
+
 def _show(data: "Summary") -> None:
-    screen = output.console()
-    state = _ENDINGS.get(data.ending, data.ending)
+    from trainprobe.analysis.summary import ENDING_WORDS
+
+    screen, state = output.console(), ENDING_WORDS[data.ending]
     screen.print(Text(printable(data.path), "bold"), soft_wrap=True)
     screen.print(f"{_count(data.attempts, 'attempt')}, {_count(len(data.ranks), 'rank')}; {state}")
     screen.print(
@@ -79,12 +92,17 @@ def _show(data: "Summary") -> None:
         f"{_count(sum(data.rows.values()), 'row')} in {decimal(data.bytes_on_disk)}"
     )
     screen.print(printable(f"scopes: {', '.join(data.scopes) or 'none'}"))
+    if data.tags:
+        screen.print(printable(f"tags: {', '.join(f'{name}={tag}' for name, tag in data.tags.items())}"))
+    _show_findings(data)
     where = f" on rank {data.ranks[0]}" if len(data.ranks) > 1 else ""
     for one in data.optimizers:
         skipped = f", {one.skipped:,} skipped" if one.skipped else ""
         title = printable(f"optimizer {one.optimizer}{where}: steps {one.first_step:,} to {one.last_step:,}{skipped}")
         rows = [(key, *vars(values).values()) for key, values in one.series.items()]
-        screen.print("", output.table(title, ["", "first", "last", "min", "median", "max"], rows))
+        screen.print("", output.table(title, ["", "first", "last", "min", "median", "max"], rows[:_MOST_CURVES]))
+        if len(rows) > _MOST_CURVES:
+            screen.print(f"{len(rows) - _MOST_CURVES:,} more logged keys are left out; --json has all")
         if one.timing is not None:
             screen.print(str(one.timing), soft_wrap=True)
     _show_feed(data)

@@ -38,10 +38,16 @@ _STEPS_AFTER_A_SIGNAL = 100  # after which the program has shown that it goes on
 
 
 class EndingStore(Protocol):
-    attempt: int
     rank: int
-    identity: str
-    stacks_path: Path
+
+    @property
+    def attempt(self) -> int: ...
+
+    @property
+    def identity(self) -> str: ...
+
+    @property
+    def stacks_path(self) -> Path: ...
 
     def remember(self, **state: Any) -> None:
         """Put it into the manifest soon, also after the run has been closed."""

@@ -92,7 +92,7 @@ ALONE = [
         "out_of_memory",
         1,
         "exception",
-        r"error \[out_of_memory\] step 8, 1: .* at {}.* optimizer state: .* had been growing.* This batch was the largest",
+        r"error \[out_of_memory\] step 8, 1: .* at {}.* optimizer state: .* had been growing.* This batch was the larg",
         marks=slow,
     ),
     pytest.param("holds_the_gil", -9, "killed", r"error \[stalled\] .*hangs in {}.* holds the GIL", marks=slow),

@@ -86,7 +86,7 @@ def diagnose(
     chosen = None if rules is None else RuleSet(Settings.of(None, {"rules": rules}, {"rules": RuleSet}).rules)
     manifests = {(manifest["attempt"], manifest["rank"]): manifest for manifest in run._folder.manifests()}
     seen = sorted(manifests.keys() | {(part.attempt, part.rank) for part in run._folder.parts()})
-    findings, unchecked, count, optimizers = [], [], 0, set[str]()
+    findings, unchecked, count, optimizers = list[Finding](), [], 0, set[str]()
     ending = None
     for attempt, keys in groupby((key for key in seen if not latest or key[0] == seen[-1][0]), lambda key: key[0]):
         ours = {rank: manifests.get((attempt, rank), {}) for _, rank in keys}

@@ -48,7 +48,8 @@ class Outcome:
 
 
 def _rank_of(run: RunTables, manifest: dict[str, Any]) -> _Rank:
-    kind, ending = liveness.ending_of(run.path, manifest), Ending(**manifest.get("ending") or {})
+    kind = liveness.ending_of(run.path, manifest)
+    ending: Ending = (manifest.get("ending") or {}).copy()
     stall: Ending | None = manifest.get("stall")
     if kind == record.EXCEPTION and not liveness.is_alive(run.path, manifest):  # it would have said that it was caught
         ending["is_uncaught"] = True

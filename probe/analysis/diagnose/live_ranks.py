@@ -13,6 +13,7 @@ from trainprobe.analysis.diagnose.digest import Digest, Replicas
 from trainprobe.analysis.diagnose.ranks import CrossRankChecks
 from trainprobe.analysis.diagnose.replay import batches
 from trainprobe.analysis.tables import RunTables
+from trainprobe.core.errors import describe
 from trainprobe.core.schema.batch import Vocabulary
 from trainprobe.core.schema.findings import Finding
 from trainprobe.rules.builtin.ranks import Rank
@@ -81,3 +82,26 @@ class LiveRanks:
         if table not in _NEEDED:
             return iter(())
         return self._run._coded(table, None, steps, rank, self.attempt, optimizer=glob.escape(optimizer))
+
+
+class RankWatch:
+    """Compares the ranks of a live attempt in a thread of its own, since a first look at a long run takes a while."""
+
+    def __init__(self, run: RunTables, attempt: int) -> None:
+        self.attempt, self.findings = attempt, list[Finding]()
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._compare, args=(run,), daemon=True)
+        self._thread.start()
+
+    def stop(self, wait: bool = False) -> None:
+        """End the thread after one more look."""
+        self._ended.set()
+        if wait:
+            self._thread.join()
+
+    def _compare(self, run: RunTables) -> None:
+        try:
+            for finding in LiveRanks(run, self.attempt).follow(self._ended):
+                self.findings.append(finding)
+        except Exception as error:  # noqa: BLE001 - the rest of the view goes on
+            run._folder.report(f"the ranks are no longer compared: {describe(error)}")

@@ -1,13 +1,14 @@
-// The run-wide curves. Each optimizer has charts of its own, and each run and attempt one colour everywhere.
-function colourOf(one) {
-  const owners = [...new Set(data.tracks.map(({ run, attempt }) => `${run} ${attempt}`))];
-  return COLOURS[owners.indexOf(`${one.run} ${one.attempt}`) % COLOURS.length];
+// The curves of whole tracks, such as the loss. Each optimizer has charts of its own.
+/** Returns a track's colour. Each run and attempt keeps its own, and a second rank of it gets a spare one. */
+function colourOf(place, drawn = drawnPlaces()) {
+  const launchOf = (other) => `${data.tracks[other].run} ${data.tracks[other].attempt}`;
+  const launches = [...new Set([...data.tracks.keys()].map(launchOf))];
+  const alike = drawn.filter((other) => data.tracks[other].optimizer === data.tracks[place].optimizer);
+  const spares = alike.filter((other, at) => alike.slice(0, at).some((earlier) => launchOf(earlier) === launchOf(other)));
+  return colourAt(spares.includes(place) ? launches.length + spares.indexOf(place) : launches.indexOf(launchOf(place)));
 }
 
-function legend(tracks) {
-  const entry = (one) => make("span", {}, make("i", { style: `background: ${colourOf(one)}` }), nameOf(one, ["run", "attempt", "rank"]));
-  return nameOf(tracks[0], ["run", "attempt", "rank"]) ? make("div", { className: "legend" }, ...tracks.map(entry)) : "";
-}
+const lineName = (place) => nameOf(data.tracks[place], ["run", "attempt", "rank"]);
 
 function thinnedNote(curves) {
   const thinned = curves.find((curve) => curve.x.length < curve.of);
@@ -15,49 +16,45 @@ function thinnedNote(curves) {
   return thinned && `${whole(thinned.x.length)} of ${counted(thinned.of, "step")}: the extremes of each stretch, and those near a finding. ${advice}`;
 }
 
-/** Returns whether there are any. */
-function appendCurves(body, places, isWanted) {
-  const tracks = places.map((place) => data.tracks[place]);
-  const charts = Map.groupBy(
-    places.flatMap((place) => contents.get(place).curves.filter(isWanted).map((curve) => ({ ...curve, owner: data.tracks[place] }))),
-    (curve) => `${curve.group} ${curve.key}`,
-  );
-  if (!charts.size) return false;
-  const optimizer = nameOf(tracks[0], ["optimizer"]);
-  const title = ([{ key, group }]) => [group ? key : titleOf(key), optimizer].filter(Boolean).join(", ");
-  const cards = [...charts.values()].map((curves) => card(title(curves), thinnedNote(curves)));
-  body.append(optimizer && make("h3", {}, optimizer.replace("o", "O")), legend(tracks), make("div", { className: "charts" }, ...cards));
-  const resumes = tracks.filter((one) => one.attempt > 0).map((one) => upright(one.first, colourOf(one), "dash", `attempt ${one.attempt}`));
-  const widest = { ...tracks[0], first: Math.min(...tracks.map((one) => one.first)), last: Math.max(...tracks.map((one) => one.last)) };
-  [...charts.values()].forEach((curves, index) => {
-    // The first run's line is wider, so that it stays in sight where the second's is the same.
-    const series = curves.map(({ x, y, owner }) => ({ x, y, colour: colourOf(owner), name: nameOf(owner), width: owner.run < data.runs.length - 1 ? 3 : 1.5 }));
-    drawLines(cards[index].querySelector(".plot"), widest, series, { shapes: resumes });
+function chartsOf(places, isWanted, isOneOfSeveral) {
+  const lines = places.map((place, at) => ({ place, name: lineName(place), colour: colourOf(place, places), width: places.length === 2 && !at ? 2.5 : 1.5 }));
+  const curves = lines.flatMap((line) => (contentOf("curves", line.place)?.curves ?? []).filter(isWanted).map((curve) => ({ ...curve, ...line })));
+  const owner = data.tracks[places[0]];
+  const resumed = lines.filter(({ place }) => data.tracks[place].attempt > 0);
+  const shapes = resumed.map(({ place, colour }) => upright(data.tracks[place].first, colour, "dash", resumed.length === 1 && `attempt ${data.tracks[place].attempt}`));
+  const charts = [...Map.groupBy(curves, ({ group, key }) => [group, key, owner.optimizer].filter(Boolean).join("."))].map(([id, series]) => {
+    const title = `${series[0].group ? series[0].key : titleOf(series[0].key)}${isOneOfSeveral ? `, optimizer ${owner.optimizer}` : ""}`;
+    return lineChart(id, title, owner, series, { shapes, note: thinnedNote(series), inputs: series.map(({ place }) => contentOf("curves", place).stamp) });
   });
-  return true;
+  return charts.length > 0 && make("div", { key: owner.optimizer }, isOneOfSeveral && make("h3", {}, `Optimizer ${owner.optimizer}`),
+    lines[0].name && legend(lines), make("div", { key: "charts", className: "charts" }, charts));
 }
 
-const byOptimizer = () => [...Map.groupBy(drawnTracks(), (place) => data.tracks[place].optimizer).values()];
-
-function showTraining() {
-  const body = $("#training .body");
-  refill(body, ...data.runs[track().run].timing.map((text) => make("p", { className: "card timing" }, text)));
-  const shown = byOptimizer().map((places) => appendCurves(body, places, (curve) => curve.group !== "feed"));
-  const omitted = [...new Set(drawnTracks().flatMap((place) => contents.get(place).omitted))];
-  const absent = isServed ? [] : data.tracks.filter((_, place) => !(place in data.contents));
-  body.append(
-    folded(`${counted(omitted.length, "curve")} left out, which run.steps() and run.batches() have`, omitted),
-    folded(`${whole(absent.length)} ranks or attempts are left out of this file. trainprobe report --serve has all`, absent.slice(0, 100).map((one) => nameOf(one))),
-  );
-  return shown.includes(true);
+function curvesOfEachOptimizer(isWanted) {
+  const groups = [...Map.groupBy(drawnPlaces(), (place) => data.tracks[place].optimizer).values()];
+  return groups.map((places) => chartsOf(places, isWanted, groups.length > 1)).filter(Boolean);
 }
 
-function showFeed() {
-  const [body, { losses, fields }] = [$("#feed .body"), data.runs[track().run]];
-  refill(body,
+function trainingSection() {
+  const omitted = [...new Set(drawnPlaces().flatMap((place) => contentOf("curves", place)?.omitted ?? []))];
+  const absent = data.tracks.filter((_, place) => !hasCurves(place));
+  const unloaded = drawnPlaces().filter((place) => !contentOf("curves", place));
+  const [charts, { name, timing }] = [curvesOfEachOptimizer((curve) => curve.group !== "feed"), data.runs[track().run]];
+  return [
+    unloaded.length > 0 && verdict("warning", `${counted(unloaded.length, "line")} could not be loaded.`),
+    charts.length ? charts : hint("No step is in sight."),
+    timing.map((text) => make("p", { key: "timing", className: "card timing" }, data.runs.length > 1 ? `${name}: ${text}` : text)),
+    folded("omitted", `${counted(omitted.length, "curve")} left out, which run.steps() and run.batches() have`, omitted),
+    folded("absent", `${whole(absent.length)} ranks or attempts are left out of this file. trainprobe report --serve has all`, absent.slice(0, 100).map((owner) => nameOf(owner))),
+  ];
+}
+
+function feedSection() {
+  const { losses, fields } = data.runs[track().run];
+  return losses.length + fields.length > 0 && [
+    curvesOfEachOptimizer((curve) => curve.group === "feed"),
     table(["optimizer", "loss", "reduction", "passes", "labels a pass", "chance"], losses),
     table(["phase", "module", "field", "batches", "first shape", "type", "min", "max", "mean", "standard deviation", "NaN, Inf"], fields),
-    hint(data.tracks.length > 1 && "These tables are over all attempts and ranks."));
-  byOptimizer().forEach((places) => appendCurves(body, places, (curve) => curve.group === "feed"));
-  return losses.length + fields.length > 0;
+    hint(data.tracks.length > data.runs.length && "These tables are over all attempts and ranks."),
+  ];
 }

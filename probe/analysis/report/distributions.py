@@ -4,36 +4,45 @@ from collections import defaultdict
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainprobe.analysis.overview import Tensor
 from trainprobe.analysis.report.packing import packed, packed_steps, text
-from trainprobe.analysis.report.track import Track
+from trainprobe.analysis.report.track import BUFFER, MODULE, Track
+from trainprobe.analysis.report.tensor_grid import nearest_steps
 
 _OCTAVES = 16  # on each side of 0. The innermost bin takes all smaller magnitudes
 _BYTES = 4 * (2 * _OCTAVES + 2) * 4  # of one tensor's scopes in one step
 _MOST_STEPS, _FEWEST_STEPS = 400, 30
 
 
-def distributions(track: Track, wanted: list[Tensor], size: int, span: range | None = None) -> dict[str, Any]:
-    """Of some steps, and of as many of the `wanted` tensors as fit in about `size` bytes. No two steps are added up."""
-    rows = track.rows_in(span)
-    steps = rows.loc[rows["monitors"].map(lambda kinds: "histogram" in (kinds or ())).astype(bool), "step"].to_numpy()
+def distributions(
+    track: Track, wanted: list[Tensor], size: int, span: range | None = None, chunks: list[pa.Table] | None = None
+) -> dict[str, Any]:
+    """Return some steps' histograms of as many of the `wanted` tensors as fit in about `size` bytes.
+
+    No two steps are added up. The rows are read from the run, unless they are given as `chunks`.
+    """
+    rows, wanted = track.rows_in(span), [key for key in wanted if track.tensors[key].kind not in (MODULE, BUFFER)]
+    steps = rows["step"].to_numpy()[["histogram" in (kinds or ()) for kinds in rows["monitors"].tolist()]]
     if not len(steps) or not wanted:
-        return {"tensors": [], "steps": 0, "of": 0}
+        return {"tensors": [], "steps": 0, "of": 0, "left_out": []}
     count = int(np.clip(size // (_BYTES * len(wanted)), _FEWEST_STEPS, _MOST_STEPS))
     chosen = steps[np.linspace(0, len(steps) - 1, min(count, len(steps))).round().astype(int)]
-    chosen = np.union1d(chosen, np.intersect1d(steps, track.around_findings(1)[:_FEWEST_STEPS]))
-    kept, places = set(wanted[: max(size // (_BYTES * len(chosen)), 1)]), {t: i for i, t in enumerate(track.tensors)}
-    found: dict[tuple[Tensor, str], list[dict[str, Any]]] = defaultdict(list)
-    for chunk in track.run._scan("histograms", chosen.tolist(), **track.where):
-        for row in chunk.filter(pc.field("name").isin([one[2] for one in kept])).to_pylist():
+    chosen = np.union1d(chosen, nearest_steps(steps, track.marked, min(3 * len(track.marked), _FEWEST_STEPS)))
+    fitting, places = max(size // (_BYTES * len(chosen)), 1), {key: row for row, key in enumerate(track.tensors)}
+    kept, by_scope = set(wanted[:fitting]), defaultdict[tuple[Tensor, str], list[dict[str, Any]]](list)
+    is_wanted = pc.field("name").isin([tensor[2] for tensor in kept]) & pc.field("step").isin(chosen)
+    for chunk in track.run._scan("histograms", chosen.tolist(), **track.where) if chunks is None else chunks:
+        for row in chunk.filter(is_wanted).to_pylist():
             if (tensor := (row["optimizer"], row["vpp_stage"], row["name"])) in kept:
-                found[tensor, row["scope"]].append(row)
+                by_scope[tensor, row["scope"]].append(row)
     listed = [
-        {"row": places[tensor], "scope": text(scope), **_over_time(some)} for (tensor, scope), some in found.items()
+        {"label": track.tensors[tensor].label, "scope": text(scope), **_over_time(histograms)}
+        for (tensor, scope), histograms in by_scope.items()
     ]
-    return {"tensors": listed, "steps": len(chosen), "of": len(steps), "is_whole": len(kept) == len(wanted)}
+    return {"tensors": listed, "steps": len(chosen), "of": len(steps), "left_out": [places[key] for key in wanted[fitting:]]}
 
 
 def _over_time(rows: list[dict[str, Any]]) -> dict[str, Any]:

@@ -1,125 +1,136 @@
-// The page as a whole: its controls, and following a live run.
+// The page as a whole, and following a live run.
 const POLL_MS = 3000;
-const TITLED = { audit: ["run"], incidents: ["run"], feed: ["run"], layers: undefined, tensors: undefined, ranks: ["run", "attempt", "optimizer"] };
+const TRACK_KEYS = ["run", "attempt", "optimizer", "rank"];
+// `of` has what the section's heading says of the chosen track.
+const SECTIONS = {
+  findings: { title: "Findings", content: findingsSection },
+  runs: { title: "Runs", content: () => data.runs.length > 2 && runsSection() },
+  training: { title: "Training", content: trainingSection },
+  layers: { title: "Layers", content: layersSection, of: TRACK_KEYS },
+  tensors: { title: "Tensors", content: tensorsSection, of: TRACK_KEYS },
+  scaling: { title: "Scaling", content: scalingSection },
+  ranks: { title: "Ranks", content: ranksSection, of: ["run", "attempt", "optimizer"] },
+  comparison: { title: "Comparison", content: comparisonSection },
+  audit: { title: "Audit", content: auditSection, of: ["run"] },
+  incidents: { title: "Incidents", content: incidentsSection, of: ["run"] },
+  feed: { title: "Data and loss", content: feedSection, of: ["run"] },
+};
+const darkMode = matchMedia("(prefers-color-scheme: dark)");
+let trouble = null; // why the page is out of date
+let unseen = []; // findings that have come while the page was open
+let latestShow = 0;
+let pointerReleased = Promise.resolve();
 
-function showTensors() {
-  const { tensors, grid, distributions } = content();
-  if (!tensors.length || !(isServed || grid.layers.size || distributions.tensors.length)) return false;
-  state.row = Math.min(state.row, tensors.length - 1);
-  showList();
+function showAlerts() {
+  const dismiss = () => { unseen = []; showAlerts(); };
+  const cards = unseen.slice(-3).map((finding) => make("div", { className: `card finding ${finding.severity}`, onclick: dismiss },
+    make("div", { className: "top" }, make("b", {}, `New: ${finding.rule}`), make("span", {}, placeOfFinding(finding)), evidence(finding, sectionOf(finding), "Show"), make("button", {}, "Dismiss"))));
+  fill($("#alerts"), trouble && make("p", { id: "notice", className: "card finding error" }, `The page is out of date: ${trouble}`), cards);
+  document.title = `${trouble ? "(offline) " : unseen.length ? `(${unseen.length}) ` : ""}${data.title} · trainprobe`;
+}
+
+function complain(error) {
+  trouble = error instanceof TypeError || error.name === "TimeoutError" ? "its server does not answer." : error.message;
+  showAlerts();
+}
+
+/** Fetches what the view needs. Returns false if the view has changed meanwhile. */
+async function load(turn) {
+  const basics = () => [...drawnPlaces().map((place) => ["curves", place]), ["grid", chosenPlace()]];
+  const histories = () => wantedHistories().slice(0, MOST_HISTORIES).map(({ place, label }) => ["tensor", place, label]);
+  for (const isLast of [false, true]) { // which tensor is chosen depends on the grid
+    const [answers, error] = await fetchContents(isLast ? [...basics(), ...histories()] : basics());
+    if (turn !== latestShow) return false;
+    fetched = isLast ? answers : new Map([...fetched, ...answers]);
+    if (error) complain(error);
+  }
   return true;
 }
 
-const SECTIONS = {
-  comparison: showComparison, audit: showAudit, incidents: showIncidents, training: showTraining, feed: showFeed,
-  layers: showLayers, tensors: showTensors, ranks: showRanks,
-};
-
-function complain(error) {
-  Object.assign($("#notice"), { hidden: false, textContent: `The page is out of date: ${error.message}` });
-}
-
-function showControls() {
-  const options = [...data.tracks.entries()].filter(([place]) => isServed || place in data.contents).map(([place, one]) => new Option(nameOf(one), place));
-  $("#track").replaceChildren(...options);
-  Object.assign($("#track"), { value: state.track, hidden: options.length < 2 });
-  $("#marked").textContent = state.step === null ? "" : `┊ step ${whole(state.step)}`;
-  $("#span").hidden = !options.length;
-  if (options.length && !$("#span").contains(document.activeElement?.closest("input"))) {
-    const alike = data.tracks.filter((one) => one.optimizer === track().optimizer);
-    const all = [Math.min(...alike.map((one) => one.first)), Math.max(...alike.map((one) => one.last))];
-    [$("#span").first.value, $("#span").last.value] = spanOf(track()) ?? all;
-  }
+function render() {
+  document.documentElement.dataset.theme = view.theme === "dark" || (view.theme !== "light" && darkMode.matches) ? "dark" : "light";
+  fill($("h1"), data.title, data.runs.length === 2 && make("small", {}, ` against ${data.runs[1].name}`));
+  fill($("#facts"), facts());
+  fill($("#controls"), data.tracks.length > 0 && controls());
+  fill($("main"), Object.entries(SECTIONS).map(([id, { title, content, of }]) => {
+    const children = (data.tracks.length > 0 || id === "findings") && content();
+    const owner = children && of && nameOf(track(), of);
+    return make("section", { id, hidden: !children }, make("h2", {}, title, owner && make("small", {}, ` of ${owner}`)), ...(children || []));
+  }));
+  fill($("nav"), ...navigation());
+  document.documentElement.style.scrollPaddingTop = `${getComputedStyle($("header")).position === "sticky" ? $("header").offsetHeight + 8 : 8}px`;
+  paintAll();
+  revealChosenTensor();
+  showAlerts();
 }
 
 async function show() {
+  const turn = ++latestShow;
   document.body.ariaBusy = true;
   try {
-    if (isServed) await fetchContents();
-    showControls();
-    const top = window.scrollY;
-    for (const [id, showSection] of Object.entries(SECTIONS)) {
-      const section = $(`#${id}`);
-      section.hidden = false; // a plot takes its size from its place
-      section.hidden = !(data.tracks.length && showSection());
-      const owner = !section.hidden && id in TITLED && nameOf(track(), TITLED[id]);
-      section.firstChild.replaceChildren(section.firstChild.firstChild, owner ? make("small", {}, ` of ${owner}`) : "");
-    }
-    if (!$("#tensors").hidden) await showHistory();
-    if (!isServed || window.scrollY < top) window.scrollTo(0, top);
-    const visible = [...document.querySelectorAll("section:not([hidden])")];
-    $("nav").replaceChildren(...visible.map((section) => make("a", { href: `#${section.id}` }, section.firstChild.firstChild.textContent)));
+    if (isServed && data.tracks.length && !(await load(turn))) return;
+    await (isServed && pointerReleased); // new data must not end a drag
+    if (turn !== latestShow) return;
+    render();
   } catch (error) {
-    complain(error);
+    trouble = error.message;
+    showAlerts();
     console.error(error);
   }
   document.body.ariaBusy = false;
 }
 
-function zoom(owner, span) {
-  if (span) state.spans.set(owner.optimizer, span.toSorted((a, b) => a - b));
-  else state.spans.delete(owner.optimizer);
-  setTimeout(show); // once Plotly has finished with the chart that was dragged
-}
-
-function showOutline() {
-  const facts = data.runs.map((run, index) => {
-    const count = (key) => counted(new Set(data.tracks.filter((one) => one.run === index).map((one) => one[key])).size, key);
-    const words = [counted(run.steps, "step"), counted(run.tensors, "tensor"), count("rank"), count("attempt"), run.is_finished ? "finished" : "running, or cut short"];
-    return make("div", {}, `${data.runs.length > 1 ? `${run.name}: ` : ""}${words.join(" · ")}`);
-  });
-  $("#facts").replaceChildren(...facts);
-  showFindings();
-}
-
-/** The first finding's evidence, or else the latest attempt. */
+/** Starts at the evidence of the first finding, or else at the latest attempt of the healthiest run. */
 function chooseStart() {
-  const available = (one) => isServed || one.track in data.contents;
-  const start = [...data.findings.filter((one) => one.severity !== "info"), ...(data.comparison?.first ?? [])].find(available);
-  const places = [...data.tracks.keys()].filter((place) => available({ track: place }) && data.tracks[place].run === 0);
-  const latest = places.find((place) => data.tracks[place].attempt === data.tracks[places.at(-1)].attempt);
-  Object.assign(state, start ? { track: start.track, step: start.step, row: start.row ?? 0 } : { track: latest ?? 0 });
-}
-
-function chooseTrack(place) {
-  const name = content()?.tensors[state.row]?.[0];
-  const isAlike = data.tracks[place].optimizer === track().optimizer;
-  Object.assign(state, { track: place, folds: [], step: isAlike ? state.step : null });
-  const findRow = () => { state.row = Math.max(content().tensors.findIndex(([other]) => other === name), 0); };
-  document.body.ariaBusy = true;
-  (isServed ? fetchContents() : Promise.resolve()).then(findRow).then(show, complain);
+  const warnings = data.runs.length > 2 ? [] : data.findings.filter(({ severity }) => severity !== "info");
+  const first = [...warnings, ...(data.comparison?.first ?? [])].find(({ track: place }) => hasTensors(place));
+  const own = data.tracks.filter((owner, place) => hasTensors(place) && owner.run === (data.runs.length > 2 ? data.sweep.order[0] : 0));
+  const latest = own.find(({ attempt }) => attempt === Math.max(...own.map((owner) => owner.attempt)));
+  start = first ? { track: idOf(data.tracks[first.track]), step: String(first.step), tensor: first.tensor ?? "" } : { track: latest ? idOf(latest) : "" };
 }
 
 async function follow() {
   try {
-    const news = await ask("outline", { after: data.version });
-    $("#notice").hidden = true;
+    const [news, wasLost] = [await ask("outline", { after: data.version }), trouble !== null];
+    trouble = null;
     if (news.version !== data.version) {
-      const identity = (one) => JSON.stringify([one?.run, one?.attempt, one?.optimizer, one?.rank]);
-      const [before, hadFindings] = [identity(track()), JSON.stringify(data.findings)];
+      const causeIn = ({ tracks }) => ({ track: place, rule, step, name }) => JSON.stringify([idOf({ ...tracks[place], rank: 0 }), rule, step, name]);
+      const known = new Set(data.findings.map(causeIn(data)));
+      const stillUnseen = new Set(unseen.map(causeIn(data)));
+      await pointerReleased;
+      unseen = news.findings.filter((finding) => finding.severity !== "info" && (!known.has(causeIn(news)(finding)) || stillUnseen.has(causeIn(news)(finding))));
+      const hadTracks = data.tracks.length > 0;
       data = news;
-      state.track = Math.max(data.tracks.map(identity).indexOf(before), 0);
-      const isOpen = [...document.querySelectorAll("#findings details")].map((one) => one.open);
-      showOutline();
-      if (hadFindings === JSON.stringify(data.findings)) document.querySelectorAll("#findings details").forEach((one, at) => { one.open = isOpen[at]; });
+      if (!hadTracks) chooseStart();
+      readAddress();
       await show();
-    }
+    } else if (wasLost) await show();
   } catch (error) {
     complain(error);
   }
   setTimeout(follow, POLL_MS);
 }
 
-$("#track").onchange = () => chooseTrack(Number($("#track").value));
-$("#search").oninput = showList;
-$("#span").onsubmit = (event) => {
-  event.preventDefault();
-  const span = [$("#span").first.valueAsNumber, $("#span").last.valueAsNumber];
-  zoom(track(), span.some(Number.isNaN) ? null : span);
-};
-$("#span").onreset = () => zoom(track(), null);
-if (data.runs.length > 1) $("h1").append(make("small", {}, ` against ${data.runs[1].name}`));
-for (const [place, packed] of Object.entries(data.contents ?? {})) contents.set(Number(place), unpackContent(packed));
+document.addEventListener("pointermove", moveCursor);
+document.addEventListener("pointerdown", ({ target }) => {
+  if ($("#lines") && !target.closest("#lines")) $("#lines").open = false;
+  if (!target.closest(".js-plotly-plot")) return;
+  pointerReleased = new Promise((resolve) => {
+    for (const name of ["pointerup", "pointercancel", "blur"]) window.addEventListener(name, () => setTimeout(resolve, 50), { once: true });
+  });
+});
+window.addEventListener("popstate", async () => {
+  const before = view.section;
+  readAddress();
+  await show();
+  if (view.section && view.section !== before) scrollToSection();
+});
+let resizing;
+window.addEventListener("resize", () => { clearTimeout(resizing); resizing = setTimeout(paintAll, 100); });
+darkMode.addEventListener("change", show);
 chooseStart();
-showOutline();
-show().then(() => isServed && follow());
+readAddress();
+show().then(() => {
+  if (view.section) scrollToSection();
+  if (isServed) follow();
+});

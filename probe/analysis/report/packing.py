@@ -1,13 +1,14 @@
 """Values as the page takes them."""
 
 import base64
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from trainprobe.core.errors import printable
 
-_LONGEST_TEXT = 2000
+_LONGEST_TEXT, MOST_LISTED = 2000, 100
 
 
 def text(value: Any) -> str:
@@ -35,3 +36,15 @@ def packed_steps(steps: Any) -> list[int]:
         np.stack([steps[starts], strides[starts], np.diff(starts, append=len(steps))], 1).ravel().tolist()
     )
     return stretches
+
+
+def listed(sentences: list[str]) -> list[str]:
+    """Return the first sentences, and one more that counts the rest."""
+    more = len(sentences) - MOST_LISTED
+    return [*map(text, sentences[:MOST_LISTED]), *[f"and {more:,} more"] * (more > 0)]
+
+
+def tabled(rows: Sequence[Sequence[Any]], most: int = MOST_LISTED) -> list[list[str]]:
+    """Return the first rows as text, and one more that counts the rest."""
+    more = len(rows) - most
+    return [*(list(map(text, row)) for row in rows[:most]), *[[f"and {more:,} more"]] * (more > 0)]

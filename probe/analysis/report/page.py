@@ -8,7 +8,10 @@ from typing import Any
 
 from plotly.offline import get_plotlyjs
 
-_SCRIPTS = ("elements", "values", "charts", "findings", "curves", "tensors", "main")  # each uses those before it
+_SCRIPTS = (
+    *("elements", "values", "view", "scales", "charts", "heat"),
+    *("findings", "sweep", "curves", "layers", "tensors", "controls", "main"),
+)
 
 
 def as_json(data: Any) -> str:

@@ -10,11 +10,10 @@ from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 from trainprobe.analysis.report import page
-from trainprobe.analysis.report.data import Report
+from trainprobe.analysis.report.live import LiveReport
 from trainprobe.analysis.run import Run
 from trainprobe.core.errors import RunError, describe
 
-_REST = 5  # times as long as the rules took, until they run again
 
 
 class ReportServer(ThreadingHTTPServer):
@@ -27,39 +26,22 @@ class ReportServer(ThreadingHTTPServer):
             raise RunError(f"--port: cannot listen on {port}: {error.strerror}") from None
         self.secret = secrets.token_urlsafe(12)
         self.url = f"http://127.0.0.1:{self.server_port}/{self.secret}/"
-        self._runs, self._lock = runs, threading.Lock()
-        self._state: object = None
-        self._version, self._next_diagnosis, self._is_diagnosed = 0, 0.0, False
-        self._refresh()
+        self.report = LiveReport(runs)
 
-    def _refresh(self) -> None:
-        files = (
-            path for run in self._runs for path in (*run.path.glob("attempts/*/*"), *run._folder.journals().values())
-        )
-        state = set()
-        for path in files:
-            with contextlib.suppress(OSError):
-                state.add((path, path.stat().st_size))
-        began = time.monotonic()
-        is_due = began >= self._next_diagnosis
-        if state != self._state or (is_due and not self._is_diagnosed):
-            self._report: Report = Report(self._runs, verdicts=None if is_due else self._report.verdicts)
-            self._state, self._is_diagnosed, self._version = state, is_due, self._version + 1
-            self._outline = self._report.outline() | {"version": self._version}
-            if is_due:
-                self._next_diagnosis = time.monotonic() + _REST * (time.monotonic() - began)
+    def server_close(self) -> None:
+        super().server_close()
+        if hasattr(self, "report"):
+            self.report.close()
 
-    def answer(self, what: str, query: dict[str, int]) -> Any:
-        """None if there is no such thing."""
-        span = range(query["first"], query["last"] + 1) if "first" in query else None
-        with self._lock:
-            if what in ("", "outline"):
-                self._refresh()
-                return self._outline if query.get("after") != self._version else {"version": self._version}
-            report = self._report
-        if what == "track":
-            return report.content(query["track"], span)
-        return report.tensor(query["track"], query["row"], query["of"], span) if what == "tensor" else None
+    def answer(self, route: str, query: dict[str, str]) -> Any:
+        """Return the data that the page asks for, or None for an unknown route."""
+        span = range(int(query["first"]), int(query["last"]) + 1) if "first" in query else None
+        with self.report.lock:
+            if route in ("", "outline"):
+                return self.report.outline(int(query.get("after", 0)))
+            if route in ("curves", "grid"):
+                return (self.report.curves if route == "curves" else self.report.grid)(int(query["track"]), span)
+            return self.report.tensor(int(query["track"]), query["label"], span) if route == "tensor" else None
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -70,7 +52,7 @@ class _Handler(BaseHTTPRequestHandler):
         secret, _, what = address.path[1:].partition("/")
         try:
             is_ours = secrets.compare_digest(secret.encode(), self.server.secret.encode())
-            found = self.server.answer(what, {k: int(v) for k, v in parse_qsl(address.query)}) if is_ours else None
+            found = self.server.answer(what, dict(parse_qsl(address.query, True))) if is_ours else None
         except (LookupError, ValueError, RunError, OSError) as error:
             self._send(HTTPStatus.BAD_REQUEST, "text/plain", describe(error))
             return

@@ -1,14 +1,7 @@
-// The report's data, from the file or from its server, and what the reader has chosen of it.
+// The report's data, from the file or from its server. A track is one optimizer's steps on one rank of one attempt of one run.
 let data = JSON.parse($("#data").textContent);
 const isServed = !data.contents;
-const state = {
-  track: 0, // one optimizer's steps on one rank of one attempt of one run
-  spans: new Map(), // by optimizer, the steps that are zoomed to
-  step: null, row: 0, layer: null, rankLayer: null, folds: [], // the path into the module tree
-};
-const contents = new Map(); // by track
-const track = () => data.tracks[state.track];
-const spanOf = (one) => state.spans.get(one.optimizer);
+const PATIENCE_MS = 120000;
 const ARRAYS = { u1: Uint8Array, u2: Uint16Array, f4: Float32Array, f8: Float64Array };
 
 const unpack = ([kind, text]) => new ARRAYS[kind](Uint8Array.from(atob(text), (character) => character.charCodeAt(0)).buffer);
@@ -35,48 +28,64 @@ function unpackGrid(grid) {
 }
 
 function unpackContent(content) {
-  const curves = content.curves.map((curve) => ({ ...curve, x: unpackSteps(curve.x), y: Array.from(unpack(curve.y)) }));
-  return { ...content, curves, grid: unpackGrid(content.grid) };
+  const curves = content.curves?.map((curve) => ({ ...curve, x: unpackSteps(curve.x), y: Array.from(unpack(curve.y)) }));
+  const tensors = content.tensors?.map(([label, words, kind]) => ({ label, words, kind }));
+  return { ...content, curves, tensors, grid: content.grid && unpackGrid(content.grid) };
 }
 
-async function ask(what, query, span) {
-  const answer = await fetch(`${what}?${new URLSearchParams({ ...query, ...(span && { first: span[0], last: span[1] }) })}`);
+const embedded = new Map(Object.entries(data.contents ?? {}).map(([place, content]) => [Number(place), unpackContent(content)]));
+let fetched = new Map(); // the server's answers that the present view uses
+const hasCurves = (place) => isServed || embedded.has(place);
+const hasTensors = (place) => isServed || Boolean(embedded.get(place)?.grid);
+
+async function ask(route, query) {
+  const answer = await fetch(`${route}?${new URLSearchParams(query)}`, { signal: AbortSignal.timeout(PATIENCE_MS) });
   if (!answer.ok) throw new Error(await answer.text());
   return answer.json();
 }
 
-/** The tracks whose curves are drawn: of each run, attempt and optimizer, the chosen rank's or else the lowest. */
-function drawnTracks() {
-  const drawn = new Map();
-  data.tracks.forEach((one, place) => {
-    const key = JSON.stringify([one.run, one.attempt, one.optimizer]);
-    if ((isServed || place in data.contents) && (!drawn.has(key) || one.rank === track().rank)) drawn.set(key, place);
-  });
-  return [...drawn.values()];
-}
+/** Returns what is known of a track's "curves", its "grid" or one "tensor". It is undefined if the server could not be asked. */
+const contentOf = (route, place, label = "") => (isServed ? fetched.get(JSON.stringify([route, place, label])) : embedded.get(place));
 
-async function fetchContents() {
-  await Promise.all(drawnTracks().map(async (place) => {
-    const span = spanOf(data.tracks[place]);
-    const key = JSON.stringify([data.version, span]);
-    if (contents.get(place)?.key === key) return;
-    const content = unpackContent(await ask("track", { track: place }, span));
-    if (key === JSON.stringify([data.version, spanOf(data.tracks[place])])) contents.set(place, { ...content, key });
+/** Asks the server for each `[route, place, label]` that is out of date, and returns the answers and the first error. */
+async function fetchContents(requests) {
+  const [answers, errors] = [new Map(), []];
+  await Promise.all(requests.map(async ([route, place, label = ""]) => {
+    const [key, span] = [JSON.stringify([route, place, label]), spanOf(data.tracks[place])];
+    const stamp = JSON.stringify([data.version, span]);
+    const query = { track: place, label, ...(span && { first: span[0], last: span[1] }) };
+    try {
+      answers.set(key, fetched.get(key)?.stamp === stamp ? fetched.get(key) : { ...unpackContent(await ask(route, query)), stamp });
+    } catch (error) {
+      errors.push(error);
+      if (fetched.has(key)) answers.set(key, fetched.get(key));
+    }
   }));
+  return [answers, errors[0]];
 }
 
-/** Only what tells it from the others. */
-function nameOf(one, keys = ["run", "attempt", "optimizer", "rank"]) {
-  const varies = (key) => data.tracks.some((other) => other[key] !== one[key]);
-  return keys.filter(varies).map((key) => (key === "run" ? data.runs[one.run].name : `${key} ${one[key]}`)).join(", ");
+/** Returns the words that tell a track from the others. */
+function nameOf(owner, keys = ["run", "attempt", "optimizer", "rank"]) {
+  const varies = (key) => (key === "run" ? data.runs.length > 1 : data.tracks.some((other) => other.run === owner.run && other[key] !== owner[key]));
+  return keys.filter(varies).map((key) => (key === "run" ? data.runs[owner.run].name : `${key} ${owner[key]}`)).join(", ");
 }
 
-const TITLES = {
-  loss: "Loss", lr: "Learning rate", grad_norm: "Gradient norm", grad_norm_before_clip: "Gradient norm before clipping",
-  loss_scale: "Loss scale", compute_s: "Seconds to the last gradient", host_memory_bytes: "Host memory",
-  device_memory_bytes: "Device memory", grad: "Gradient RMS", update_ratio: "Update ratio", exp_avg: "m RMS",
-  exp_avg_sq: "v RMS", momentum_buffer: "Momentum RMS", param_post: "Weight RMS", output: "Output RMS",
-  grad_output: "Output's gradient RMS", local_grad: "Local gradient RMS", dead: "Share of dead units",
-  max_logit: "Largest attention logit", buffer: "Buffer RMS",
+// Each measure's title, and what it means.
+const MEASURES = {
+  loss: ["Loss"], lr: ["Learning rate"], grad_norm: ["Gradient norm"], grad_norm_before_clip: ["Gradient norm before clipping"],
+  loss_scale: ["Loss scale"], duration_s: ["Seconds a step"], data_wait_s: ["Seconds waiting for data"], device_s: ["Seconds on the device"],
+  compute_s: ["Seconds to the last gradient"], host_memory_bytes: ["Host memory"], device_memory_bytes: ["Device memory"],
+  update_ratio: ["Update ratio", "How much one step changes a tensor, as a share of its size. Near 0.001 is usual for a weight matrix that trains from scratch."],
+  grad: ["Gradient RMS", "The size of a typical element of the gradient. If it falls steeply towards the first layers, the gradient vanishes on its way back."],
+  exp_avg: ["m RMS", "Adam's first moment, a running mean of the gradient. It is far below the gradient where batches disagree."],
+  exp_avg_sq: ["v RMS", "Adam's second moment, a running mean of the squared gradient. After a spike it stays high, and damps the updates."],
+  momentum_buffer: ["Momentum RMS", "The optimizer's running sum of gradients."],
+  param_post: ["Weight RMS", "The size of a typical weight after the step. Growth that never slows can mean too little weight decay."],
+  output: ["Output RMS", "The size of a typical activation that a module returns. Steep growth with depth or time comes before an overflow."],
+  grad_output: ["Output's gradient RMS", "The size of the gradient that reaches a module from the layers after it."],
+  local_grad: ["Local gradient RMS", "This rank's own gradient, before it is averaged with the other ranks'."],
+  dead: ["Share of dead units", "The share of a module's units that gave 0 for the whole batch. Those pass no gradient back."],
+  max_logit: ["Largest attention logit", "The highest attention score before the softmax. When it grows past about 100, training often turns unstable."],
+  buffer: ["Buffer RMS", "The size of a typical element of a buffer, such as a batch norm's running variance."],
 };
-const titleOf = (key) => TITLES[key].replace("RMS", data.runs[track().run].measure);
+const titleOf = (key) => MEASURES[key][0].replace("RMS", data.runs[track().run].measure);

@@ -1,6 +1,7 @@
 """The settings of a probe. Each is checked here, once, and a wrong one is never replaced by a default."""
 
 import contextlib
+import math
 import numbers
 import os
 import re
@@ -12,6 +13,7 @@ from typing import Annotated, Any, get_args, get_origin
 from urllib.parse import urlsplit
 
 import msgspec
+import numpy as np
 
 from trainprobe.core.checks import Check, Flag, Natural, Positive, of_type, one_of, some
 from trainprobe.core.config.files import line_of, parse_config, read_bytes
@@ -23,6 +25,7 @@ from trainprobe.core.schema.audits import EXPERIMENTS
 from trainprobe.core.selection import SELECTION_CHECKS, Selection
 
 LIVE = ("monitors", "include", "exclude", "start", "stop", "every", "escalate")  # may change during a run
+_MOST_TAGS, _LONGEST_TAG = 500, 1000
 _ALL = "all"  # among monitors
 OWN_RULE = "a function of the program"  # stands for a user's rule in a manifest
 
@@ -127,6 +130,21 @@ def _table(given: Mapping[str, Any], checks: Mapping[str, Check]) -> dict[str, A
     return {key: checks[key](inner) for key, inner in given.items()}
 
 
+def _tags(value: Any) -> dict[str, Any]:
+    """Check the user's labels of a run. NumPy's scalars become Python's."""
+    if not isinstance(value, Mapping) or len(value) > _MOST_TAGS:
+        raise ValueError(f"expected a table of at most {_MOST_TAGS} tags, such as {{'width': 256}}")
+    tags = {name: tag.item() if isinstance(tag, np.generic) else tag for name, tag in value.items()}
+    for name, tag in tags.items():
+        if not isinstance(name, str) or not 0 < len(name) <= _LONGEST_TAG:
+            raise ValueError(f"a tag's name is a text of 1 to {_LONGEST_TAG} characters, got {name!r:.60}")
+        is_number = isinstance(tag, int | float) and abs(tag) < (2**63 if isinstance(tag, int) else math.inf)
+        if not (tag is None or is_number or (isinstance(tag, str) and len(tag) <= _LONGEST_TAG)):
+            expected = f"a finite number, true, false or a text of at most {_LONGEST_TAG} characters"
+            raise ValueError(f"tag {name!r}: expected {expected}, got {tag!r:.60}")
+    return tags
+
+
 def _function(value: Any) -> Any:
     if not callable(value):
         raise ValueError(f"expected a function that takes a finding, got {value!r}")
@@ -134,10 +152,11 @@ def _function(value: Any) -> Any:
 
 
 def _url(value: Any) -> str:
-    """It is a secret, so no error shows it."""
+    """Check the form of `notify`'s URL. It is a secret, so no error shows it."""
     with contextlib.suppress(ValueError):
         parts = urlsplit(value := value.strip() if isinstance(value, str) else "")
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and re.fullmatch("[!-~]+", value):
+        is_of_apprise = parts.scheme not in ("http", "https") and "://" in value
+        if re.fullmatch("[!-~]+", value) and (is_of_apprise or (parts.hostname and parts.port != 0)):
             return str(value)
     raise ValueError("expected a URL that starts with https:// or http://, and has no spaces")
 
@@ -174,6 +193,7 @@ class Settings:
     audit: Annotated[Mapping[str, Any] | None, _audit] = None
     stall_s: Annotated[float | None, of_type(_Seconds)] = None
     notify: Annotated[str | None, _url] = field(default=None, repr=False)
+    tags: Annotated[Mapping[str, Any] | None, _tags] = None
     config_file: ConfigFile | None = field(default=None, compare=False)
 
     @staticmethod

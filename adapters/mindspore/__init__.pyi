@@ -1,0 +1,16 @@
+from .callback import ProbeCallback as ProbeCallback
+from .monitors import MindSporeActivationMonitor as MindSporeActivationMonitor
+from .monitors import MindSporeAttentionMonitor as MindSporeAttentionMonitor
+from .monitors import MindSporeCollectiveMonitor as MindSporeCollectiveMonitor
+from .monitors import MindSporeCopiesMonitor as MindSporeCopiesMonitor
+from .monitors import MindSporeDataMonitor as MindSporeDataMonitor
+from .monitors import MindSporeGradMonitor as MindSporeGradMonitor
+from .monitors import MindSporeHistogramMonitor as MindSporeHistogramMonitor
+from .monitors import MindSporeLocalGradMonitor as MindSporeLocalGradMonitor
+from .monitors import MindSporeLossMonitor as MindSporeLossMonitor
+from .monitors import MindSporeOpMonitor as MindSporeOpMonitor
+from .monitors import MindSporeOptimizerMonitor as MindSporeOptimizerMonitor
+from .monitors import MindSporeParamMonitor as MindSporeParamMonitor
+from .monitors import MindSporeRouterMonitor as MindSporeRouterMonitor
+from .monitors import MindSporeSlicesMonitor as MindSporeSlicesMonitor
+from .monitors import MindSporeSpectralMonitor as MindSporeSpectralMonitor

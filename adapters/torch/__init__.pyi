@@ -1,0 +1,15 @@
+from .monitors import TorchActivationMonitor as TorchActivationMonitor
+from .monitors import TorchAttentionMonitor as TorchAttentionMonitor
+from .monitors import TorchCollectiveMonitor as TorchCollectiveMonitor
+from .monitors import TorchCopiesMonitor as TorchCopiesMonitor
+from .monitors import TorchDataMonitor as TorchDataMonitor
+from .monitors import TorchGradMonitor as TorchGradMonitor
+from .monitors import TorchHistogramMonitor as TorchHistogramMonitor
+from .monitors import TorchLocalGradMonitor as TorchLocalGradMonitor
+from .monitors import TorchLossMonitor as TorchLossMonitor
+from .monitors import TorchOpMonitor as TorchOpMonitor
+from .monitors import TorchOptimizerMonitor as TorchOptimizerMonitor
+from .monitors import TorchParamMonitor as TorchParamMonitor
+from .monitors import TorchRouterMonitor as TorchRouterMonitor
+from .monitors import TorchSlicesMonitor as TorchSlicesMonitor
+from .monitors import TorchSpectralMonitor as TorchSpectralMonitor

@@ -1,0 +1,144 @@
+"""Posting one finding to a URL, which is a secret, in the form that its receiver takes."""
+
+import base64
+import contextlib
+import html
+import json
+import logging
+import math
+import re
+import sys
+import time
+import traceback
+import urllib.error
+import urllib.request
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from email.utils import parsedate_to_datetime
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import unquote_to_bytes, urlsplit
+
+from trainprobe.core.errors import printable
+from trainprobe.core.schema.findings import Finding, without_source
+
+_TIMEOUT_S = 2.5
+_LONGEST_TEXT = 2000  # Discord's limit
+
+
+class NotDelivered(Exception):
+    """A post failed. The message holds no part of the URL."""
+
+    def __init__(self, reason: str, may_pass: bool = True, retry_after_s: float | None = None) -> None:
+        super().__init__(reason)
+        self.may_pass, self.retry_after_s = may_pass, retry_after_s
+
+
+class NotAnswered(Exception):
+    """A post was sent and got no answer, so it may have arrived."""
+
+
+class _Chat(NamedTuple):
+    """A chat service, which is known by the path of its webhooks so that it is also known behind a relay."""
+
+    path: str
+    body: Callable[[str], dict[str, Any]]
+    error_key: str | None = None  # of the code with which it refuses a post inside a 200
+
+
+def _adaptive_card(text: str) -> dict[str, Any]:
+    block = {"type": "RichTextBlock", "inlines": [{"type": "TextRun", "text": text}]}  # it reads no Markdown
+    card = {"type": "AdaptiveCard", "version": "1.4", "body": [block]}
+    attachment = {"contentType": "application/vnd.microsoft.card.adaptive", "content": card}
+    return {"type": "message", "attachments": [attachment]}
+
+
+# Apprise takes neither Feishu's nor DingTalk's own URLs, misses DingTalk's refusals, and does not pass on Retry-After.
+_CHATS = {
+    "Feishu, Lark": _Chat("/open-apis/bot/v2/hook/", lambda text: {"msg_type": "text", "content": {"text": text}}, "code"),
+    "DingTalk, WeCom": _Chat(
+        "/(robot|cgi-bin/webhook)/send$", lambda text: {"msgtype": "text", "text": {"content": text}}, "errcode"
+    ),
+    "Discord": _Chat(
+        r"/api/(v\d+/)?webhooks/\d+/[^/]+/?$", lambda text: {"content": text, "allowed_mentions": {"parse": []}}
+    ),
+    "Teams": _Chat("/workflows/[^/]+/triggers/|^/webhookb2/", _adaptive_card),
+}
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """A redirect would turn the POST into a GET, and lose the finding."""
+
+    def redirect_request(self, *_: Any) -> None:
+        return None
+
+
+def _is_http(url: str) -> bool:
+    return urlsplit(url).scheme in ("http", "https")
+
+
+def check_url(url: str) -> None:
+    """Raise ValueError for a URL that is neither a webhook nor that of a service that Apprise knows."""
+    if not _is_http(url):
+        _apprise(url)
+
+
+def post(url: str, finding: Finding, run: Path) -> None:
+    """Try once to deliver the finding, without the lines of the user's code that it quotes."""
+    finding = replace(finding, message=without_source(finding.message))
+    text = f"trainprobe: {printable(run.name)}: {finding}. {printable(finding.advice)}".rstrip()
+    # Chat services read markup, and some call everyone at a bare `@channel`. A space of no width prevents that.
+    text = html.escape(text, quote=False).replace("@", "@\u200b")
+    if not _is_http(url):
+        if not _apprise(url).notify(text, notify_type="failure" if finding.severity == "error" else "warning"):
+            raise NotDelivered("the receiver did not take it")
+    elif chat := next((chat for chat in _CHATS.values() if re.search(chat.path, urlsplit(url).path)), None):
+        _post_json(url, chat.body(text[:_LONGEST_TEXT]), chat.error_key)
+    else:
+        figures = {key: value if math.isfinite(value) else None for key, value in finding.figures.items()}
+        _post_json(url, asdict(finding) | {"figures": figures, "run": run.name, "text": text}, "errcode")
+
+
+def _post_json(url: str, body: dict[str, Any], error_key: str | None) -> None:
+    parts, headers = urlsplit(url), {"Content-Type": "application/json", "User-Agent": "trainprobe"}
+    login, _, host = parts.netloc.rpartition("@")
+    if login:
+        headers["Authorization"] = f"Basic {base64.b64encode(unquote_to_bytes(login)).decode()}"
+    request = urllib.request.Request(parts._replace(netloc=host).geturl(), json.dumps(body).encode(), headers)
+    try:
+        with urllib.request.build_opener(_NoRedirects).open(request, timeout=_TIMEOUT_S) as response:
+            answer = response.read(1 << 16) if error_key else b""
+    except urllib.error.HTTPError as error:
+        may_pass, wait_s = error.code >= 500 or error.code == 429, _seconds_in(error.headers.get("Retry-After", ""))
+        raise NotDelivered(f"the receiver answered {error.code}", may_pass, wait_s) from None
+    except TimeoutError:  # one while connecting is wrapped in a URLError
+        raise NotAnswered("the receiver did not answer in time") from None
+    except (OSError, HTTPException, ValueError) as error:
+        raise NotDelivered(f"the receiver cannot be reached: {type(getattr(error, 'reason', error)).__name__}") from None
+    with contextlib.suppress(ValueError, TypeError, LookupError):
+        if code := int(json.loads(answer)[error_key]):
+            raise NotDelivered(f"the receiver refused it with code {code}", may_pass=False)
+
+
+def _seconds_in(retry_after: str) -> float | None:
+    """Return the wait that a Retry-After header asks for, which is a number of seconds or a date."""
+    with contextlib.suppress(ValueError):
+        is_number = re.fullmatch(r"\d{1,6}(\.\d+)?", retry_after)
+        return float(retry_after) if is_number else max(parsedate_to_datetime(retry_after).timestamp() - time.time(), 0)
+    return None
+
+
+def _is_from_elsewhere(_: logging.LogRecord) -> bool:
+    """Return False for what is logged during a call of this module, since those lines hold the URL."""
+    return not any(frame.f_globals is globals() for frame, _line in traceback.walk_stack(sys._getframe(1)))
+
+
+def _apprise(url: str) -> Any:
+    import apprise
+
+    for name in ("apprise", "urllib3.connectionpool"):
+        logging.getLogger(name).addFilter(_is_from_elsewhere)
+    if not (services := apprise.Apprise(url, apprise.AppriseAsset(async_mode=False))):
+        raise ValueError("expected a URL that starts with https:// or http://, or that of a service that Apprise knows")
+    return services
