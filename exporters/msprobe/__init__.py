@@ -1,1 +1,1 @@
-"""The CSV files of msprobe's monitor, read and written."""
+"""Reads and writes the CSV files of msprobe's monitor."""

@@ -1,4 +1,4 @@
-"""The CSV files of msprobe's monitor, version 1 (`TrainerMon`) and version 2, as msprobe 26.2 writes them."""
+"""Describes the CSV files that msprobe 26.2 writes with its monitor's version 1 (`TrainerMon`) and version 2."""
 
 import re
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trainprobe.core import schema
 
-# The scopes of version 1's files, and of version 2's `scope` column.
+# Maps version 1's file prefixes, and the values of version 2's `scope` column, to trainprobe's scopes.
 SCOPES = {
     "param_origin": schema.PARAM_PRE,
     "param_updated": schema.PARAM_POST,
@@ -17,14 +17,15 @@ SCOPES = {
     "exp_avg": schema.EXP_AVG,
     "exp_avg_sq": schema.EXP_AVG_SQ,
 }
-# Version 1 has a file for each direction, and ends a name with the module's side.
+# Version 1 has one file for forward and one for backward, and ends each module's name with "input" or "output".
 SIDES = {
     ("actv", "input"): schema.INPUT,
     ("actv", "output"): schema.OUTPUT,
     ("actv_grad", "input"): schema.GRAD_INPUT,
     ("actv_grad", "output"): schema.GRAD_OUTPUT,
 }
-READ_BEFORE_THE_STEP = (schema.EXP_AVG, schema.EXP_AVG_SQ)  # by version 1, so its step n has what step n - 1 left
+# Version 1 reads these before the update, so its step n has the state that step n - 1 left.
+READ_BEFORE_THE_STEP = (schema.EXP_AVG, schema.EXP_AVG_SQ)
 _KINDS = {1: {*SCOPES, "actv", "actv_grad"}, 2: {"module", "param", "optimizer", "weight_grad"}}
 _FILE = re.compile(r"(.+?)_(step)?(\d{1,9})-(\d{1,9})\.csv", re.I)
 _RANK = re.compile(r"(?:^|-)rank_?(\d{1,9})(?:-|$)", re.I)
@@ -32,6 +33,8 @@ _RANK = re.compile(r"(?:^|-)rank_?(\d{1,9})(?:-|$)", re.I)
 
 @dataclass(frozen=True)
 class File:
+    """A CSV file of msprobe's monitor, with what its name and its folder's name say about it."""
+
     path: Path
     version: int
     kind: str
@@ -40,7 +43,7 @@ class File:
 
     @staticmethod
     def of(path: Path) -> "File | None":
-        """None for a file that holds no tensor statistics, such as the directions of gradients."""
+        """Parse a path into a `File`. Return None if it has no tensor statistics (gradient directions, say)."""
         name, rank = _FILE.fullmatch(path.name), _RANK.search(path.absolute().parent.name)
         if name is None or name[1].lower() not in _KINDS[version := 2 if name[2] else 1]:
             return None

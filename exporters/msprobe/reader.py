@@ -1,4 +1,4 @@
-"""One of msprobe's CSV files as rows of `stats`, also after a spreadsheet has saved it again."""
+"""Parses one of msprobe's CSV files into rows of `stats`, even if a spreadsheet program has saved it again."""
 
 import math
 import re
@@ -14,71 +14,77 @@ from trainprobe.exporters.msprobe.layout import READ_BEFORE_THE_STEP, SCOPES, SI
 from trainprobe.exporters.store.csv_reader import cells_of, parser_of
 
 ROOT = "(model)"  # msprobe leaves the outermost module's name empty
-_NUMBERS = ("min", "max", "mean", "norm", "nans", "zeros")
+_STAT_COLUMNS = ("min", "max", "mean", "norm", "nans", "zeros")
 _ACTIVATION = re.compile(r"(.*)\.((?:grad_)?(?:input|output))(?:[._](\w+))?")
 Row = dict[str, Any]
 
 
 def read(file: File) -> list[Row]:
-    """Each row also has `shape` and `dtype`, where the file does."""
+    """Return the file's lines as rows of `stats`, plus `shape` and `dtype`. Raise RunError if it cannot be read."""
     try:
-        return list(_rows(file))
+        return list(_parse_rows(file))
     except (OSError, ValueError) as error:
         raise RunError(f"{file.path}{',' if isinstance(error, TextError) else ':'} {error}") from None
 
 
-def _rows(file: File) -> Iterator[Row]:
-    column = "name" if file.version == 1 else "module_name"
-    line, separator, names, lines = cells_of(decode(file.path.read_bytes()), {"step", column})
-    if not set(names) & set(_NUMBERS) or (file.version == 2 and "scope" not in names):
-        raise TextError(line, f"it has no column scope, or none of {', '.join(_NUMBERS)}")
-    whole, real = (parser_of(SCHEMAS["stats"].field(key).type, separator) for key in ("step", "norm"))
-    parsers = dict.fromkeys(_NUMBERS, real) | dict.fromkeys(["step", "vpp_stage", "micro_step"], whole)
-    seen: Counter[tuple[Any, ...]] = Counter()
+def _parse_rows(file: File) -> Iterator[Row]:
+    """Yield a row of `stats` for each data line of the file. Raise TextError for a malformed header or line."""
+    name_column = "name" if file.version == 1 else "module_name"
+    line, separator, header, lines = cells_of(decode(file.path.read_bytes()), {"step", name_column})
+    if not set(header) & set(_STAT_COLUMNS) or (file.version == 2 and "scope" not in header):
+        raise TextError(line, f"it has no column scope, or none of {', '.join(_STAT_COLUMNS)}")
+    parse_int, parse_float = (parser_of(SCHEMAS["stats"].field(key).type, separator) for key in ("step", "norm"))
+    parsers = dict.fromkeys(_STAT_COLUMNS, parse_float) | dict.fromkeys(["step", "vpp_stage", "micro_step"], parse_int)
+    occurrences: Counter[tuple[Any, ...]] = Counter()
     for line, cells, _ in lines:
-        if [
-            cell.strip().lower() for cell in cells[: len(names)]
-        ] == names:  # it appends to a file with the header again
+        # msprobe repeats the header when it appends to a file.
+        if [cell.strip().lower() for cell in cells[: len(header)]] == header:
             continue
-        if len(cells) < len(list(filter(None, names))) or any(cell.strip() for cell in cells[len(names) :]):
-            raise TextError(line, f"{len(cells)} values for {len(names)} columns")
-        given: Row = dict(zip(names, cells, strict=False))
-        for key in parsers.keys() & given.keys():
+        if len(cells) < len(list(filter(None, header))) or any(cell.strip() for cell in cells[len(header) :]):
+            raise TextError(line, f"{len(cells)} values for {len(header)} columns")
+        fields: Row = dict(zip(header, cells, strict=False))
+        for key in parsers.keys() & fields.keys():
             try:
-                given[key] = parsers[key](given[key])
+                fields[key] = parsers[key](fields[key])
             except (ValueError, OverflowError) as error:
-                raise TextError(line, f"{given[key][:40]!r} is not a value for {key!r}: {error}") from None
-        if given["step"] is None or given["step"] < 0:
+                raise TextError(line, f"{fields[key][:40]!r} is not a value for {key!r}: {error}") from None
+        if fields["step"] is None or fields["step"] < 0:
             raise TextError(line, "it has no step")
-        if given.get("dtype", "").strip() == "nan":  # there was no tensor, as for the gradient of the model's input
+        if fields.get("dtype", "").strip() == "nan":  # there was no tensor, as for the gradient of the model's input
             continue
-        row = _keys(file, unmark(given[column].strip()), given, line) | _values(given)
-        place = tuple(row[key] for key in ("step", "vpp_stage", "name", "scope", "item", "micro_step"))
+        row = _key_columns(file, unmark(fields[name_column].strip()), fields, line) | _value_columns(fields)
+        row_key = tuple(row[key] for key in ("step", "vpp_stage", "name", "scope", "item", "micro_step"))
         if row["item"] is not None or row["micro_step"] is not None:
-            # Version 2 does not number its micro-steps, and version 1 not the calls in one.
-            row |= {"micro_step": seen[place], "call": 0} if row["micro_step"] is None else {"call": seen[place]}
-            seen[place] += 1
+            # Version 2 does not number its micro-steps, nor version 1 the calls within one, so repeats are counted.
+            row |= (
+                {"micro_step": occurrences[row_key], "call": 0}
+                if row["micro_step"] is None
+                else {"call": occurrences[row_key]}
+            )
+            occurrences[row_key] += 1
         if row["step"] >= 0:
             yield row
 
 
-def _keys(file: File, name: str, given: Row, line: int) -> Row:
-    stage, micro_step, item, step = max(given.get("vpp_stage") or 0, 0), None, None, given["step"]
+def _key_columns(file: File, name: str, fields: Row, line: int) -> Row:
+    """Return the columns that say which tensor a CSV line is about: step, pipeline stage, name, scope and so on."""
+    stage, micro_step, item, step = max(fields.get("vpp_stage") or 0, 0), None, None, fields["step"]
     if file.kind in ("module", "actv", "actv_grad"):
-        if (found := _ACTIVATION.fullmatch(name)) is None:
+        if (match := _ACTIVATION.fullmatch(name)) is None:
             raise TextError(line, f"{name!r} is not the input or output of a module")
-        name, scope, item = found[1] or ROOT, SIDES.get((file.kind, found[2]), found[2]), found[3] or "0"
-        micro_step = given.get("micro_step")
+        name, scope, item = match[1] or ROOT, SIDES.get((file.kind, match[2]), match[2]), match[3] or "0"
+        micro_step = fields.get("micro_step")
     else:
-        word = file.kind if file.version == 1 else given["scope"].strip().lower()
-        if not re.fullmatch(r"[\w.]+", scope := SCOPES.get(word, word), re.ASCII):
-            raise TextError(line, f"{word[:40]!r} is not a scope")
-        name = name.removesuffix(f".{word}") if file.kind == "optimizer" else name
+        msprobe_scope = file.kind if file.version == 1 else fields["scope"].strip().lower()
+        if not re.fullmatch(r"[\w.]+", scope := SCOPES.get(msprobe_scope, msprobe_scope), re.ASCII):
+            raise TextError(line, f"{msprobe_scope[:40]!r} is not a scope")
+        name = name.removesuffix(f".{msprobe_scope}") if file.kind == "optimizer" else name
         step -= file.version == 1 and scope in READ_BEFORE_THE_STEP
-        if scope == "grad_unreduced" and given.get("micro_step") is not None:  # the sum so far, so no `local_grad`
-            micro_step = max(given["micro_step"] - (file.version == 2), 0)
-    if file.version == 2 and (staged := re.fullmatch(r"(\d+):(.*)", name)):
-        stage, name = int(staged[1]), staged[2] or ROOT
+        # msprobe gives the gradient accumulated so far, so the scope is not `local_grad`.
+        if scope == "grad_unreduced" and fields.get("micro_step") is not None:
+            micro_step = max(fields["micro_step"] - (file.version == 2), 0)
+    if file.version == 2 and (stage_match := re.fullmatch(r"(\d+):(.*)", name)):
+        stage, name = int(stage_match[1]), stage_match[2] or ROOT
     return {
         "step": step,
         "vpp_stage": stage,
@@ -90,19 +96,23 @@ def _keys(file: File, name: str, given: Row, line: int) -> Row:
     }
 
 
-def _values(given: Row) -> Row:
-    """msprobe's values are over all elements, so with one NaN they are NaN, and only show that there is one."""
-    shape = [int(size) for size in re.findall(r"\d+", given["shape"])] if given.get("shape", "").strip() else None
+def _value_columns(fields: Row) -> Row:
+    """Convert a CSV line's statistics, shape and dtype into trainprobe's columns.
+
+    msprobe computes over all elements, not only the finite ones. One NaN makes its statistics NaN, so they show only
+    that there is one.
+    """
+    shape = [int(size) for size in re.findall(r"\d+", fields["shape"])] if fields.get("shape", "").strip() else None
     numel = None if shape is None else math.prod(shape)
-    values = {key: given.get(key) for key in _NUMBERS[:4]}
-    known = [value for value in values.values() if value is not None]
-    has_inf, has_nan = any(map(math.isinf, known)), any(map(math.isnan, known))
+    values = {key: fields.get(key) for key in _STAT_COLUMNS[:4]}
+    present_values = [value for value in values.values() if value is not None]
+    has_inf, has_nan = any(map(math.isinf, present_values)), any(map(math.isnan, present_values))
     nans = (
-        given["nans"]
-        if math.isfinite(given.get("nans") or math.nan) or given.get("nans") == 0
+        fields["nans"]
+        if math.isfinite(fields.get("nans") or math.nan) or fields.get("nans") == 0
         else has_nan and not has_inf
     )
-    share = given.get("zeros")
+    zero_fraction = fields.get("zeros")
     return {
         **{
             key: value if value is not None and math.isfinite(value) and not nans else None
@@ -111,7 +121,9 @@ def _values(given: Row) -> Row:
         "numel": numel,
         "nans": int(nans),
         "infs": int(has_inf or (has_nan and not nans)),
-        "zeros": None if numel is None or share is None or not 0 <= share <= 1 else round(share * numel),
+        "zeros": None
+        if numel is None or zero_fraction is None or not 0 <= zero_fraction <= 1
+        else round(zero_fraction * numel),
         "shape": shape,
-        "dtype": given.get("dtype", "").strip().rpartition(".")[2].lower() or None,
+        "dtype": fields.get("dtype", "").strip().rpartition(".")[2].lower() or None,
     }

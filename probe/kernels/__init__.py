@@ -1,1 +1,1 @@
-"""Turning tensors into numbers, on the host or on the device where they are."""
+"""Computes the statistics of tensors where they are: in host memory or on a device."""

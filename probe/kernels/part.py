@@ -1,4 +1,4 @@
-"""A part is those tensors of a list that one set of kernels reads together. It is planned once, and read often."""
+"""Defines a part: the tensors of a list that one set of kernels reads together. It is planned once, and read often."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -8,14 +8,15 @@ from trainprobe.core.arrays import Floats, Int64s
 from trainprobe.core.lazy import Lazy
 from trainprobe.core.source import AdamConstants, Sampling, Signal
 
-# From each list's samples, and for Adam its constants by pair and the counts that they refer to.
+# Computes a signal from each list's samples. The last argument is None, or Adam's constants by pair and its step
+# counts.
 Compare = Callable[[Signal, Sequence[Any], Any], Lazy[Floats]]
 
 
 class Part(ABC):
-    """The plan for reading those tensors, which holds none of them."""
+    """A reusable plan for reading some of a list's tensors together. It holds no reference to the tensors."""
 
-    engine: object = None  # the samples of parts that have the same one are compared where they are
+    engine: object = None  # parts with the same engine can compare their samples without a copy to the host
 
     @abstractmethod
     def read(
@@ -26,16 +27,22 @@ class Part(ABC):
         wants_stats: bool,
         sampling: Sampling,
     ) -> tuple[Any, Any]:
-        """Return the statistics, which are lazy on a device, and the samples. What was not asked for is None."""
+        """Measure and sample the tensors, and return `(statistics, samples)`. What was not asked for may be None.
+
+        `divisor` is the loss scale to divide out. On a device the statistics are lazy.
+        """
 
     @abstractmethod
     def on_host(self, samples: Any) -> Lazy[Any]:
-        """Return a lasting copy of samples that `read` gave, as `HostSamples`."""
+        """Copy the samples that `read` returned to the host, as `HostSamples` that later reads do not overwrite."""
 
     def comparer(self, parts: Sequence[Any], pairs: Int64s) -> Compare:
-        """Plan the signals of `parts`, which have this one's engine. `pairs` has a row of positions for each."""
+        """Return a function that computes a signal from the samples of `parts`, which all have this part's engine.
+
+        `pairs` has a row for each part, with the indices of the tensors to compare.
+        """
         raise NotImplementedError
 
     def counts_of(self, adam: AdamConstants) -> Any:
-        """Return Adam's counts as `comparer` takes them, or None if they cannot be had without a wait."""
+        """Return Adam's step counts as `comparer`'s function takes them, or None if that means waiting for a device."""
         return None if callable(adam.counts) else adam.counts

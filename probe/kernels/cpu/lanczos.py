@@ -1,4 +1,4 @@
-"""The top eigenvalue of WᵀW, which is the square of the top singular value of W, by Lanczos iteration."""
+"""Finds the top eigenvalue of WᵀW, which is the square of the top singular value of W, by Lanczos iteration."""
 
 import math
 from collections.abc import Callable
@@ -7,27 +7,30 @@ import numpy as np
 
 from trainprobe.core.arrays import Floats
 
-_TOLERANCE = 1e-3  # of the residual; the error is at most half of it, and mostly near its square
-_MOST_ITERATIONS = 96
+_TOLERANCE = 1e-3  # on the relative residual; the error is at most half of the residual, and usually near its square
+_MAX_ITERATIONS = 96
 
 
 def top_eigenvalue(product: Callable[[Floats], Floats], size: int) -> float:
-    """`product` multiplies by a symmetric matrix with no negative eigenvalue. No global generator is used."""
-    most = min(size, _MOST_ITERATIONS)
-    basis, small = np.empty((most, size)), np.zeros((most + 1, most + 1))
+    """Estimate the largest eigenvalue of a positive semi-definite matrix by Lanczos iteration.
+
+    `product` multiplies a vector of length `size` by the matrix. No global random generator is used.
+    """
+    max_iterations = min(size, _MAX_ITERATIONS)
+    basis, tridiagonal = np.empty((max_iterations, size)), np.zeros((max_iterations + 1, max_iterations + 1))
     vector = np.random.default_rng(size).standard_normal(size)
     length, top = math.sqrt(vector @ vector), 0.0
-    for k in range(most):
+    for k in range(max_iterations):
         basis[k] = vector / length
         vector = product(basis[k])
-        shares = np.einsum("ij,j->i", basis[: k + 1], vector)  # einsum wakes no BLAS threads
-        vector -= np.einsum("ij,i->j", basis[: k + 1], shares)
+        projections = np.einsum("ij,j->i", basis[: k + 1], vector)  # einsum wakes no BLAS threads
+        vector -= np.einsum("ij,i->j", basis[: k + 1], projections)
         length = math.sqrt(np.einsum("i,i", vector, vector))
-        small[k, k], small[k + 1, k] = shares[k], length
-        spent = k + 1 == most or length <= 1e-7 * small.max()
-        if spent or (k >= 11 and k % 4 == 3):
-            values, vectors = np.linalg.eigh(small[: k + 1, : k + 1])
+        tridiagonal[k, k], tridiagonal[k + 1, k] = projections[k], length
+        is_exhausted = k + 1 == max_iterations or length <= 1e-7 * tridiagonal.max()
+        if is_exhausted or (k >= 11 and k % 4 == 3):
+            values, vectors = np.linalg.eigh(tridiagonal[: k + 1, : k + 1])
             top = float(values[-1])
-            if spent or length * abs(vectors[-1, -1]) <= _TOLERANCE * top:
+            if is_exhausted or length * abs(vectors[-1, -1]) <= _TOLERANCE * top:
                 break
     return top

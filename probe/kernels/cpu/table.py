@@ -1,4 +1,4 @@
-"""A list of tensors in host memory, as the kernels take it: addresses, sizes, types and layouts."""
+"""Describes a list of tensors in host memory as the kernels take it: addresses, sizes, dtypes and layouts."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import numpy as np
 
 from trainprobe.core.arrays import Int64s
 
-# The position of a type in this table is its `kind`.
+# The index of a dtype in this table is called its `kind`.
 _ITEM_SIZES = {
     "float32": 4,
     "bfloat16": 2,
@@ -49,7 +49,8 @@ TENSOR, START, STOP = range(3)
 _NO_SHARDS = np.empty((4, 0), np.int64)
 
 
-def _float8(exponent_bits: int, bias: int, nans: list[int], infinite: bool = False) -> list[float]:
+def _float8_values(exponent_bits: int, bias: int, nans: list[int], infinite: bool = False) -> list[float]:
+    """Return the value of each of the 256 bit patterns of a float8 format. `nans` lists the patterns that are NaN."""
     fraction_bits = 7 - exponent_bits
     values = []
     for byte in range(256):
@@ -65,17 +66,17 @@ _BYTE_TYPES = {
     "bool": [0.0] + [1.0] * 255,
     "int8": [*range(128), *range(-128, 0)],
     "uint8": [*range(256)],
-    "float8_e4m3fn": _float8(4, 7, [0x7F, 0xFF]),
-    "float8_e5m2": _float8(5, 15, [], infinite=True),
-    "float8_e4m3fnuz": _float8(4, 8, [0x80]),
-    "float8_e5m2fnuz": _float8(5, 16, [0x80]),
+    "float8_e4m3fn": _float8_values(4, 7, [0x7F, 0xFF]),
+    "float8_e5m2": _float8_values(5, 15, [], infinite=True),
+    "float8_e4m3fnuz": _float8_values(4, 8, [0x80]),
+    "float8_e5m2fnuz": _float8_values(5, 16, [0x80]),
     "float8_e8m0fnu": [2.0 ** (byte - 127) for byte in range(255)] + [math.nan],
 }
 BYTE_VALUES = np.array([_BYTE_TYPES[name] for name in list(KINDS)[FIRST_BYTE_KIND:]], np.float64)
 
 
 class Form(NamedTuple):
-    """All that the kernels must know of a tensor, other than its address."""
+    """Everything that the kernels must know about a tensor, other than its address."""
 
     device: Any  # None for a tensor that the host reads
     kind: int
@@ -84,30 +85,35 @@ class Form(NamedTuple):
 
 
 class HostTable(NamedTuple):
+    """A list of tensors in host memory. `columns` has one column for each: address, element count, kind and layout."""
+
     columns: Int64s
     layouts: Int64s = np.zeros(1, np.int64)
     positions: Int64s = _NO_SHARDS  # for shards, a column of `Shard.position` each
 
     @staticmethod
     def of(forms: Sequence[Form], positions: Int64s | None = None) -> "HostTable":
-        """Make a table whose addresses are still 0."""
-        layouts, records = [0], dict[tuple[int, ...], int]({(): DENSE})
-        _, kinds, sizes, own_layouts = zip(*forms, strict=True) if forms else ((),) * 4
-        for layout in dict.fromkeys(own_layouts).keys() - records.keys():
-            records[layout] = len(layouts)
+        """Build the table for tensors of these forms, with every address set to 0."""
+        layouts, layout_offsets = [0], dict[tuple[int, ...], int]({(): DENSE})
+        _, kinds, sizes, tensor_layouts = zip(*forms, strict=True) if forms else ((),) * 4
+        for layout in dict.fromkeys(tensor_layouts).keys() - layout_offsets.keys():
+            layout_offsets[layout] = len(layouts)
             layouts += layout
-        columns = np.array([[0] * len(forms), sizes, kinds, list(map(records.__getitem__, own_layouts))], np.int64)
+        columns = np.array(
+            [[0] * len(forms), sizes, kinds, list(map(layout_offsets.__getitem__, tensor_layouts))], np.int64
+        )
         return HostTable(columns, np.array(layouts, np.int64), _NO_SHARDS if positions is None else positions)
 
 
 def kind_of(dtype: str) -> int:
+    """Return the kernels' integer code for a dtype's name. Raise TypeError if the dtype cannot be measured."""
     if dtype not in KINDS:
         raise TypeError(f"tensors of type {dtype} cannot be measured")
     return KINDS[dtype]
 
 
 def strided(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
-    """The layout record of a strided tensor, which is empty if the tensor is contiguous."""
+    """Return the layout record for a shape and strides, with contiguous dimensions merged. It is () if all are."""
     if 0 in shape:
         return ()
     record: list[int] = []
@@ -122,7 +128,7 @@ def strided(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """Return how many elements of its storage a tensor reaches over."""
+    """Return how many elements of its storage a strided tensor spans, from its first element to its last."""
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
@@ -131,6 +137,6 @@ def is_complex(kind: Any) -> Any:
 
 
 def from_array(array: Any, dtype: str | None = None) -> tuple[Form, int]:
-    """Return the form and address of a NumPy array. `dtype` names the real type of one that only holds its bits."""
+    """Return the form and address of a NumPy array. `dtype` gives the real type if the array only holds its bits."""
     layout = strided(array.shape, [stride // array.itemsize for stride in array.strides])
     return Form(None, kind_of(dtype or array.dtype.name), array.size, layout), array.ctypes.data

@@ -1,1 +1,1 @@
-"""What the back ends for GPUs and NPUs share."""
+"""Measures tensors on GPUs and NPUs, without waiting for the device."""

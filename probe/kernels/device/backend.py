@@ -1,4 +1,4 @@
-"""A way to measure fp32, bf16 and fp16 tensors on a device, and the arithmetic that is left for the host."""
+"""Defines the back ends, which measure fp32, bf16 and fp16 tensors on a device, and the arithmetic left to the host."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ SIGNAL_WORDS = 6  # for each of two series: a scale, the sum of the squares of t
 
 @dataclass(frozen=True, eq=False)
 class Scale:
-    """A divisor that is on a device."""
+    """A loss scale that is a tensor on a device. Converting it to a float may wait for the device."""
 
     tensor: Any
     value: Lazy[float | None]
@@ -38,6 +38,8 @@ class Scale:
 
 
 class Backend(ABC):
+    """An implementation of the statistics and signals on one device."""
+
     name: str
 
     def __init__(self, arrays: Arrays) -> None:
@@ -49,11 +51,11 @@ class Backend(ABC):
 
     @abstractmethod
     def part(self, forms: Sequence[Form], positions: Int64s | None, channel: Channel) -> "FloatPart":
-        """Plan the reading of tensors of one type, none of them empty. It is called `quietly`."""
+        """Return a plan for reading non-empty tensors of one dtype. It is called inside `Arrays.quietly`."""
 
 
 class DevicePart(Part):
-    """Tensors of one type on one device."""
+    """A plan for reading tensors of one dtype on one device."""
 
     def __init__(self, backend: Backend, forms: Sequence[Form], positions: Int64s | None, channel: Channel) -> None:
         self.backend, self.arrays, self.channel, self.kind = backend, backend.arrays, channel, forms[0].kind
@@ -64,7 +66,7 @@ class DevicePart(Part):
 
 
 class FloatPart(DevicePart):
-    """Its samples are one tensor of float32 on the device, with the loss scale taken out."""
+    """A back end's plan for fp32, bf16 or fp16 tensors. Its samples are one unscaled float32 tensor on the device."""
 
     sample_starts: Int64s
 
@@ -73,12 +75,12 @@ class FloatPart(DevicePart):
         self.engine = backend
 
     def measure(self, tensors: Sequence[Any]) -> Lazy[Int64s]:
-        """Return the statistics of contiguous tensors of our own."""
+        """Return the lazy statistics of contiguous tensors that trainprobe itself created, without sampling them."""
         stats: Lazy[Int64s] = self.read(tensors, list(map(self.arrays.address, tensors)), 1.0, True, Sampling.NONE)[0]
         return stats
 
     def divisor_tensor(self, divisor: SupportsFloat) -> Any:
-        """Return None unless there is something to divide by. The narrow types have been divided already."""
+        """Return the loss scale as a device tensor, or None for bf16 and fp16, which are unscaled already."""
         if self.kind != F32:
             return None
         with self.arrays.quietly():
@@ -87,11 +89,13 @@ class FloatPart(DevicePart):
             return self.arrays.upload(np.array([divisor], np.float32))
 
     def on_host(self, samples: Any) -> Lazy[HostSamples]:
+        """Queue the samples for a copy to the host, and return them as lazy `HostSamples`."""
         with self.arrays.quietly():
             values = self.channel.fetch(samples.reshape(-1), "uint8")
-        return lambda: laid_out(values(), 4 * self.sample_starts, self.sampled, F32, 1.0)
+        return lambda: as_host_samples(values(), 4 * self.sample_starts, self.sampled, F32, 1.0)
 
     def counts_of(self, adam: AdamConstants) -> Any:
+        """Return Adam's step counts as a float32 tensor on this device, or None if that means waiting for a device."""
         if adam.counts_on_device is not None and adam.counts_on_device.device == self._device:
             return adam.counts_on_device
         if callable(adam.counts):
@@ -101,54 +105,61 @@ class FloatPart(DevicePart):
 
     @cached_property
     def _device(self) -> Any:
+        """Return the framework's object for the device that this part reads."""
         with self.arrays.launching():
             return self.arrays.empty(1).device
 
 
-def laid_out(data: Bytes, starts: Int64s, numel: Int64s, kind: int, divisor: float) -> HostSamples:
-    """Describe contiguous tensors that lie in `data` from those bytes on."""
+def as_host_samples(data: Bytes, starts: Int64s, numel: Int64s, kind: int, divisor: float) -> HostSamples:
+    """Wrap a byte buffer as `HostSamples`: contiguous tensors that begin at the byte offsets `starts` in `data`."""
     columns = np.array(np.broadcast_arrays(data.ctypes.data + starts, numel, kind, DENSE), np.int64)
     return HostTable(columns)[:2], divisor, data
 
 
 def adam_table(constants: Floats) -> Any:
-    """Return a row for each pair, with the logarithms of its betas, its epsilon and the place of its count."""
+    """Return a float32 row of Adam's constants for each parameter: log beta1, log beta2, eps, step count's index."""
     with np.errstate(all="ignore"):
         return np.vstack([np.log(constants[:2]).clip(-1e3), constants[2:]]).T.astype(np.float32, order="C")
 
 
 def signal_decoders(starts: Int64s, sampled: Int64s, padding: Any = 0) -> dict[Signal, Decoder]:
-    """`starts` has each pair's first row of results. `padding` is how many unmoved elements it has too many."""
+    """Return, for each signal, a decoder that turns the device's sums for each row into the values for each pair.
+
+    `starts` has each pair's first row of results. `padding` is how many padding elements each pair counts as unmoved.
+    """
 
     def decode(signal: Signal, data: Bytes) -> Any:
+        """Sum the device's results over each pair's rows, and return the signal's values for each row of `data`."""
         scale, squares, counts = (
             data.view(np.float32).reshape(len(data), -1, 2, 3).astype(np.float64).transpose(3, 2, 0, 1)
         )
         with np.errstate(all="ignore"):
             squares, counts = np.add.reduceat([squares / (scale * scale), counts], starts, axis=-1)
             counts[1] -= padding if signal is Signal.UPDATE else 0
-            return signals.concluded(signal, np.sqrt(squares), counts, sampled).swapaxes(0, 1)
+            return signals.signal_values(signal, np.sqrt(squares), counts, sampled).swapaxes(0, 1)
 
     return {signal: Decoder(partial(decode, signal)) for signal in Signal}
 
 
-def concluded(numel: Int64s, owners: Int64s, keys: Any, sums: Floats, counts: Any) -> Int64s:
-    """Make whole tensors' statistics from those of their spans, which are in order on the last axis.
+def merge_span_stats(numel: Int64s, owners: Int64s, keys: Any, sums: Floats, counts: Any) -> Int64s:
+    """Merge the device's results for spans of tensors, which are in order on the last axis, into each tensor's
+    statistics.
 
-    A key is a float32's magnitude bits with its sign. `keys` has the largest key and the largest negated one, `sums`
-    the sum and the sum of squares, and `counts` NaN, Inf, zeros and the checksum's weighted sum.
+    `owners` has each span's tensor. A key is a float32's magnitude bits with its sign. `keys` has the largest key and
+    the largest negated one, `sums` the sum and the sum of squares, and `counts` NaN, Inf, zeros and the checksum's
+    weighted sum.
     """
     starts = np.searchsorted(owners, np.arange(len(numel)))
     out = np.empty((len(schema.STAT_VALUES), *keys.shape[1:-1], len(numel)), np.int64)
     out[schema.NUMEL], out[schema.NANS :] = numel, np.add.reduceat(counts.astype(np.int64), starts, axis=-1)
     out[schema.CHECKSUM] += numel * checksum.PER_ELEMENT
-    tops, (total, squares) = np.maximum.reduceat(keys, starts, axis=-1), np.add.reduceat(sums, starts, axis=-1)
+    max_keys, (total, squares) = np.maximum.reduceat(keys, starts, axis=-1), np.add.reduceat(sums, starts, axis=-1)
     finite = numel - out[schema.NANS] - out[schema.INFS]
     with np.errstate(all="ignore"):
-        exponent, fraction = np.divmod(np.abs(tops), 1 << 23)  # as integers, since the host may flush denormals
+        exponent, fraction = np.divmod(np.abs(max_keys), 1 << 23)  # as integers, since the host may flush denormals
         high, low = np.ldexp(
             fraction + (exponent > 0) * 2.0**23, np.maximum(exponent, 1).astype(np.intc) - 150
-        ) * np.sign(tops)
+        ) * np.sign(max_keys)
         values = [0 - low, high, shorten(total / finite).clip(-low, high), shorten(np.sqrt(squares))]
     out[schema.MIN : schema.NANS] = np.where(finite, values, np.nan).view(np.int64)
     return out

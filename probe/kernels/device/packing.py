@@ -1,6 +1,6 @@
-"""Where each element of a list of tensors goes in the matrices that the portable back end reads.
+"""Works out where each element of a list of tensors goes in the matrices that the portable back end reads.
 
-A matrix has a row for each 8 KiB block of the checksum. The lanes that no element fills hold Inf.
+A matrix has a row for each 8 KiB block of the checksum. The lanes (columns) that no element fills hold Inf.
 """
 
 from collections.abc import Iterator
@@ -12,12 +12,12 @@ from trainprobe.core.arrays import Int32s, Int64s, repeated_indices
 from trainprobe.kernels.cpu.sampling import sampled_elements
 
 FILLER = -1
-SAMPLE_LANES = 256  # of a row of samples
-_GATHERED_ALONE = 1 << 18  # elements. To join larger tensors would cost more than a launch for each
+SAMPLE_LANES = 256  # the width of a row of samples
+_MIN_GATHERED_ALONE = 1 << 18  # elements; concatenating larger tensors would cost more than a kernel launch for each
 
 
 class Piece(NamedTuple):
-    """The elements `start:stop` of a tensor, or that many of the filler."""
+    """A stretch of a packed matrix: a tensor's elements `start:stop`, or that much padding if `tensor` is FILLER."""
 
     tensor: int
     start: int
@@ -26,22 +26,26 @@ class Piece(NamedTuple):
 
 
 def rows_of(numel: Int64s, positions: Int64s, width: int) -> Int64s:
-    """For each row: its tensor, its first element there, its block in the whole tensor, and the lanes that it fills."""
+    """Lay tensors out in matrix rows of `width` lanes, which line up with the checksum's blocks.
+
+    Return a column for each row: its tensor, the index of its first element, its block in the whole (unsharded) tensor,
+    and the start and stop of the lanes that it fills.
+    """
     first, run, stride, skip = positions
     owners, number = repeated_indices((skip + numel - 1) // run - skip // run + 1)  # a span lies in one run
     first, run, stride, skip, numel = (column[owners] for column in (first, run, stride, skip, numel))
     row = skip // run + number
     begin, end = np.maximum(row * run, skip), np.minimum((row + 1) * run, skip + numel)
-    home = first + row * stride + begin - row * run
-    span, number = repeated_indices((home + end - begin - 1) // width - home // width + 1)
-    home, length = home[span], (end - begin)[span]
-    blocks = home // width + number
-    lows, highs = np.maximum(home - blocks * width, 0), np.minimum(home + length - blocks * width, width)
-    return np.array([owners[span], (begin - skip)[span] + blocks * width + lows - home, blocks, lows, highs])
+    whole_index = first + row * stride + begin - row * run
+    span, number = repeated_indices((whole_index + end - begin - 1) // width - whole_index // width + 1)
+    whole_index, length = whole_index[span], (end - begin)[span]
+    blocks = whole_index // width + number
+    lows, highs = np.maximum(whole_index - blocks * width, 0), np.minimum(whole_index + length - blocks * width, width)
+    return np.array([owners[span], (begin - skip)[span] + blocks * width + lows - whole_index, blocks, lows, highs])
 
 
 def pieces_of(rows: Int64s, width: int) -> Iterator[Piece]:
-    """Those that make a matrix of these rows, end to end."""
+    """Yield the tensor slices and the padding which, concatenated, make the matrix with these rows from `rows_of`."""
     starts = np.flatnonzero(np.diff(rows[0], prepend=-1)).tolist()
     for first, last in zip(starts, [*starts[1:], rows.shape[1]], strict=True):
         owners, sources, _, lows, highs = rows[:, first:last]
@@ -53,23 +57,30 @@ def pieces_of(rows: Int64s, width: int) -> Iterator[Piece]:
             yield from (part for part in parts if part.start < part.stop)
 
 
-def sample_groups(sizes: list[int], most: int) -> Iterator[slice]:
-    """Spans of tensors that are joined, so that one launch gathers all their samples."""
+def sample_groups(sizes: list[int], max_elements: int) -> Iterator[slice]:
+    """Yield slices of the tensors to concatenate, up to `max_elements`, so that one kernel launch gathers their
+    samples.
+
+    A large tensor is in a group of its own.
+    """
     start = total = 0
     for index, size in enumerate(sizes):
-        is_alone = size >= _GATHERED_ALONE
-        if index > start and (is_alone or total + size > most):
+        is_alone = size >= _MIN_GATHERED_ALONE
+        if index > start and (is_alone or total + size > max_elements):
             yield slice(start, index)
             start, total = index, 0
-        total += most if is_alone else size
+        total += max_elements if is_alone else size
     yield slice(start, len(sizes))
 
 
 def sample_places(sizes: tuple[int, ...]) -> Int64s:
-    """Return where the samples of tensors that lie end to end are. Each is padded with the place after the last."""
-    places, offset, total = list[Int64s](), 0, sum(sizes)
+    """Return the indices of the sampled elements in the concatenation of tensors of these sizes.
+
+    Each tensor's indices are padded to whole rows of `SAMPLE_LANES`, with the index just past the last tensor.
+    """
+    indices, offset, total = list[Int64s](), 0, sum(sizes)
     for size in sizes:
-        own = offset + sampled_elements(size)
-        places += own, np.full(-len(own) % SAMPLE_LANES, total)
+        sample_indices = offset + sampled_elements(size)
+        indices += sample_indices, np.full(-len(sample_indices) % SAMPLE_LANES, total)
         offset += size
-    return np.asarray(np.concatenate(places), np.int32 if total < 2**31 else np.int64)
+    return np.asarray(np.concatenate(indices), np.int32 if total < 2**31 else np.int64)

@@ -1,1 +1,1 @@
-"""The host's kernels, compiled with Numba. `kernels.py` is the way in."""
+"""The CPU kernels, compiled with Numba. Their entry points are in `kernels.py`."""

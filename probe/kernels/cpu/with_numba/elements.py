@@ -1,4 +1,4 @@
-"""Reading elements of any layout in logical order, and turning any type into float64."""
+"""Reads the elements of any layout in logical order, and converts any dtype to float64."""
 
 import math
 from typing import Any
@@ -9,18 +9,19 @@ from trainprobe.kernels.cpu import table as t
 from trainprobe.kernels.cpu.with_numba.jit import f64, helper, i32, i64
 from trainprobe.kernels.cpu.with_numba.simd import bitcast, copy, pointer
 
-Tensor = tuple[int, int, int, int]  # as `locate` gives it
+Tensor = tuple[int, int, int, int]  # address, element count, kind, and the address of the layout record (or 0)
 
 
 @helper
-def from_single(bits: int) -> float:
-    """Exact even where the thread flushes denormals to zero, as after `torch.set_flush_denormal`."""
-    tiny = f64(i32(bits & 0x7FFFFF)) * (-(2.0**-149) if bits & 0x80000000 else 2.0**-149)
-    return f64(bitcast(np.uint32(bits), np.float32)) if bits & 0x7F800000 else tiny
+def from_float32(bits: int) -> float:
+    """Convert a float32's bits to float64, exactly even if denormals are flushed, as by `torch.set_flush_denormal`."""
+    denormal = f64(i32(bits & 0x7FFFFF)) * (-(2.0**-149) if bits & 0x80000000 else 2.0**-149)
+    return f64(bitcast(np.uint32(bits), np.float32)) if bits & 0x7F800000 else denormal
 
 
 @helper
-def from_half(bits: int) -> float:
+def from_float16(bits: int) -> float:
+    """Convert a float16's bits to float64."""
     magnitude = bits & 0x7FFF
     value: float = bitcast(i64((magnitude + (1008 << 10)) << 42), np.float64)
     if magnitude < 0x400:
@@ -37,29 +38,30 @@ def is_complex(kind: int) -> bool:
 
 @helper
 def decode(address: int, kind: int, count: int, target: int) -> int:
-    """Write `count` elements to `target` as float64, two for a complex one. Returns how many it wrote."""
+    """Convert `count` elements at `address` to float64 at `target`, two if complex. Return how many were written."""
     out = pointer(target, np.float64)
     if is_complex(kind):
         count *= 2
     if kind == t.F32 or kind == t.C64:
         for i in range(count):
-            out[i] = from_single(i64(pointer(address, np.uint32)[i]))
+            out[i] = from_float32(i64(pointer(address, np.uint32)[i]))
     elif kind == t.BF16:
         for i in range(count):
-            out[i] = from_single(i64(pointer(address, np.uint16)[i]) << 16)
+            out[i] = from_float32(i64(pointer(address, np.uint16)[i]) << 16)
     elif kind == t.F16 or kind == t.C32:
         for i in range(count):
-            out[i] = from_half(i64(pointer(address, np.uint16)[i]))
+            out[i] = from_float16(i64(pointer(address, np.uint16)[i]))
     elif kind == t.F64 or kind == t.C128:
         copy(target, address, count * 8)
     else:
         for i in range(count):
-            out[i] = _rare(address, kind, i)
+            out[i] = _integer_or_byte_value(address, kind, i)
     return count
 
 
 @helper
-def _rare(address: int, kind: int, i: int) -> float:
+def _integer_or_byte_value(address: int, kind: int, i: int) -> float:
+    """Return element `i` of an integer, bool or float8 array at `address`, as a float."""
     if kind == t.I16:
         return float(pointer(address, np.int16)[i])
     if kind == t.U16:
@@ -77,20 +79,21 @@ def _rare(address: int, kind: int, i: int) -> float:
 
 @helper
 def _copy_strided(source: Any, record: Any, start: int, count: int, out: Any) -> None:
+    """Copy `count` elements of a strided tensor to `out`, from logical index `start`. `record` is its layout record."""
     size, stride = record[1], record[2]
     rows, row_stride = (record[3], record[4]) if record[0] > 1 else (1, 0)
-    done = 0
-    while done < count:
+    copied = 0
+    while copied < count:
         # Place the outer dimensions by division, then walk the two inner ones by addition.
-        rest, column = divmod(start + done, size)
+        rest, column = divmod(start + copied, size)
         rest, row = divmod(rest, rows)
         offset = row * row_stride
         for dimension in range(2, record[0]):
             rest, index = divmod(rest, record[1 + 2 * dimension])
             offset += index * record[2 + 2 * dimension]
-        while row < rows and done < count:
-            out[done] = source[offset + column * stride]
-            done += 1
+        while row < rows and copied < count:
+            out[copied] = source[offset + column * stride]
+            copied += 1
             column += 1
             if column == size:
                 column = 0
@@ -99,8 +102,8 @@ def _copy_strided(source: Any, record: Any, start: int, count: int, out: Any) ->
 
 
 @helper
-def _first_stored(record: Any, start: int) -> int:
-    """The first stored row of a sparse tensor that ends after element `start`."""
+def _first_stored_row(record: Any, start: int) -> int:
+    """Return the index, among a sparse tensor's stored rows, of the first that ends after element `start`."""
     row_numbers, wanted = pointer(record[1], np.int64), start // record[3]
     low, high = 0, record[2]
     while low < high:
@@ -114,11 +117,11 @@ def _first_stored(record: Any, start: int) -> int:
 
 @helper
 def next_stored(layout: int, start: int, stop: int) -> int:
-    """The first element in `start:stop` that is not one of a sparse tensor's implicit zeros, or `stop`."""
+    """Return the first index in `start:stop` that is not one of a sparse tensor's implicit zeros, or else `stop`."""
     record = pointer(layout, np.int64)
     if not layout or record[0] != t.SPARSE:
         return start
-    row = _first_stored(record, start)
+    row = _first_stored_row(record, start)
     if row == record[2]:
         return stop
     return int(min(max(pointer(record[1], np.int64)[row] * record[3], start), stop))
@@ -126,14 +129,17 @@ def next_stored(layout: int, start: int, stop: int) -> int:
 
 @helper
 def gather(address: int, size: int, layout: int, start: int, count: int, target: int) -> None:
-    """Copy `count` elements of `size` bytes to `target`. `layout` is the address of its record, or 0."""
+    """Copy `count` elements, from logical index `start` of a tensor with any layout, contiguously to `target`.
+
+    `size` is an element's size in bytes. `layout` is the address of the layout record, or 0 for a contiguous tensor.
+    """
     record = pointer(layout, np.int64)
     if not layout:
         copy(target, address + start * size, count * size)
     elif record[0] == t.SPARSE:
         for i in range(count * size):
             pointer(target, np.uint8)[i] = 0
-        for row in range(_first_stored(record, start), record[2]):
+        for row in range(_first_stored_row(record, start), record[2]):
             origin = pointer(record[1], np.int64)[row] * record[3]
             low, high = max(origin, start), min(origin + record[3], start + count)
             if low >= high:
@@ -154,7 +160,10 @@ def gather(address: int, size: int, layout: int, start: int, count: int, target:
 
 @helper
 def divide(address: int, kind: int, count: int, divisor: float, target: int) -> None:
-    """Divide in the tensor's own type, as an optimizer does when it unscales a gradient."""
+    """Write `count` float32 or float64 elements, divided by the loss scale, to `target`.
+
+    The division is in the tensor's own dtype, as when an optimizer unscales a gradient.
+    """
     if kind == t.F32:
         for i in range(count):
             pointer(target, np.float32)[i] = pointer(address, np.float32)[i] / np.float32(divisor)
@@ -165,7 +174,7 @@ def divide(address: int, kind: int, count: int, divisor: float, target: int) -> 
 
 @helper
 def locate(columns: Any, layouts: Any, index: int) -> Tensor:
-    """A table's tensor as its address, element count, kind and the address of its layout record (or 0)."""
+    """Return the address, element count, kind and layout record's address (or 0) of a table's tensor `index`."""
     layout = columns[t.LAYOUT, index]
     record = 0 if layout == t.DENSE else i64(layouts.ctypes.data) + 8 * layout
     return columns[t.ADDRESS, index], columns[t.NUMEL, index], columns[t.KIND, index], int(record)

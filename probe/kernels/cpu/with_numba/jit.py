@@ -1,4 +1,4 @@
-"""How kernels are compiled and cached.
+"""Holds the decorators that compile the kernels with Numba, and loads the kernels from Numba's cache.
 
 Kernels hold no Python object and allocate nothing, so they run without the GIL and survive a fork.
 """
@@ -21,7 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _ENTRIES: list[Any] = []
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 # Numba notices an edit only in the file of the cached function, not in those that it calls.
-_SOURCES = hashlib.sha256(
+_SOURCE_HASH = hashlib.sha256(
     b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
 ).hexdigest()[:12]
 
@@ -38,47 +38,55 @@ def helper(function: F) -> F:
 
 
 def reduction(function: F) -> F:
-    """A helper whose sums may be reordered, so that they vectorise. NaN and Inf keep their meaning."""
+    """Compile a helper whose sums may be reordered, so that they vectorise. NaN and Inf keep their meaning."""
     fastmath = {"reassoc", "nsz", "contract"}
     return cast(F, numba.njit(no_cpython_wrapper=True, fastmath=fastmath, **_OPTIONS)(function))
 
 
 def entry(function: F) -> F:
     """Compile a function that Python calls, and keep the machine code in the cache folder."""
-    function.__qualname__ += f"_{_SOURCES}"
+    function.__qualname__ += f"_{_SOURCE_HASH}"
     dispatcher = numba.njit(**_OPTIONS)(function)
     if (folder := cache.folder()) is not None:
-        programs_own, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+        saved_cache_dir, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
         try:
             dispatcher.enable_caching()
         finally:
-            numba.config.CACHE_DIR = programs_own
+            numba.config.CACHE_DIR = saved_cache_dir
     _ENTRIES.append(dispatcher)
     return cast(F, dispatcher)
 
 
-def despite_the_cache(first_calls: Callable[[], None]) -> None:
-    """A full disk or a damaged cache file must not keep a training run from starting."""
+def compile_despite_cache_errors(first_calls: Callable[[], None]) -> None:
+    """Run `first_calls`, which compiles the kernels, and retry if the cache cannot be written or is damaged.
+
+    A full disk or a damaged cache file must not keep a training run from starting.
+    """
     for _ in _ENTRIES:
         try:
             return first_calls()
-        except OSError:  # one more kernel is compiled, and could not be saved
+        except OSError:  # one more kernel has been compiled, but could not be saved
             continue
         except (pickle.UnpicklingError, EOFError):
-            for dispatcher in (one for one in _ENTRIES if not one.signatures):
+            for dispatcher in (kernel for kernel in _ENTRIES if not kernel.signatures):
                 dispatcher.recompile()  # with no signature yet, this only empties its cache
     return first_calls()
 
 
 class _NotCached(Exception):
+    """Raised to stop Numba from compiling a kernel that is not in the cache."""
+
     pass
 
 
-class _Refusal(event.Listener):  # type: ignore[misc]
+class _CompileBlocker(event.Listener):  # type: ignore[misc]
+    """A Numba listener that stops this thread from compiling any entry kernel."""
+
     def __init__(self) -> None:
         self._thread = threading.get_ident()
 
     def on_start(self, event: Any) -> None:
+        """Raise `_NotCached` if Numba starts to compile an entry kernel in the thread that created this listener."""
         if threading.get_ident() == self._thread and event.data["dispatcher"] in _ENTRIES:
             raise _NotCached
 
@@ -86,10 +94,10 @@ class _Refusal(event.Listener):  # type: ignore[misc]
         pass
 
 
-def from_the_cache(first_calls: Callable[[], None]) -> bool:
-    """False, at once, if a kernel would have to be compiled."""
+def load_from_cache(first_calls: Callable[[], None]) -> bool:
+    """Load the kernels from the cache by running `first_calls`. Return False at once if any needs compiling."""
     try:
-        with event.install_listener("numba:compile", _Refusal()):
+        with event.install_listener("numba:compile", _CompileBlocker()):
             first_calls()
     except (_NotCached, OSError, pickle.UnpicklingError, EOFError):
         return False

@@ -1,24 +1,25 @@
-"""Copying the sample of a tensor, as `sampling` defines it."""
+"""Copies the sample of a tensor, as `sampling` defines it."""
 
 from typing import Any
 
 from trainprobe.core.schema import SAMPLE
 from trainprobe.kernels.cpu import table as t
-from trainprobe.kernels.cpu.sampling import CHANCES, RUN, RUNS
+from trainprobe.kernels.cpu.sampling import RUN, RUN_OFFSETS, RUNS
 from trainprobe.kernels.cpu.with_numba import elements, simd
 from trainprobe.kernels.cpu.with_numba.jit import entry, helper, i64
 
 
 @helper
 def _run_start(numel: int, run: int) -> int:
+    """Return the index of the first element of the sampled run number `run`, in a tensor of `numel` elements."""
     runs = numel // RUN
     low, high = run * runs // RUNS, (run + 1) * runs // RUNS
-    return int(low + (CHANCES[run] * (high - low) >> 24)) * RUN
+    return int(low + (RUN_OFFSETS[run] * (high - low) >> 24)) * RUN
 
 
 @helper
 def first_run(numel: int, start: int) -> int:
-    """Return the number of the first run that begins at or after the element `start`."""
+    """Return the number of the first sampled run that begins at or after the element `start`."""
     run = i64(0)
     while run < RUNS and _run_start(numel, run) < start:
         run += 1
@@ -27,7 +28,11 @@ def first_run(numel: int, start: int) -> int:
 
 @helper
 def copy_part(tensor: elements.Tensor, exact: bool, start: int, stop: int, run: int, target: int) -> int:
-    """Copy the part of the sample that begins in `start:stop`, whose first run is `run`. Return the run after it."""
+    """Copy the sampled runs that begin in the elements `start:stop` to their places in the sample at `target`.
+
+    `run` is the number of the first such run. Return the number of the next run to copy. With `exact`, or for a small
+    tensor, copy all of `start:stop`.
+    """
     address, numel, kind, layout = tensor
     size = t.ITEM_SIZE[kind]
     if exact or numel <= SAMPLE:

@@ -1,7 +1,7 @@
-"""Kernels for what one tensor alone does not show: the update, and how gradient and state relate.
+"""Computes the signals, which compare tensors: the weight update, and how gradient and optimizer state relate.
 
-A batch of fp32 or bf16 is first worked in float32, and again in float64 only if that overflowed, underflowed
-or met a NaN. A complex element counts as its two parts. Results are NaN where nothing could be measured.
+A batch of fp32 or bf16 is first computed in float32, and again in float64 only if that overflowed, underflowed or met a
+NaN. A complex element counts as its two parts. Results are NaN where nothing could be measured.
 """
 
 import math
@@ -15,12 +15,12 @@ from trainprobe.kernels.cpu.with_numba.jit import entry, f64, helper, i32, i64, 
 
 _BATCH = 1024
 _BATCH_BYTES = 16 * _BATCH
-_FAR = 2.0**600
+_RESCALE = 2.0**600
 
 
 @helper
-def _fetch(tensor: elements.Tensor, start: int, count: int, staging: int) -> int:
-    """Return the address of `count` neighbouring elements, which are gathered into `staging` if they lie apart."""
+def _contiguous_address(tensor: elements.Tensor, start: int, count: int, staging: int) -> int:
+    """Return the address of `count` of a tensor's elements from `start`, gathered into `staging` unless contiguous."""
     address, _, kind, layout = tensor
     if not layout:
         return int(address + start * t.ITEM_SIZE[kind])
@@ -29,19 +29,21 @@ def _fetch(tensor: elements.Tensor, start: int, count: int, staging: int) -> int
 
 
 @helper
-def _values(tensor: elements.Tensor, start: int, count: int, target: int) -> int:
+def _fetch_float64(tensor: elements.Tensor, start: int, count: int, target: int) -> int:
+    """Write `count` of a tensor's elements to `target` as float64, and return the number of values written."""
     staging = simd.scratch(_BATCH_BYTES)
-    return elements.decode(_fetch(tensor, start, count, staging), tensor[2], count, target)
+    return elements.decode(_contiguous_address(tensor, start, count, staging), tensor[2], count, target)
 
 
 @helper
-def _is_single(kind: int) -> bool:
+def _fits_float32(kind: int) -> bool:
+    """Return whether the dtype is fp32 or bf16, which take the fast float32 path."""
     return kind == t.F32 or kind == t.BF16
 
 
 @helper
-def _singles(address: int, kind: int, count: int, target: int) -> Any:
-    """Elements of fp32 in place, or those of bf16 widened into `target`."""
+def _as_float32(address: int, kind: int, count: int, target: int) -> Any:
+    """Return a float32 pointer to the elements: fp32 in place, and bf16 after widening it into `target`."""
     if kind == t.BF16:
         for i in range(count):
             simd.pointer(target, np.uint32)[i] = simd.pointer(address, np.uint16)[i] << 16
@@ -49,17 +51,20 @@ def _singles(address: int, kind: int, count: int, target: int) -> Any:
 
 
 @helper
-def _fetch_singles(tensor: elements.Tensor, start: int, count: int, target: int) -> Any:
-    return _singles(_fetch(tensor, start, count, target + 4 * _BATCH), tensor[2], count, target)
+def _fetch_float32(tensor: elements.Tensor, start: int, count: int, target: int) -> Any:
+    """Return a float32 pointer to `count` elements of an fp32 or bf16 tensor. `target` is scratch memory."""
+    return _as_float32(_contiguous_address(tensor, start, count, target + 4 * _BATCH), tensor[2], count, target)
 
 
 @helper
-def _is_sound(squares: float) -> bool:
+def _is_safe_in_float32(squares: float) -> bool:
+    """Return whether a float32 sum of squares is far enough from underflow and overflow to be trusted."""
     return 1e-25 < squares < 1e37
 
 
 @helper
 def _count_equal(first: Any, second: Any, count: int) -> int:
+    """Return at how many of the first `count` indices the two arrays are equal."""
     equal = i32(0)
     for i in range(count):
         equal = i32(equal + (first[i] == second[i]))
@@ -67,20 +72,22 @@ def _count_equal(first: Any, second: Any, count: int) -> int:
 
 
 @helper
-def _same_bits(first: int, second: int, size: int, count: int) -> int:
+def _count_identical(first: int, second: int, size: int, count: int) -> int:
+    """Return how many of `count` elements, each of `size` bytes, have the same bits at the two addresses."""
     if size == 4:
         return _count_equal(simd.pointer(first, np.uint32), simd.pointer(second, np.uint32), count)
     if size == 2:
         return _count_equal(simd.pointer(first, np.uint16), simd.pointer(second, np.uint16), count)
     same = 0
     for i in range(count):
-        one, other = simd.pointer(first + i * size, np.uint8), simd.pointer(second + i * size, np.uint8)
-        same += _count_equal(one, other, size) == size
+        first_bytes, second_bytes = simd.pointer(first + i * size, np.uint8), simd.pointer(second + i * size, np.uint8)
+        same += _count_equal(first_bytes, second_bytes, size) == size
     return same
 
 
 @reduction
 def _squared_change(before: Any, after: Any, count: int, scale: float) -> tuple[float, int]:
+    """Return the sum of the squares of `(after - before) * scale` over the finite differences, and their count."""
     squares, finite = 0.0, 0
     for i in range(count):
         change = after[i] - before[i]
@@ -92,7 +99,8 @@ def _squared_change(before: Any, after: Any, count: int, scale: float) -> tuple[
 
 
 @reduction
-def _single_squared_change(before: Any, after: Any, count: int) -> float:
+def _squared_change_float32(before: Any, after: Any, count: int) -> float:
+    """Return the sum of the squares of `after - before`, accumulated in float32 with no check for NaN or Inf."""
     squares = np.float32(0)
     for i in range(count):
         change = after[i] - before[i]
@@ -102,50 +110,54 @@ def _single_squared_change(before: Any, after: Any, count: int) -> float:
 
 @entry
 def update(tables: Any, pairs: Any, out: Any) -> None:
-    """Compare weights before and after. The rows of `out` are the norm of the change, and the share that is unmoved.
+    """Compare weights before and after a step. Fill `out` with the norm of each change and the fraction unchanged.
 
-    `tables` has the columns and layouts of each list, and `pairs` a row with the positions in each.
+    `tables` has the columns and layouts of each list, and `pairs` has a row of tensor indices for each list.
     """
     (earlier, earlier_layouts), (later, later_layouts) = tables
     staging, before, after = simd.scratch(_BATCH_BYTES), simd.scratch(_BATCH_BYTES), simd.scratch(_BATCH_BYTES)
     old, new = simd.pointer(before, np.float64), simd.pointer(after, np.float64)
     for index in range(pairs.shape[1]):
-        copy = elements.locate(earlier, earlier_layouts, pairs[0, index])[0]
+        old_copy = elements.locate(earlier, earlier_layouts, pairs[0, index])[0]
         tensor = elements.locate(later, later_layouts, pairs[1, index])
         _, numel, kind, _ = tensor
         size = t.ITEM_SIZE[kind]
-        norm, single_squares, finite, unmoved = 0.0, 0.0, 0, 0
+        norm, float32_squares, finite, unmoved = 0.0, 0.0, 0, 0
         for start in range(0, numel, _BATCH):
             count = min(_BATCH, numel - start)
-            kept, now = copy + start * size, _fetch(tensor, start, count, staging)
-            unmoved += _same_bits(kept, now, size, count)
-            if _is_single(kind):
-                was, becomes = _singles(kept, kind, count, before), _singles(now, kind, count, after)
-                squares = _single_squared_change(was, becomes, count)
-                if _is_sound(squares):
-                    single_squares += squares
+            old_address, new_address = old_copy + start * size, _contiguous_address(tensor, start, count, staging)
+            unmoved += _count_identical(old_address, new_address, size, count)
+            if _fits_float32(kind):
+                old_floats, new_floats = (
+                    _as_float32(old_address, kind, count, before),
+                    _as_float32(new_address, kind, count, after),
+                )
+                squares = _squared_change_float32(old_floats, new_floats, count)
+                if _is_safe_in_float32(squares):
+                    float32_squares += squares
                     finite += count
                     continue
-            elements.decode(kept, kind, count, before)
-            parts = elements.decode(now, kind, count, after)
+            elements.decode(old_address, kind, count, before)
+            value_count = elements.decode(new_address, kind, count, after)
             scale = 1.0
-            squares, usable = _squared_change(old, new, parts, scale)
+            squares, usable = _squared_change(old, new, value_count, scale)
             if size >= 8 and not 1e-200 < squares < 1e200:
-                scale = _FAR if squares < 1 else 1 / _FAR
-                squares, usable = _squared_change(old, new, parts, scale)
+                scale = _RESCALE if squares < 1 else 1 / _RESCALE
+                squares, usable = _squared_change(old, new, value_count, scale)
             norm = math.hypot(norm, math.sqrt(squares) / scale)
             finite += usable
-        norm = math.hypot(norm, math.sqrt(single_squares))
+        norm = math.hypot(norm, math.sqrt(float32_squares))
         out[0, index] = norm if finite else math.nan
         out[1, index] = unmoved / numel
 
 
 @helper
 def _count_signs(first: Any, second: Any, count: int, zero: Any, infinity: Any) -> tuple[int, int]:
+    """Return how many pairs of elements are both finite and nonzero, and how many of those have the same sign."""
     signed = agreeing = i32(0)
     for i in range(count):
-        one, other = abs(first[i]), abs(second[i])
-        usable = (one > zero) & (one < infinity) & (other > zero) & (other < infinity)
+        first_abs, second_abs = abs(first[i]), abs(second[i])
+        usable = (first_abs > zero) & (first_abs < infinity) & (second_abs > zero) & (second_abs < infinity)
         signed = i32(signed + usable)
         agreeing = i32(agreeing + (usable & ((first[i] > zero) == (second[i] > zero))))
     return i64(signed), i64(agreeing)
@@ -153,24 +165,27 @@ def _count_signs(first: Any, second: Any, count: int, zero: Any, infinity: Any) 
 
 @entry
 def agreement(tables: Any, pairs: Any, out: Any) -> None:
-    """Give each gradient and momentum the share of equal signs, among the elements where both have one."""
+    """Fill `out` with the fraction of elements at which each gradient and its momentum have the same sign.
+
+    Only elements that are finite and nonzero in both are counted.
+    """
     (gradients, gradient_layouts), (momenta, momentum_layouts) = tables
-    first, second = simd.scratch(_BATCH_BYTES), simd.scratch(_BATCH_BYTES)
+    g_buffer, m_buffer = simd.scratch(_BATCH_BYTES), simd.scratch(_BATCH_BYTES)
     for index in range(pairs.shape[1]):
         gradient = elements.locate(gradients, gradient_layouts, pairs[0, index])
         momentum = elements.locate(momenta, momentum_layouts, pairs[1, index])
         signed = agreeing = 0
         for start in range(0, gradient[1], _BATCH):
             count = min(_BATCH, gradient[1] - start)
-            if _is_single(gradient[2]) and _is_single(momentum[2]):
-                ours = _fetch_singles(gradient, start, count, first)
-                theirs = _fetch_singles(momentum, start, count, second)
-                counts = _count_signs(ours, theirs, count, np.float32(0), np.float32(math.inf))
+            if _fits_float32(gradient[2]) and _fits_float32(momentum[2]):
+                gradient_floats = _fetch_float32(gradient, start, count, g_buffer)
+                momentum_floats = _fetch_float32(momentum, start, count, m_buffer)
+                counts = _count_signs(gradient_floats, momentum_floats, count, np.float32(0), np.float32(math.inf))
             else:
-                _values(gradient, start, count, first)
-                parts = _values(momentum, start, count, second)
+                _fetch_float64(gradient, start, count, g_buffer)
+                value_count = _fetch_float64(momentum, start, count, m_buffer)
                 counts = _count_signs(
-                    simd.pointer(first, np.float64), simd.pointer(second, np.float64), parts, 0.0, math.inf
+                    simd.pointer(g_buffer, np.float64), simd.pointer(m_buffer, np.float64), value_count, 0.0, math.inf
                 )
             signed += counts[0]
             agreeing += counts[1]
@@ -181,6 +196,7 @@ def agreement(tables: Any, pairs: Any, out: Any) -> None:
 def _adam_sums(
     g: Any, m: Any, v: Any, count: int, g_scale: float, m_scale: float, v_scale: float, eps: float
 ) -> tuple[float, int, float, int]:
+    """Return the sum of squares and the count of the finite values of Adam's update, and then of g/sqrt(v)."""
     update_squares = gradient_squares = 0.0
     updates = gradients = 0
     for i in range(count):
@@ -196,7 +212,8 @@ def _adam_sums(
 
 
 @reduction
-def _single_adam_sums(g: Any, m: Any, v: Any, count: int, v_scale: Any, eps: Any) -> tuple[float, float]:
+def _adam_sums_float32(g: Any, m: Any, v: Any, count: int, v_scale: Any, eps: Any) -> tuple[float, float]:
+    """Return the sums of squares of m/(sqrt(v)+eps) and g/sqrt(v) in float32, or NaN if a sqrt(v) is not finite."""
     update_squares = gradient_squares = roots = np.float32(0)
     for i in range(count):
         root = np.sqrt(v[i] * v_scale)
@@ -209,9 +226,9 @@ def _single_adam_sums(g: Any, m: Any, v: Any, count: int, v_scale: Any, eps: Any
 
 @entry
 def adam(tables: Any, pairs: Any, divisor: float, constants: Any, counts: Any, out: Any) -> None:
-    """Fill the rows of `out` with the RMS of Adam's update, and of the gradient over its root second moment.
+    """Fill the rows of `out` with the RMS of Adam's update, and of the gradient over the root of its second moment.
 
-    The lists are the gradients and the two moments. `constants` and `counts` are as in `AdamConstants`.
+    `tables` has the gradients and the two moments. `constants` and `counts` are as in `AdamConstants`.
     """
     (gradients, gradient_layouts), (firsts, first_layouts), (seconds, second_layouts) = tables
     g, m, v = simd.scratch(_BATCH_BYTES), simd.scratch(_BATCH_BYTES), simd.scratch(_BATCH_BYTES)
@@ -220,32 +237,34 @@ def adam(tables: Any, pairs: Any, divisor: float, constants: Any, counts: Any, o
         first = elements.locate(firsts, first_layouts, pairs[1, index])
         second = elements.locate(seconds, second_layouts, pairs[2, index])
         g_scale = 1 / divisor if gradient[2] == t.F32 or gradient[2] == t.F64 else 1.0
-        updates, eps = counts[i64(constants[3, index])], constants[2, index]
-        m_scale, v_scale = 1 / (1 - constants[0, index] ** updates), 1 / (1 - constants[1, index] ** updates)
+        step_count, eps = counts[i64(constants[3, index])], constants[2, index]
+        m_scale, v_scale = 1 / (1 - constants[0, index] ** step_count), 1 / (1 - constants[1, index] ** step_count)
         # With a smaller epsilon, a second moment that float32 flushes to zero would matter.
-        single = _is_single(gradient[2]) and _is_single(first[2]) and _is_single(second[2]) and eps >= 1e-12
+        tries_float32 = (
+            _fits_float32(gradient[2]) and _fits_float32(first[2]) and _fits_float32(second[2]) and eps >= 1e-12
+        )
         update_squares = gradient_squares = 0.0
         update_count = gradient_count = 0
         for start in range(0, gradient[1], _BATCH):
             count = min(_BATCH, gradient[1] - start)
-            quick = math.nan, math.nan
-            if single:
-                quick = _single_adam_sums(
-                    _fetch_singles(gradient, start, count, g),
-                    _fetch_singles(first, start, count, m),
-                    _fetch_singles(second, start, count, v),
+            fast_sums = math.nan, math.nan
+            if tries_float32:
+                fast_sums = _adam_sums_float32(
+                    _fetch_float32(gradient, start, count, g),
+                    _fetch_float32(first, start, count, m),
+                    _fetch_float32(second, start, count, v),
                     count,
                     np.float32(v_scale),
                     np.float32(eps),
                 )
-            if _is_sound(quick[0]) and _is_sound(quick[1]):
-                sums = quick[0] * m_scale * m_scale, count, quick[1] * g_scale * g_scale, count
+            if _is_safe_in_float32(fast_sums[0]) and _is_safe_in_float32(fast_sums[1]):
+                sums = fast_sums[0] * m_scale * m_scale, count, fast_sums[1] * g_scale * g_scale, count
             else:
-                _values(gradient, start, count, g)
-                _values(first, start, count, m)
-                parts = _values(second, start, count, v)
+                _fetch_float64(gradient, start, count, g)
+                _fetch_float64(first, start, count, m)
+                value_count = _fetch_float64(second, start, count, v)
                 gs, ms, vs = simd.pointer(g, np.float64), simd.pointer(m, np.float64), simd.pointer(v, np.float64)
-                sums = _adam_sums(gs, ms, vs, parts, g_scale, m_scale, v_scale, eps)
+                sums = _adam_sums(gs, ms, vs, value_count, g_scale, m_scale, v_scale, eps)
             update_squares += sums[0]
             update_count += sums[1]
             gradient_squares += sums[2]

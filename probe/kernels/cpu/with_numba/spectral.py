@@ -1,4 +1,4 @@
-"""The product of WᵀW and a vector, which reads the matrix W once and in place."""
+"""Multiplies a vector by WᵀW, reading the matrix W once and in place."""
 
 from typing import Any
 
@@ -14,6 +14,9 @@ _BATCH = 512
 
 @reduction
 def _add_row(row: Any, scale: float, vector: Any, out: Any) -> None:
+    """Add one matrix row's term of scale² WᵀW `vector` to `out`: the row, times scale² and its dot product with
+    `vector`.
+    """
     product = 0.0
     for i in range(len(vector)):
         product += f64(row[i]) * vector[i]
@@ -24,7 +27,7 @@ def _add_row(row: Any, scale: float, vector: Any, out: Any) -> None:
 
 @entry
 def gram_product(columns: Any, layouts: Any, index: int, scale: float, vector: Any, row: Any, out: Any) -> None:
-    """Add scale² WᵀW `vector` to `out`. `row` has room for one row."""
+    """Add scale² WᵀW `vector` to `out`, where W is the table's tensor `index`. `row` is a buffer for one row of W."""
     tensor = elements.locate(columns, layouts, index)
     address, numel, kind, layout = tensor
     width, target = len(vector), i64(row.ctypes.data)

@@ -1,4 +1,4 @@
-"""The host's kernels in NumPy, for runs on a device and for the steps that are made while Numba compiles.
+"""The CPU kernels written in NumPy, for runs on a device and for the steps that run while Numba compiles.
 
-Counts, extremes, checksums and samples are those of the compiled kernels, and sums agree to rounding.
+Counts, extremes, checksums and samples equal those of the Numba kernels, and sums agree up to rounding.
 """

@@ -1,4 +1,4 @@
-"""Reading elements of any layout in logical order, and turning any type into float64."""
+"""Reads the elements of any layout in logical order, and converts any dtype to float64."""
 
 import ctypes
 from collections.abc import Iterator
@@ -11,8 +11,8 @@ from trainprobe.kernels.cpu import table as t
 from trainprobe.kernels.cpu.table import HostTable
 
 CHUNK = 1 << 16  # elements that are worked on at once, so that their temporaries stay in the processor's cache
-_BITS = [np.dtype("c16" if size == 16 else f"u{size}") for size in t.ITEM_SIZE.tolist()]
-_PARTS = {t.C32: t.F16, t.C64: t.F32, t.C128: t.F64}
+_RAW_DTYPES = [np.dtype("c16" if size == 16 else f"u{size}") for size in t.ITEM_SIZE.tolist()]
+_COMPONENT_KINDS = {t.C32: t.F16, t.C64: t.F32, t.C128: t.F64}
 _DENORMAL = np.array([1], np.uint32).view(np.float32)
 _memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
@@ -21,13 +21,13 @@ _WRITABLE = 0x200
 
 
 def memory(address: int, count: int, kind: int) -> Any:
-    """Return the bits of `count` elements, in place."""
-    bits = _BITS[kind]
+    """Return a writable NumPy view of the raw bits of `count` elements at `address`."""
+    bits = _RAW_DTYPES[kind]
     return np.frombuffer(_memory_view(address, count * bits.itemsize, _WRITABLE) if count else b"", bits)
 
 
 class Tensor:
-    """One tensor of a table."""
+    """Gives access to the raw bits of one tensor in a host table, whether it is contiguous, strided or sparse."""
 
     def __init__(self, table: HostTable, address: int, numel: int, kind: int, layout: int) -> None:
         self.numel, self.kind = numel, kind
@@ -44,6 +44,7 @@ class Tensor:
             self._bits = np.lib.stride_tricks.as_strided(first, shape, strides * first.itemsize).flat
 
     def take(self, indices: Int64s) -> Any:
+        """Return the raw bits of the elements at these flat indices. Those that a sparse tensor leaves out are 0."""
         if self._stored_rows is None:
             return self._bits[indices]
         (rows, columns), bits = np.divmod(indices, self._width), np.zeros(len(indices), self._bits.dtype)
@@ -53,11 +54,15 @@ class Tensor:
         return bits
 
     def between(self, start: int, stop: int) -> Any:
+        """Return the raw bits of the elements `start:stop`, in logical order."""
         stop = min(stop, self.numel)
         return self._bits[start:stop] if self._stored_rows is None else self.take(np.arange(start, stop))
 
     def stored_chunks(self) -> Iterator[tuple[Any, int | Int64s]]:
-        """Yield the bits of each chunk with its start. A sparse tensor gives what it stores, with each index."""
+        """Yield the raw bits of the stored elements, a chunk at a time, with the index of the chunk's first element.
+
+        A sparse tensor yields an array with every element's index instead.
+        """
         for start in range(0, len(self._bits), CHUNK):
             bits = self._bits[start : start + CHUNK]
             if self._stored_rows is None:
@@ -68,13 +73,16 @@ class Tensor:
 
 
 def tensors_of(table: Any, positions: Any = slice(None)) -> list[Tensor]:
-    """`table` is a `HostTable`, or its columns and layouts."""
+    """Return a `Tensor` for each of `positions` in `table`, which is a `HostTable` or its columns and layouts."""
     table = HostTable(*table)
     return [Tensor(table, *column) for column in table.columns[:, positions].T.tolist()]
 
 
 def divided(bits: Any, kind: int, divisor: float) -> Any:
-    """Divide the two wide float types in their own type, as an optimizer does when it unscales a gradient."""
+    """Divide float32 or float64 elements, given as raw bits, by the loss scale. Return other dtypes unchanged.
+
+    The division is in the elements' own dtype, as when an optimizer unscales a gradient.
+    """
     if divisor == 1 or kind not in (t.F32, t.F64):
         return bits
     typed = bits.view(t.TYPE_NAMES[kind])
@@ -82,16 +90,16 @@ def divided(bits: Any, kind: int, divisor: float) -> Any:
 
 
 def values(bits: Any, kind: int) -> Floats:
-    """Return a new array, in which a complex element has two places."""
-    kind = _PARTS.get(kind, kind)
+    """Convert raw bits of the dtype `kind` into a new float64 array. A complex element becomes two values."""
+    kind = _COMPONENT_KINDS.get(kind, kind)
     if kind >= t.FIRST_BYTE_KIND:
         return np.asarray(t.BYTE_VALUES[kind - t.FIRST_BYTE_KIND].take(bits))
     typed = (
         (bits.astype(np.uint32) << np.uint32(16)).view(np.float32) if kind == t.BF16 else bits.view(t.TYPE_NAMES[kind])
     )
-    wide: Floats = typed.astype(np.float64)
+    doubles: Floats = typed.astype(np.float64)
     if kind <= t.BF16 and not _DENORMAL.astype(np.float64)[0]:  # the thread flushes denormals to zero
         words = typed.view(np.int32)
-        tiny = np.copysign((words & 0x7FFFFF) * 2.0**-149, words)
-        wide = np.where(words & 0x7F800000, wide, tiny)
-    return wide
+        denormals = np.copysign((words & 0x7FFFFF) * 2.0**-149, words)
+        doubles = np.where(words & 0x7F800000, doubles, denormals)
+    return doubles

@@ -1,4 +1,4 @@
-"""The statistics of a list of tensors. The chunks of small tensors are joined, and worked on together."""
+"""Computes the statistics of a list of tensors. The chunks of small tensors are concatenated and reduced together."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,12 +15,16 @@ from trainprobe.kernels.cpu.table import HostTable
 from trainprobe.kernels.cpu.with_numpy import elements
 
 _KEYS = checksum.KEYS[:-1].astype(np.int64)
-_FIRST_WEIGHTS = np.outer(checksum.block_weights(np.arange(16)), _KEYS).ravel()  # of a tensor's first words
-_Chunk = tuple[int, Any, int]  # its tensor's position, its bits, and their share of the checksum
+# the checksum weights of a tensor's first 16 blocks
+_FIRST_WEIGHTS = np.outer(checksum.block_weights(np.arange(16)), _KEYS).ravel()
+_Chunk = tuple[int, Any, int]  # its tensor's index, its bits, and their contribution to the checksum
 
 
-def _weighed(bits: Any, where: int | Int64s, position: list[int] | None) -> Any:
-    """Return the checksum's share of the elements that begin at `where`, or have those indices."""
+def _partial_checksum(bits: Any, where: int | Int64s, position: list[int] | None) -> Any:
+    """Return what these elements add to their tensor's checksum.
+
+    `where` is the first element's index, or an array of every index. `position` is a shard's `Shard.position`.
+    """
     if position is None and isinstance(where, int) and not bits.nbytes % 4:
         words = bits.view(np.uint32)
         if not where and len(words) <= len(_FIRST_WEIGHTS):
@@ -30,14 +34,14 @@ def _weighed(bits: Any, where: int | Int64s, position: list[int] | None) -> Any:
             return sums @ checksum.block_weights(where * bits.itemsize // checksum.BLOCK_BYTES + np.arange(len(sums)))
     first, run, stride, skip = position or AT_HOME
     rows, columns = np.divmod(skip + (where + np.arange(len(bits)) if isinstance(where, int) else where), run)
-    places = ((first + rows * stride + columns) * bits.itemsize)[:, None] + np.arange(0, bits.itemsize, 4)
-    words, within = np.divmod(places.ravel(), 4)
+    byte_offsets = ((first + rows * stride + columns) * bits.itemsize)[:, None] + np.arange(0, bits.itemsize, 4)
+    words, byte_in_word = np.divmod(byte_offsets.ravel(), 4)
     weights = _KEYS[words % checksum.BLOCK_WORDS] * checksum.block_weights(words // checksum.BLOCK_WORDS)
-    return (bits.view(f"u{min(bits.itemsize, 4)}").astype(np.int64) << 8 * within) @ weights
+    return (bits.view(f"u{min(bits.itemsize, 4)}").astype(np.int64) << 8 * byte_in_word) @ weights
 
 
 def _batches(table: HostTable, divisor: float) -> Iterator[tuple[int, list[_Chunk]]]:
-    """Yield lists of chunks of one kind, in order."""
+    """Cut the tensors into unscaled, checksummed chunks, and yield them in order, in batches of one dtype."""
     chunks, size, kind = list[_Chunk](), 0, t.F32
     shards = table.positions.T.tolist()
     for index, tensor in enumerate(elements.tensors_of(table)):
@@ -47,13 +51,14 @@ def _batches(table: HostTable, divisor: float) -> Iterator[tuple[int, list[_Chun
                 yield kind, chunks
                 chunks, size = [], 0
             bits, kind = elements.divided(bits, tensor.kind, divisor), tensor.kind
-            chunks.append((index, bits, _weighed(bits, where, position)))
+            chunks.append((index, bits, _partial_checksum(bits, where, position)))
             size += len(bits)
     if chunks:
         yield kind, chunks
 
 
-def _of_chunks(kind: int, chunks: list[_Chunk]) -> Int64s:
+def _chunk_stats(kind: int, chunks: list[_Chunk]) -> Int64s:
+    """Return a column of statistics for each chunk. All chunks have the dtype `kind`."""
     _, bits, checksums = zip(*chunks, strict=True)
     values = elements.values(bits[0] if len(bits) == 1 else np.concatenate(bits), kind)
     if t.is_complex(kind):
@@ -81,10 +86,10 @@ def _of_chunks(kind: int, chunks: list[_Chunk]) -> Int64s:
     return out
 
 
-def joined(parts: Int64s, owners: Any, numel: Int64s) -> Int64s:
-    """Make whole tensors' statistics from those of their parts. Elements that are in no part are zeros.
+def merge_parts(parts: Int64s, owners: Any, numel: Int64s) -> Int64s:
+    """Merge the statistics of tensors' parts into one column for each tensor. Elements in no part count as zeros.
 
-    `owners` has each part's tensor. A part's checksum is its weighted sum alone.
+    `owners` has the index of each part's tensor. A part's checksum is its weighted sum, without the term for `numel`.
     """
     out = np.zeros((len(schema.STAT_VALUES), len(numel)), np.int64)
     np.add.at(out.T, owners, parts.T)
@@ -92,14 +97,14 @@ def joined(parts: Int64s, owners: Any, numel: Int64s) -> Int64s:
     out[schema.NUMEL] = numel
     out[schema.ZEROS] += absent
     out[schema.CHECKSUM] += numel * checksum.PER_ELEMENT
-    floats, own = np.zeros((4, len(numel))), parts[schema.MIN : schema.NANS].view(np.float64)
+    floats, part_floats = np.zeros((4, len(numel))), parts[schema.MIN : schema.NANS].view(np.float64)
     low, high, mean, norm = floats
     floats[:2] = np.where(absent, 0.0, np.nan)
-    own_finite = parts[schema.NUMEL] - parts[schema.NANS] - parts[schema.INFS]
-    np.fmin.at(low, owners, own[0])
-    np.fmax.at(high, owners, own[1])
-    np.add.at(mean, owners, np.where(own_finite, own[2] * (own_finite / np.maximum(finite[owners], 1)), 0))
-    np.hypot.at(norm, owners, np.where(own_finite, own[3], 0))
+    part_finite = parts[schema.NUMEL] - parts[schema.NANS] - parts[schema.INFS]
+    np.fmin.at(low, owners, part_floats[0])
+    np.fmax.at(high, owners, part_floats[1])
+    np.add.at(mean, owners, np.where(part_finite, part_floats[2] * (part_finite / np.maximum(finite[owners], 1)), 0))
+    np.hypot.at(norm, owners, np.where(part_finite, part_floats[3], 0))
     floats[2:] = shorten(floats[2:])
     np.clip(mean, low, high, out=mean)
     out[schema.MIN : schema.NANS] = np.where(finite, floats, np.nan).view(np.int64)
@@ -107,9 +112,10 @@ def joined(parts: Int64s, owners: Any, numel: Int64s) -> Int64s:
 
 
 def measure(table: HostTable, divisor: float) -> Int64s:
+    """Return a column of statistics for each tensor in the table, with the loss scale `divisor` divided out."""
     owners, parts = list[int](), [np.empty((len(schema.STAT_VALUES), 0), np.int64)]
     with np.errstate(all="ignore"):
         for kind, chunks in _batches(table, divisor):
             owners += [owner for owner, _, _ in chunks]
-            parts.append(_of_chunks(kind, chunks))
-        return joined(np.concatenate(parts, axis=1), np.array(owners, np.int64), table.columns[t.NUMEL])
+            parts.append(_chunk_stats(kind, chunks))
+        return merge_parts(np.concatenate(parts, axis=1), np.array(owners, np.int64), table.columns[t.NUMEL])
