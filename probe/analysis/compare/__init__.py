@@ -1,1 +1,1 @@
-"""Finding where two runs part."""
+"""Compares two runs, to find where they diverge and why."""

@@ -1,4 +1,4 @@
-"""Pairing tensors and modules whose names differ: by their starting values, their shapes and their order."""
+"""Pairs the tensors and modules of two runs whose names differ, by their starting values, shapes and order."""
 
 import re
 from collections import Counter, defaultdict
@@ -14,31 +14,37 @@ from trainprobe.analysis.compare.distance import figures, gaps_between, toleranc
 from trainprobe.analysis.compare.matching import Pairing, neutral
 from trainprobe.core import schema
 
-_KINDS = {"dense": "linear", "sequentialcell": "sequential", "celllist": "modulelist", "swish": "silu"}
-_KINDS |= {"hswish": "hardswish", "hsigmoid": "hardsigmoid", "conv2dtranspose": "convtranspose2d"}
-Names = dict[str, str]  # from the second run's to the first's
+_TORCH_LAYER_NAMES = {"dense": "linear", "sequentialcell": "sequential", "celllist": "modulelist", "swish": "silu"}
+_TORCH_LAYER_NAMES |= {"hswish": "hardswish", "hsigmoid": "hardsigmoid", "conv2dtranspose": "convtranspose2d"}
+Names = dict[str, str]  # maps names in run B to names in run A
 
 
 def plain_kind(kind: str) -> str:
-    """The same for a layer's classes in both frameworks."""
+    """Return a layer's class name in a lower-case form that is the same for PyTorch and MindSpore."""
     name = re.sub("ext$", "", kind.rpartition(".")[2].lower())
-    return _KINDS.get(name, name)
+    return _TORCH_LAYER_NAMES.get(name, name)
 
 
 def owner_of(name: str) -> str:
+    """Return the name of the module that directly contains this tensor or module."""
     return name.rpartition(".")[0] or ROOT
 
 
 def _role(name: str) -> str:
+    """Return the last part of a tensor's name as PyTorch spells it, such as `weight`."""
     return neutral(name).rpartition(".")[2]
 
 
-class _Call(NamedTuple):
-    given: Any  # statistics of a module's first input and output
+class _ModuleCallStats(NamedTuple):
+    """The statistics of a module's first input (`given`) and first output (`made`)."""
+
+    given: Any
     made: Any
 
 
-class _Side:
+class _RunStructure:
+    """One run's tensors and modules at the first compared step: their shapes, starting values, classes and calls."""
+
     def __init__(self, run: ComparedRun, rows: pd.DataFrame, precision: float) -> None:
         table = run.shard_map.table.sort_values("position", kind="stable").drop_duplicates("name")
         self.shapes: dict[str, Hashable] = {
@@ -50,135 +56,170 @@ class _Side:
         self.buffers = list(rows.loc[rows["scope"] == BUFFER, "name"].unique())
         first = rows[rows["scope"] == schema.PARAM_PRE].drop_duplicates("name").set_index("name")
         fractions, exponents = np.frexp(first[["min", "max"]].to_numpy(float))
-        ends = np.ldexp(np.round(fractions * 2 / precision) * precision / 2, exponents).tolist()
-        self.values = {name: (self.shapes.get(name), *pair) for name, pair in zip(first.index, ends, strict=True)}
+        extremes = np.ldexp(np.round(fractions * 2 / precision) * precision / 2, exponents).tolist()
+        self.values = {name: (self.shapes.get(name), *pair) for name, pair in zip(first.index, extremes, strict=True)}
         self.kinds = {str(name): plain_kind(kind) for name, kind in run.modules["kind"].items()}
-        ends_of = [
+        first_rows = [
             rows[rows["scope"] == scope].drop_duplicates("name").set_index("name")
             for scope in (schema.INPUT, schema.OUTPUT)
         ]
-        given, made = (dict(zip(end.index, figures(end), strict=True)) for end in ends_of)
-        self.calls = {name: _Call(given[name], made[name]) for name in given if name in made}
+        inputs, outputs = (dict(zip(scope_rows.index, figures(scope_rows), strict=True)) for scope_rows in first_rows)
+        self.calls = {name: _ModuleCallStats(inputs[name], outputs[name]) for name in inputs if name in outputs}
         self.modules = list(dict.fromkeys([*self.calls, *self.kinds]))
         self.parents = {ROOT, *map(owner_of, self.modules)}
 
-    def distinct(self) -> dict[Hashable, str]:
-        """By their starting values, the tensors that those tell from all others."""
+    def names_by_unique_values(self) -> dict[Hashable, str]:
+        """Return the tensors whose shape and starting extremes are unique and not constant, keyed by those."""
         counts = Counter(self.values.values())
         return {key: name for name, key in self.values.items() if counts[key] == 1 and key[1] != key[2]}
 
 
 def align(pairing: Pairing, a: ComparedRun, b: ComparedRun, first_rows: tuple[pd.DataFrame, pd.DataFrame]) -> Names:
-    """Tells `pairing` of what the names do not show. Returns those pairs."""
+    """Pair the tensors and modules of two runs, and return the pairs that their names do not show, from B's name to
+    A's.
+
+    Also store those pairs in `pairing`, together with the pairs whose names agree only by chance.
+    """
     precision = max(a.precision, b.precision, 2.0**-23)
-    ours, theirs = (_Side(run, rows, precision) for run, rows in zip((a, b), first_rows, strict=True))
-    every = [[*side.shapes, *side.buffers, *side.modules] for side in (ours, theirs)]
-    named = pairing.pairs(*every)
-    found = {name: mine for name, mine in named.items() if name in theirs.shapes or pairing.is_given(mine)}
-    if set(ours.trained) - set(found.values()) and set(theirs.trained) - found.keys():
-        found = _tensors(ours, theirs, found, pairing)
-    is_renamed = any(named.get(name) != mine for name, mine in found.items())
-    owners = _owners(found, ours, theirs)
-    _add_siblings(found, owners, [*ours.shapes, *ours.buffers], [*theirs.shapes, *theirs.buffers])
-    for name, mine in owners.items():
-        if name in theirs.modules and mine in ours.modules and (name in theirs.parents) == (mine in ours.parents):
-            _add(found, name, mine)
-    _add(found, ROOT, ROOT)
-    doubted = {name: mine for name, mine in named.items() if is_renamed and name in theirs.modules}
-    for name, mine in named.items():
-        if name not in doubted:
-            _add(found, name, mine)
-    _add_by_calls(found, ours, theirs, tolerance_for(precision))
-    for name, mine in doubted.items():
-        if theirs.kinds.get(name) == ours.kinds.get(mine) and not name.rpartition(".")[2].isdigit():
-            _add(found, name, mine)
-    pairing.settled = {name: mine for name, mine in found.items() if named.get(name) != mine and name != ROOT}
-    pairing.refused = {pair for pair in named.items() if found.get(pair[0]) != pair[1]}
+    side_a, side_b = (_RunStructure(run, rows, precision) for run, rows in zip((a, b), first_rows, strict=True))
+    all_names = [[*side.shapes, *side.buffers, *side.modules] for side in (side_a, side_b)]
+    by_name = pairing.pairs(*all_names)
+    pairs = {
+        name_b: name_a for name_b, name_a in by_name.items() if name_b in side_b.shapes or pairing.is_given(name_a)
+    }
+    if set(side_a.trained) - set(pairs.values()) and set(side_b.trained) - pairs.keys():
+        pairs = _pair_tensors(side_a, side_b, pairs, pairing)
+    is_renamed = any(by_name.get(name_b) != name_a for name_b, name_a in pairs.items())
+    owners = _pair_owners(pairs, side_a, side_b)
+    _add_siblings(pairs, owners, [*side_a.shapes, *side_a.buffers], [*side_b.shapes, *side_b.buffers])
+    for name_b, name_a in owners.items():
+        if (
+            name_b in side_b.modules
+            and name_a in side_a.modules
+            and (name_b in side_b.parents) == (name_a in side_a.parents)
+        ):
+            _add_if_unpaired(pairs, name_b, name_a)
+    _add_if_unpaired(pairs, ROOT, ROOT)
+    doubted = {name_b: name_a for name_b, name_a in by_name.items() if is_renamed and name_b in side_b.modules}
+    for name_b, name_a in by_name.items():
+        if name_b not in doubted:
+            _add_if_unpaired(pairs, name_b, name_a)
+    _add_by_calls(pairs, side_a, side_b, tolerance_for(precision))
+    for name_b, name_a in doubted.items():
+        if side_b.kinds.get(name_b) == side_a.kinds.get(name_a) and not name_b.rpartition(".")[2].isdigit():
+            _add_if_unpaired(pairs, name_b, name_a)
+    pairing.settled = {
+        name_b: name_a for name_b, name_a in pairs.items() if by_name.get(name_b) != name_a and name_b != ROOT
+    }
+    pairing.refused = {pair for pair in by_name.items() if pairs.get(pair[0]) != pair[1]}
     return pairing.settled
 
 
-def _add(found: Names, name: str, mine: str) -> None:
-    if name not in found and mine not in found.values():
-        found[name] = mine
+def _add_if_unpaired(pairs: Names, name_b: str, name_a: str) -> None:
+    """Pair two names, unless either has a partner already."""
+    if name_b not in pairs and name_a not in pairs.values():
+        pairs[name_b] = name_a
 
 
-def _tensors(ours: _Side, theirs: _Side, named: Names, pairing: Pairing) -> Names:
-    mine_by_value = ours.distinct()
-    by_value = {name: mine_by_value[key] for key, name in theirs.distinct().items() if key in mine_by_value}
-    given = {name: mine for name, mine in named.items() if pairing.is_given(mine)}
+def _pair_tensors(side_a: _RunStructure, side_b: _RunStructure, by_name: Names, pairing: Pairing) -> Names:
+    """Return pairs of tensors, from B's name to A's.
+
+    The pairs by name are kept unless shapes or starting values contradict them. The rest are paired by starting values,
+    by module and by order.
+    """
+    a_by_value = side_a.names_by_unique_values()
+    by_value = {name_b: a_by_value[key] for key, name_b in side_b.names_by_unique_values().items() if key in a_by_value}
+    user_pairs = {name_b: name_a for name_b, name_a in by_name.items() if pairing.is_given(name_a)}
     # Numbered layers shift against each other. Two weights that have only changed places keep their names.
-    kept, is_shifted = dict(named), True
+    trusted, is_shifted = dict(by_name), True
     while is_shifted:
-        taken = {mine: name for name, mine in kept.items()}
-        loose = [(name, mine) for name, mine in by_value.items() if (name in kept) != (mine in taken)]
-        wrong = {name if name in kept else taken[mine] for name, mine in loose} - given.keys()
+        taken = {name_a: name_b for name_b, name_a in trusted.items()}
+        conflicts = [
+            (name_b, name_a) for name_b, name_a in by_value.items() if (name_b in trusted) != (name_a in taken)
+        ]
+        wrong = {name_b if name_b in trusted else taken[name_a] for name_b, name_a in conflicts} - user_pairs.keys()
         wrong |= {
-            name for name, mine in kept.items() if theirs.shapes.get(name) != ours.shapes.get(mine)
-        } - given.keys()
+            name_b for name_b, name_a in trusted.items() if side_b.shapes.get(name_b) != side_a.shapes.get(name_a)
+        } - user_pairs.keys()
         owners = set(map(owner_of, wrong)) - {ROOT}
-        wrong |= {name for name in kept if owner_of(name) in owners and name not in by_value} - given.keys()
-        kept, is_shifted = {name: mine for name, mine in kept.items() if name not in wrong}, bool(wrong)
-    if any(kept.get(name) != mine for name, mine in by_value.items()) or kept != named:
-        kept = {n: m for n, m in kept.items() if n in given or n in by_value or not re.search(r"\d\.\w+$", n)}
-    found = dict(kept)
-    for name, mine in by_value.items():
-        _add(found, name, mine)
-    _add_siblings(found, _owners(found, ours, theirs), ours.trained, theirs.trained)
-    in_order = _in_order(found, ours, theirs)
-    if 2 * (len(found) + len(in_order)) > max(len(ours.trained), len(theirs.trained)):  # else they are other models
-        found |= in_order
-    for name, mine in named.items():
-        _add(found, name, mine)
-    return found
+        wrong |= {
+            name_b for name_b in trusted if owner_of(name_b) in owners and name_b not in by_value
+        } - user_pairs.keys()
+        trusted, is_shifted = {name_b: name_a for name_b, name_a in trusted.items() if name_b not in wrong}, bool(wrong)
+    if any(trusted.get(name_b) != name_a for name_b, name_a in by_value.items()) or trusted != by_name:
+        trusted = {
+            key_b: key_a
+            for key_b, key_a in trusted.items()
+            if key_b in user_pairs or key_b in by_value or not re.search(r"\d\.\w+$", key_b)
+        }
+    pairs = dict(trusted)
+    for name_b, name_a in by_value.items():
+        _add_if_unpaired(pairs, name_b, name_a)
+    _add_siblings(pairs, _pair_owners(pairs, side_a, side_b), side_a.trained, side_b.trained)
+    in_order = _pair_by_order(pairs, side_a, side_b)
+    if 2 * (len(pairs) + len(in_order)) > max(len(side_a.trained), len(side_b.trained)):  # else they are other models
+        pairs |= in_order
+    for name_b, name_a in by_name.items():
+        _add_if_unpaired(pairs, name_b, name_a)
+    return pairs
 
 
-def _in_order(found: Names, ours: _Side, theirs: _Side) -> Names:
-    def token(side: _Side, name: str, partner: str | None) -> Hashable:
+def _pair_by_order(paired: Names, side_a: _RunStructure, side_b: _RunStructure) -> Names:
+    """Pair the unpaired trained tensors that have the same shapes in the same order. Return a map from B to A."""
+
+    def token(side: _RunStructure, name: str, partner: str | None) -> Hashable:
+        """Return the key by which a tensor is aligned: its pair's name, or else its shape and any constant value."""
         _, low, high = side.values.get(name, (None, 0.0, 1.0))
         return partner or (side.shapes[name], low if low == high else None)
 
-    taken = set(found.values())
-    mine = [token(ours, name, name if name in taken else None) for name in ours.trained]
-    others = [token(theirs, name, found.get(name)) for name in theirs.trained]
+    taken = set(paired.values())
+    tokens_a = [token(side_a, name, name if name in taken else None) for name in side_a.trained]
+    tokens_b = [token(side_b, name, paired.get(name)) for name in side_b.trained]
     pairs: Names = {}
-    for start, other_start, size in SequenceMatcher(None, mine, others, autojunk=False).get_matching_blocks():
-        pairs |= dict(zip(theirs.trained[other_start : other_start + size], ours.trained[start:], strict=False))
-    return {name: mine for name, mine in pairs.items() if name not in found}
+    for start_a, start_b, size in SequenceMatcher(None, tokens_a, tokens_b, autojunk=False).get_matching_blocks():
+        pairs |= dict(zip(side_b.trained[start_b : start_b + size], side_a.trained[start_a:], strict=False))
+    return {name: name_a for name, name_a in pairs.items() if name not in paired}
 
 
-def _owners(found: Mapping[str, str], a: _Side, b: _Side) -> Names:
-    """The modules all of whose paired tensors belong to one module of the other run. A tied weight has several."""
+def _pair_owners(tensor_pairs: Mapping[str, str], a: _RunStructure, b: _RunStructure) -> Names:
+    """Return pairs of modules whose paired tensors all belong to each other. A tied weight has several modules."""
     pairs = {
-        (owner_of(one), owner_of(other))
-        for name, mine in found.items()
-        for one in (name, *b.aliases.get(name, ()))
-        for other in (mine, *a.aliases.get(mine, ()))
-        if not (b.aliases.get(name) or a.aliases.get(mine))
-        or b.kinds.get(owner_of(one)) == a.kinds.get(owner_of(other))
+        (owner_of(alias_b), owner_of(alias_a))
+        for name_b, name_a in tensor_pairs.items()
+        for alias_b in (name_b, *b.aliases.get(name_b, ()))
+        for alias_a in (name_a, *a.aliases.get(name_a, ()))
+        if not (b.aliases.get(name_b) or a.aliases.get(name_a))
+        or b.kinds.get(owner_of(alias_b)) == a.kinds.get(owner_of(alias_a))
     }
-    theirs, ours = (Counter(pair[side] for pair in pairs) for side in (0, 1))
-    return {name: mine for name, mine in sorted(pairs) if theirs[name] == ours[mine] == 1}
+    counts_b, counts_a = (Counter(pair[side] for pair in pairs) for side in (0, 1))
+    return {name_b: name_a for name_b, name_a in sorted(pairs) if counts_b[name_b] == counts_a[name_a] == 1}
 
 
-def _add_siblings(found: Names, owners: Names, ours: Iterable[str], theirs: Iterable[str]) -> None:
-    taken = set(found.values())
-    free = {(owner_of(name), _role(name)): name for name in ours if name not in taken}
-    for name in (name for name in theirs if name not in found):
-        if (mine := free.pop((owners.get(owner_of(name), ""), _role(name)), None)) is not None:
-            found[name] = mine
+def _add_siblings(pairs: Names, owners: Names, names_a: Iterable[str], names_b: Iterable[str]) -> None:
+    """Pair the unpaired tensors that have the same role, such as `bias`, in modules that are paired."""
+    taken = set(pairs.values())
+    free = {(owner_of(name), _role(name)): name for name in names_a if name not in taken}
+    for name in (name for name in names_b if name not in pairs):
+        if (name_a := free.pop((owners.get(owner_of(name), ""), _role(name)), None)) is not None:
+            pairs[name] = name_a
 
 
-def _add_by_calls(found: Names, ours: _Side, theirs: _Side, tolerance: float) -> None:
-    """A module with no weights is known by what it was given in the first pass."""
-    taken = set(found.values())
-    sides = [[name for name in side.calls if name not in known] for side, known in ((ours, taken), (theirs, found))]
-    if not all(sides):
+def _add_by_calls(pairs: Names, side_a: _RunStructure, side_b: _RunStructure, tolerance: float) -> None:
+    """Pair the unpaired modules by the statistics of their inputs and outputs in the first pass.
+
+    That is how modules without weights are recognised.
+    """
+    taken = set(pairs.values())
+    unpaired = [
+        [name for name in side.calls if name not in known] for side, known in ((side_a, taken), (side_b, pairs))
+    ]
+    if not all(unpaired):
         return
-    given, made = (
+    same_input, same_output = (
         gaps_between(
             *(
                 np.array([side.calls[name][end] for name in names])
-                for side, names in zip((ours, theirs), sides, strict=True)
+                for side, names in zip((side_a, side_b), unpaired, strict=True)
             )
         )
         < tolerance
@@ -186,41 +227,57 @@ def _add_by_calls(found: Names, ours: _Side, theirs: _Side, tolerance: float) ->
     )
     kinds = [
         np.array([side.kinds.get(name, "") for name in names])
-        for side, names in zip((ours, theirs), sides, strict=True)
+        for side, names in zip((side_a, side_b), unpaired, strict=True)
     ]
-    alike = kinds[0][:, None] == kinds[1]
+    same_kind = kinds[0][:, None] == kinds[1]
     leaves = np.outer(
-        [name not in ours.parents for name in sides[0]], [name not in theirs.parents for name in sides[1]]
+        [name not in side_a.parents for name in unpaired[0]], [name not in side_b.parents for name in unpaired[1]]
     )
-    # A port may split one layer in two, so other kinds with other results pair only if the next layer differs too.
-    lasting = np.array([_next_differs(name, found, ours, theirs, tolerance) for name in sides[0]])[:, None]
-    unexplained = ~(given & made).any(1)[:, None] & ~(given & made).any(0)
-    held = [
-        _held(side, sides[at], found if at else {mine: mine for mine in taken})
-        for at, side in enumerate((ours, theirs))
+    # A port may split one layer in two. So modules of other classes and with other outputs are paired only if the next
+    # layer's input differs too.
+    next_differs = np.array([_next_input_differs(name, pairs, side_a, side_b, tolerance) for name in unpaired[0]])[
+        :, None
     ]
-    around_the_same = np.array([[bool(mine) and mine == other for other in held[1]] for mine in held[0]])
-    sizes = [[side.calls[name].made[0] for name in names] for side, names in zip((ours, theirs), sides, strict=True)]
-    unlike = given & unexplained & np.equal.outer(*sizes) & ((leaves & alike) | ((leaves | around_the_same) & lasting))
-    for fits in (given & made & alike, given & made, unlike):
+    unexplained = ~(same_input & same_output).any(1)[:, None] & ~(same_input & same_output).any(0)
+    parameters = [
+        _paired_parameters_in(side, unpaired[is_b], pairs if is_b else {name_a: name_a for name_a in taken})
+        for is_b, side in enumerate((side_a, side_b))
+    ]
+    same_parameters = np.array([[bool(in_a) and in_a == in_b for in_b in parameters[1]] for in_a in parameters[0]])
+    sizes = [
+        [side.calls[name].made[0] for name in names] for side, names in zip((side_a, side_b), unpaired, strict=True)
+    ]
+    only_output_differs = (
+        same_input
+        & unexplained
+        & np.equal.outer(*sizes)
+        & ((leaves & same_kind) | ((leaves | same_parameters) & next_differs))
+    )
+    for fits in (same_input & same_output & same_kind, same_input & same_output, only_output_differs):
         for row, column in np.argwhere(fits).tolist():
-            _add(found, sides[1][column], sides[0][row])
+            _add_if_unpaired(pairs, unpaired[1][column], unpaired[0][row])
 
 
-def _held(side: _Side, modules: list[str], partners: Names) -> list[set[str]]:
-    """For each, its paired parameters, under the first run's names."""
+def _paired_parameters_in(side: _RunStructure, modules: list[str], partners: Names) -> list[set[str]]:
+    """Return, for each module, the paired parameters inside it, under run A's names."""
     return [
-        {partners[name] for name in side.shapes if name.startswith(f"{one}.") and name in partners} for one in modules
+        {partners[name] for name in side.shapes if name.startswith(f"{module}.") and name in partners}
+        for module in modules
     ]
 
 
-def _next_differs(name: str, found: Names, ours: _Side, theirs: _Side, tolerance: float) -> bool:
-    partners = defaultdict(str, {mine: other for other, mine in found.items()})
-    later = list(ours.calls)[list(ours.calls).index(name) + 1 :]
-    following = next((one for one in later if partners[one] in theirs.calls and not one.startswith(f"{name}.")), None)
+def _next_input_differs(
+    name: str, pairs: Names, side_a: _RunStructure, side_b: _RunStructure, tolerance: float
+) -> bool:
+    """Return whether the next paired module after `name`, if any, gets different inputs. With none, return True."""
+    partners = defaultdict(str, {name_a: name_b for name_b, name_a in pairs.items()})
+    later = list(side_a.calls)[list(side_a.calls).index(name) + 1 :]
+    following = next(
+        (module for module in later if partners[module] in side_b.calls and not module.startswith(f"{name}.")), None
+    )
     if following is None:
         return True
     return bool(
-        gaps_between(ours.calls[following].given[None], theirs.calls[partners[following]].given[None])[0, 0]
+        gaps_between(side_a.calls[following].given[None], side_b.calls[partners[following]].given[None])[0, 0]
         >= tolerance
     )

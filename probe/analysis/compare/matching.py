@@ -1,4 +1,4 @@
-"""Pairing the names of two runs, which may be of different frameworks."""
+"""Pairs the names in two runs, which may be of different frameworks."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -8,9 +8,9 @@ from typing import Any
 from trainprobe.core.config.files import parse_config, read_bytes
 from trainprobe.core.errors import RunError, warn
 
-_PARAMETERS = {"gamma": "weight", "beta": "bias", "embedding_table": "weight"}
-_PARAMETERS |= {"moving_mean": "running_mean", "moving_variance": "running_var"}
-_SCOPES = (  # MindSpore's and PyTorch's
+_TORCH_PARAMETER_NAMES = {"gamma": "weight", "beta": "bias", "embedding_table": "weight"}
+_TORCH_PARAMETER_NAMES |= {"moving_mean": "running_mean", "moving_variance": "running_var"}
+_EQUIVALENT_SCOPES = (  # MindSpore's and PyTorch's
     ("moments", "momentum_buffer"),
     ("accum", "momentum_buffer"),
     ("accum", "sum"),
@@ -22,7 +22,10 @@ NameMap = Mapping[str, str] | str | os.PathLike[str] | None
 
 
 def read_map(given: NameMap) -> dict[str, str]:
-    """From names or dotted prefixes in the first run to those in the second."""
+    """Return the user's name map as a flat dict, reading it from a file if a path is given.
+
+    It maps names or dotted prefixes in run A to those in run B.
+    """
 
     def flat(table: Mapping[Any, Any], prefix: str) -> Iterable[tuple[str, str]]:
         for key, value in table.items():  # TOML nests a dotted key that has no quotes
@@ -39,14 +42,14 @@ def read_map(given: NameMap) -> dict[str, str]:
     return dict(flat(given or {}, ""))
 
 
-def scopes_alike(ours: set[str], theirs: set[str]) -> dict[str, str]:
-    """For the second run's scopes, those of the first that have another name."""
-    ways = (*_SCOPES, *(pair[::-1] for pair in _SCOPES))
-    return {b: a for a, b in ways if a in ours - theirs and b in theirs - ours}
+def scopes_alike(scopes_a: set[str], scopes_b: set[str]) -> dict[str, str]:
+    """Return a map from run B's optimizer state scopes to run A's, for those that the frameworks name differently."""
+    ways = (*_EQUIVALENT_SCOPES, *(pair[::-1] for pair in _EQUIVALENT_SCOPES))
+    return {b: a for a, b in ways if a in scopes_a - scopes_b and b in scopes_b - scopes_a}
 
 
-def _renamed(name: str, names: Mapping[str, str]) -> tuple[str, str | None]:
-    """The name by the longest entry that fits it, and that entry."""
+def _apply_name_map(name: str, names: Mapping[str, str]) -> tuple[str, str | None]:
+    """Return the name with its longest matching prefix replaced as the map says, and that prefix or None."""
     parts = name.split(".")
     for length in range(len(parts), -1, -1):
         if (key := ".".join(parts[:length])) in names:
@@ -55,43 +58,51 @@ def _renamed(name: str, names: Mapping[str, str]) -> tuple[str, str | None]:
 
 
 def neutral(name: str) -> str:
+    """Return a tensor's name with MindSpore's last part, such as `gamma`, replaced by PyTorch's."""
     head, dot, last = name.rpartition(".")
-    return f"{head}{dot}{_PARAMETERS.get(last, last)}"
+    return f"{head}{dot}{_TORCH_PARAMETER_NAMES.get(last, last)}"
 
 
 class Pairing:
+    """Pairs two runs' names, by the user's map, by aliases, and by what `align` has inferred."""
+
     def __init__(self, names: Mapping[str, str], aliases: tuple[Mapping[str, list[str]], ...]) -> None:
         self._names, self._aliases = names, aliases
-        self._used: set[str | None] = set()
-        self.settled: dict[str, str] = {}  # pairs that other evidence has made
-        self.refused: set[tuple[str, str]] = set()  # those whose names agree by chance
+        self._used_entries: set[str | None] = set()
+        self.settled: dict[str, str] = {}  # pairs inferred from other evidence than names
+        self.refused: set[tuple[str, str]] = set()  # pairs whose names agree only by chance
 
     def is_given(self, name: str) -> bool:
-        """Whether the user's map speaks of that name of the first run."""
-        return _renamed(name, self._names)[1] is not None
+        """Return whether the user's name map covers this name of run A."""
+        return _apply_name_map(name, self._names)[1] is not None
 
-    def pairs(self, ours: Iterable[str], theirs: Iterable[str]) -> dict[str, str]:
-        """For the second run's names, those of the first. Equal names go before translated ones, and none twice."""
-        ours, theirs = list(ours), list(theirs)
-        known = set(ours)
-        found = {name: mine for name in theirs if (mine := self.settled.get(name)) is not None and mine in known}
+    def pairs(self, names_a: Iterable[str], names_b: Iterable[str]) -> dict[str, str]:
+        """Return a map from run B's names to run A's. Equal names go before translated ones, and none pairs twice."""
+        names_a, names_b = list(names_a), list(names_b)
+        known = set(names_a)
+        paired = {
+            name: name_a for name in names_b if (name_a := self.settled.get(name)) is not None and name_a in known
+        }
         for form in (str, neutral):
             free = {
-                form(one): name
-                for name in theirs
-                if name not in found
-                for one in (*self._aliases[1].get(name, ()), name)
+                form(alias): name
+                for name in names_b
+                if name not in paired
+                for alias in (*self._aliases[1].get(name, ()), name)
             }
-            taken = set(found.values())
-            for name in (name for name in ours if name not in taken):
-                for wanted, entry in (_renamed(one, self._names) for one in (name, *self._aliases[0].get(name, ()))):
-                    self._used.add(entry)
-                    other = free.get(form(wanted))
-                    if other is not None and other not in found and (other, name) not in self.refused:
-                        found[other] = name
+            taken = set(paired.values())
+            for name in (name for name in names_a if name not in taken):
+                for wanted, entry in (
+                    _apply_name_map(alias, self._names) for alias in (name, *self._aliases[0].get(name, ()))
+                ):
+                    self._used_entries.add(entry)
+                    name_b = free.get(form(wanted))
+                    if name_b is not None and name_b not in paired and (name_b, name) not in self.refused:
+                        paired[name_b] = name
                         break
-        return found
+        return paired
 
     def warn_of_unused(self) -> None:
-        if unused := sorted(self._names.keys() - self._used):
+        """Warn of the entries in the user's name map that have matched nothing in run A."""
+        if unused := sorted(self._names.keys() - self._used_entries):
             warn(f"names: the first run has nothing called {', '.join(map(repr, unused[:5]))}")

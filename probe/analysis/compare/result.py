@@ -1,4 +1,4 @@
-"""What a comparison gives."""
+"""The result of comparing two runs."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +12,10 @@ SETTING, LOSS, OPERATION = "setting", "loss", "op"  # as the scopes of a differe
 
 @dataclass(frozen=True)
 class Difference:
-    """`distance` and `allowed` are relative, and null for checksums and counts. `a` and `b` are the values."""
+    """One statistic that differs between the runs, with the values `a` and `b`.
+
+    `distance` and `allowed` are relative, and None for checksums and counts.
+    """
 
     step: int
     name: str
@@ -28,6 +31,8 @@ class Difference:
 
 @dataclass(frozen=True)
 class Spread:
+    """How many rows differ in one step, from the first difference on, and which differs most."""
+
     step: int
     compared: int
     differing: int
@@ -36,7 +41,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class Cause:
-    """`name` is the first run's, for the module or tensor if it is about one."""
+    """A likely cause of the first difference. `name` is run A's name for its module or tensor, if it has one."""
 
     kind: str
     name: str | None
@@ -45,7 +50,10 @@ class Cause:
 
 @dataclass
 class Comparison:
-    """`first` is None if the runs agree. `first_step` has all that differs in that step, in execution order."""
+    """The result of `compare`.
+
+    `first` is None if the runs agree. `first_step` has all that differs in that step, in execution order.
+    """
 
     mode: str
     tolerance: float | None = None
@@ -72,23 +80,25 @@ class Comparison:
 
     @property
     def headline(self) -> str:
+        """A few sentences that say whether the runs agree, or where they diverge and why."""
         ways = {"exact": "bit for bit", "baseline": "the baseline's noise"}
         how = ways.get(self.mode) or f"a tolerance of {self.tolerance:g}"
         if (first := self.first) is None:
-            return self._agreement(f"{'within ' * (self.mode != 'exact')}{how}")
+            return self._agreement_headline(f"{'within ' * (self.mode != 'exact')}{how}")
         is_tight = first.allowed is not None and self.tolerance is not None and first.allowed < self.tolerance
         beyond = ", beyond rounding" if is_tight else f", beyond {how}"
         beyond = "" if self.mode == "exact" or first.scope in (SETTING, OPERATION) else beyond
-        whats = {SETTING: f"{first.statistic} of {first.name}", LOSS: "the loss", OPERATION: "an operation"}
-        what = whats.get(first.scope, f"{first.scope} of {first.name}")
-        what = "the clipping of gradients" if first.statistic == "clip_factor" else what
-        sentences = [f"The runs part at step {first.step:,}, in {what}{beyond}."]
+        subjects = {SETTING: f"{first.statistic} of {first.name}", LOSS: "the loss", OPERATION: "an operation"}
+        subject = subjects.get(first.scope, f"{first.scope} of {first.name}")
+        subject = "the clipping of gradients" if first.statistic == "clip_factor" else subject
+        sentences = [f"The runs part at step {first.step:,}, in {subject}{beyond}."]
         if self.last_identical_step is not None:
             sentences.append(f"They were bit-identical through step {self.last_identical_step:,}.")
         sentences += [cause.message for cause in self.causes[:1]]
         return " ".join([*sentences, self.operation.message] if self.operation else sentences)
 
-    def _agreement(self, how: str) -> str:
+    def _agreement_headline(self, how: str) -> str:
+        """Return the headline for runs that agree, with what was not compared and what only one run has."""
         extent = f"{how}, in {self.rows:,} rows of {self.steps:,} steps"
         counts = {"rows": self.rows_left_out, "steps": self.steps_left_out}
         lacking = " and ".join(f"{count:,} {noun}" for noun, count in counts.items() if count)

@@ -1,1 +1,1 @@
-"""What the `data` and `loss` monitors are built from."""
+"""The parts that the `data` and `loss` monitors are built from."""

@@ -1,4 +1,4 @@
-"""What reading batches and labels needs of a framework."""
+"""The interface through which batches and labels are read from a framework's tensors."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -11,7 +11,8 @@ import numpy as np
 from trainprobe.core.arrays import Int64s
 from trainprobe.core.lazy import Lazy, then
 
-MOST_FETCHED = 1 << 18  # tokens or labels from a device, and elements of an input to compare them with
+# the most tokens or labels copied from a device, and the most elements of an input to compare them with
+MOST_FETCHED = 1 << 18
 
 
 class Field:
@@ -24,7 +25,10 @@ class Field:
 
 
 class DataAccess(ABC):
-    """No method waits for a device. Those that read a tensor raise TypeError or ValueError if it has no values."""
+    """Reads the tensors of batches and labels for one framework.
+
+    No method waits for a device. Methods that read a tensor raise TypeError or ValueError if it has no values.
+    """
 
     tensor_type: type
     measure: Callable[[Any], Lazy[Int64s]]  # gives a tensor's column of statistics
@@ -35,17 +39,19 @@ class DataAccess(ABC):
 
     @abstractmethod
     def values(self, tensor: Any, stride: int = 1) -> Lazy[Any]:
-        """Its elements, or every so many, as a flat NumPy array. One that is known at once may share its memory."""
+        """Return every `stride`-th element as a flat NumPy array. One that is ready at once may share the tensor's
+        memory.
+        """
 
     def copy(self, tensor: Any, stride: int = 1) -> Lazy[Any]:
-        """Return the same in memory of its own."""
+        """Return every `stride`-th element as a flat NumPy array that does not share the tensor's memory."""
         values = self.values(tensor, stride)
         return values.copy() if type(values) is np.ndarray else values
 
     def watch_pulls(self, result: Any, take: Callable[[tuple[int, ...], Sequence[Lazy[Any]]], None]) -> None:
-        """If a model's result has logits, call `take` in the backward pass with their shape and their pulls.
+        """If a model's result has logits, call `take` in the backward pass with their shape and their "pulls".
 
-        Those are, for each position, the least element of the gradient, its index and the greatest element.
+        The pulls are, for each position, the least element of the logits' gradient, its index and the greatest element.
         """
         return
 
@@ -55,7 +61,7 @@ class DataAccess(ABC):
 
     @abstractmethod
     def row_sums(self, tensor: Any) -> Lazy[Any]:
-        """Over all axes but the first, in fp32."""
+        """Return the tensor's sums over all axes but the first, in fp32."""
 
     @abstractmethod
     def is_on_host(self, tensor: Any) -> bool: ...
@@ -65,11 +71,11 @@ class DataAccess(ABC):
 
     @abstractmethod
     def memory_of(self, tensor: Any) -> Hashable:
-        """The same for a tensor and its views, until it is changed in place."""
+        """Return a key that is equal for a tensor and its views, until the tensor is changed in place."""
 
     @abstractmethod
     def has_history(self, tensor: Any) -> bool:
-        """Whether it was computed from something that gets a gradient."""
+        """Return whether the tensor was computed from something that gets a gradient."""
 
     @abstractmethod
     def gives_gradients(self, module: Any) -> bool:
@@ -77,7 +83,7 @@ class DataAccess(ABC):
 
     @abstractmethod
     def is_real_pass(self) -> bool:
-        """False while code is traced, captured in a graph, or run again by a backward pass."""
+        """Return False while code is traced, captured in a graph, or recomputed by a backward pass."""
 
     def is_transformed(self) -> bool:
         """Return whether a real pass runs on tensors that a function transform has wrapped."""
@@ -85,9 +91,10 @@ class DataAccess(ABC):
 
     @abstractmethod
     def quietly(self) -> AbstractContextManager[Any]:
-        """For our own operations, which the program's modes must not see."""
+        """Return a context for the probe's own tensor operations, which hides them from the program's modes."""
 
     def first_nonfinite_row(self, field: Field) -> Lazy[int | None]:
+        """Return the first index along the first axis that holds NaN or Inf, or None."""
         if not field.shape or 0 in field.shape:
             return None
         if self.is_on_host(field.tensor):
@@ -96,5 +103,6 @@ class DataAccess(ABC):
 
 
 def _first_nonfinite(rows: int, values: Any) -> int | None:
+    """Split flat values into `rows` rows, and return the index of the first row with NaN or Inf, or None."""
     finite = np.isfinite(values.reshape(rows, -1)).all(axis=1)
     return None if finite.all() else int(finite.argmin())

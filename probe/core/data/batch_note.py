@@ -1,4 +1,4 @@
-"""The shapes of the latest batch and the ranges of its integers, in memory that outlasts a crash of the process."""
+"""A note of the latest batch's shapes and integer ranges, kept in memory that outlasts a crash of the process."""
 
 import contextlib
 import mmap
@@ -13,12 +13,14 @@ import numpy as np
 
 from trainprobe.core import schema
 
-_SLOT = 2048  # bytes, for the model's inputs and again for what the loader has handed out
+_SLOT_BYTES = 2048  # one slot holds the model's inputs, and another the DataLoader's batch
 _FEWEST_SHOWN = 4  # the range of fewer labels would give them away
 _INTEGERS = frozenset({"int64", "int32", "int16", "int8", "uint8"})
 
 
 class NotedField(NamedTuple):
+    """One tensor of the noted batch. `low` and `high` are its extremes, if it holds integers and they are known."""
+
     name: str
     shape: Sequence[int]
     dtype: str
@@ -33,53 +35,65 @@ class NotedField(NamedTuple):
 
 
 def note_path(writer: str) -> Path:
-    """Return a file on this machine's own disk. A mapped file on a shared one could stall or crash the training."""
+    """Return the path of a writer's batch note, on this machine's own disk.
+
+    A memory-mapped file on a shared disk could stall or crash the training.
+    """
     return Path(tempfile.gettempdir(), f"trainprobe-{writer}.batch")
 
 
 class BatchNote:
-    """It is written for each batch, so it makes as few calls as it can."""
+    """Describes the latest batch for a crash report. It is written for each batch, so it makes few calls."""
 
     def __init__(self) -> None:
-        self._memory: Any = bytearray(2 * _SLOT)
-        self.calls = 0  # of the model, which show that a run is alive between its steps
+        self._memory: Any = bytearray(2 * _SLOT_BYTES)
+        self.calls = 0  # counts the model's calls, which show that a run is alive between its steps
 
     def keep_in(self, path: Path) -> None:
+        """Move the note into a new memory-mapped file. If that cannot be created, the note stays in memory."""
         with (
             contextlib.suppress(OSError),
             open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "r+b") as file,
         ):
             file.write(bytes(self._memory))
             file.flush()
-            self._memory = mmap.mmap(file.fileno(), 2 * _SLOT)
+            self._memory = mmap.mmap(file.fileno(), 2 * _SLOT_BYTES)
 
     def of_model(self, fields: Sequence[tuple[str, tuple[int, ...], str, Any, Any]]) -> None:
-        """Take each field's name, shape, type and statistics. Those that are still on a device are left out."""
+        """Note the name, shape, dtype and integer range of each model input. Ranges still on a device are left out."""
         text = ""
         for name, shape, dtype, stats, _ in fields:
             is_known = dtype in _INTEGERS and stats.__class__ is np.ndarray
             text += f"{name!a}\t{shape}\t{dtype}\t{f'{stats[schema.MIN]}b{stats[schema.MAX]}' if is_known else ''}\n"
-        self._memory[:_SLOT] = f"{text:<{_SLOT}.{_SLOT}}".encode()
+        self._memory[:_SLOT_BYTES] = f"{text:<{_SLOT_BYTES}.{_SLOT_BYTES}}".encode()
 
     def of_loader(self, shapes: Sequence[tuple[int, ...]], arrays: Sequence[Any]) -> None:
-        """Take the shape of each tensor, with its elements if they are integers on the host."""
+        """Note the shape, dtype and range of each tensor in a DataLoader's batch that holds integers on the host."""
         text = ""
         for index, (shape, values) in enumerate(zip(shapes, arrays, strict=True)):
             if values is not None:
                 text += f"'item {index}'\t{shape}\t{values.dtype}\t{values.min()}n{values.max()}\n"
-        self._memory[_SLOT:] = f"{text:<{_SLOT}.{_SLOT}}".encode()
+        self._memory[_SLOT_BYTES:] = f"{text:<{_SLOT_BYTES}.{_SLOT_BYTES}}".encode()
 
     def words(self) -> str:
+        """Return the note as text for the user."""
         return words_in(bytes(self._memory))
 
 
 def words_in(note: bytes) -> str:
-    given, drawn = (", ".join(map(str, _fields_in(note[start : start + _SLOT]))) for start in (0, _SLOT))
-    parts = f"the model was last given {given}" * bool(given), f"the loader's last batch had {drawn}" * bool(drawn)
+    """Decode a note's bytes into text that describes the model's last input and the DataLoader's last batch."""
+    model_text, loader_text = (
+        ", ".join(map(str, _parse_slot(note[start : start + _SLOT_BYTES]))) for start in (0, _SLOT_BYTES)
+    )
+    parts = (
+        f"the model was last given {model_text}" * bool(model_text),
+        f"the loader's last batch had {loader_text}" * bool(loader_text),
+    )
     return "; ".join(filter(None, parts))
 
 
-def _fields_in(slot: bytes) -> list[NotedField]:
+def _parse_slot(slot: bytes) -> list[NotedField]:
+    """Return the fields written in one slot of a note, skipping damaged lines."""
     fields = []
     for line in slot.decode("ascii", "replace").split("\n")[:-1]:
         with contextlib.suppress(ValueError, struct.error):

@@ -1,4 +1,4 @@
-"""What is known of a language model beside its batches."""
+"""Facts about a language model that its batches do not show."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,7 @@ from trainprobe.core.lazy import Lazy
 
 @dataclass(frozen=True)
 class Language:
-    """The ids are those that the model's configuration and the program's tokenizer name."""
+    """A language model's special tokens and conventions. The ids come from its configuration and the tokenizer."""
 
     start: int | None = None
     ends: tuple[int, ...] = ()  # with the special tokens that may close a turn

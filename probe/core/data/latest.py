@@ -11,16 +11,20 @@ from trainprobe.core.lazy import Lazy
 
 
 class LatestBatch(threading.local):
-    """Its small fields are held until the backward pass, if that is one whose labels are compared with them."""
+    """This thread's latest training batch.
+
+    Its small fields are held until the backward pass, but only if that pass's labels will be compared with them.
+    """
 
     entry: Entry | None = None
     fields: Sequence[Field] = ()
     draw: Lazy[Draw | None] = None
-    has_nonfinite = False  # as far as that is known without a wait
+    has_nonfinite = False  # as far as is known without waiting for a device
     wants_fields = False
     tokens: TokenCall | None = None
 
     def set(self, entry: Entry, fields: Sequence[Field], draw: Lazy[Draw | None], has_nonfinite: bool) -> None:
+        """Replace the latest batch."""
         self.entry, self.fields, self.draw, self.has_nonfinite = entry, fields, draw, has_nonfinite
 
     def clear(self) -> None:

@@ -1,4 +1,4 @@
-"""The names that a program's source gives to the operands of a sum."""
+"""Finds the names of a loss's terms in the program's source, at the additions that join them."""
 
 import ast
 import linecache
@@ -9,11 +9,13 @@ from itertools import islice
 from types import CodeType
 from typing import NamedTuple
 
-_OF_A_TERM = re.compile(r"loss|kl|penal|entropy|reg|nll|aux|term", re.IGNORECASE)
-_OF_A_FACTOR = re.compile(r"coef|weight|lambda|alpha|beta|scale|factor|^(self|torch|F|args|config|cfg)$", re.IGNORECASE)
+_TERM_NAME = re.compile(r"loss|kl|penal|entropy|reg|nll|aux|term", re.IGNORECASE)
+_FACTOR_NAME = re.compile(r"coef|weight|lambda|alpha|beta|scale|factor|^(self|torch|F|args|config|cfg)$", re.IGNORECASE)
 
 
 class Place(NamedTuple):
+    """The position of an addition in the program's source."""
+
     file: str
     line: int
     instruction: tuple[CodeType, int] | None
@@ -31,19 +33,24 @@ def operand_name(place: Place, side: int) -> str | None:
         sums = [node for node in sums if (node.lineno, node.end_lineno, node.col_offset, node.end_col_offset) == span]
     if len(sums) != 1:
         return None
-    found = sums[0]
-    operand = (found.left, found.right)[side] if isinstance(found, ast.BinOp) else (found.target, found.value)[side]
+    addition = sums[0]
+    operand = (
+        (addition.left, addition.right)[side]
+        if isinstance(addition, ast.BinOp)
+        else (addition.target, addition.value)[side]
+    )
     methods = {id(node.func) for node in ast.walk(operand) if isinstance(node, ast.Call)}
-    words = [(id(node) in methods, word) for node in ast.walk(operand) if (word := _word(node))]
-    words = [(is_method, word) for is_method, word in words if not _OF_A_FACTOR.search(word)]
-    return min(words, key=lambda pair: (not _OF_A_TERM.search(pair[1]), pair[0]), default=(False, None))[1]
+    words = [(id(node) in methods, word) for node in ast.walk(operand) if (word := _identifier(node))]
+    words = [(is_method, word) for is_method, word in words if not _FACTOR_NAME.search(word)]
+    return min(words, key=lambda pair: (not _TERM_NAME.search(pair[1]), pair[0]), default=(False, None))[1]
 
 
-def _word(node: ast.AST) -> str | None:
+def _identifier(node: ast.AST) -> str | None:
+    """Return a node's variable or attribute name, or its string if that looks like a loss term's name, or None."""
     if isinstance(node, ast.Constant):
         return (
             node.value
-            if isinstance(node.value, str) and _OF_A_TERM.search(node.value) and node.value.isidentifier()
+            if isinstance(node.value, str) and _TERM_NAME.search(node.value) and node.value.isidentifier()
             else None
         )
     return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else None
@@ -51,10 +58,13 @@ def _word(node: ast.AST) -> str | None:
 
 @lru_cache(16)
 def _sums_in(file: str) -> list[ast.BinOp | ast.AugAssign]:
+    """Return the syntax nodes of all additions and subtractions in a source file."""
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError):  # the file has changed since, or is a notebook's cell
         return []
     return [
-        n for n in ast.walk(tree) if isinstance(n, ast.BinOp | ast.AugAssign) and isinstance(n.op, ast.Add | ast.Sub)
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.BinOp | ast.AugAssign) and isinstance(node.op, ast.Add | ast.Sub)
     ]

@@ -1,4 +1,4 @@
-"""What an adapter finds out about a loss that is about to be sent backward."""
+"""The facts that an adapter finds out about a loss just before its backward pass."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 
 @dataclass(slots=True)
 class LossTerm:
-    """The loss's main term, and the way from there to the loss. Numbers may be tensors of one element."""
+    """The loss's main term, and the operations from there to the loss. Numbers may be tensors of one element."""
 
     kind: str | None = None
     reduction: str | None = None
     is_alone: bool = True  # whether the loss is this term, times the factors and over the divisors
     factors: list[Any] = field(default_factory=list)
     divisors: list[Any] = field(default_factory=list)
-    value: Any = None  # the term's own, where that is known in place of those
+    value: Any = None  # the term's own value, where that is known in place of the factors and divisors
     averaged: int = 1  # how many elements the program's own means were over
     averages_labels: bool = False  # whether the term is itself a mean over the labels that count
     is_weighted: bool = False  # by class
@@ -28,7 +28,10 @@ class LossTerm:
     needs_distribution: bool = False  # whether it is of its kind only if the target's rows add up to 1
 
     def note_softmax(self, shape: tuple[int, ...], axis: int, class_axis: int | None) -> None:
-        """A softmax ran over that axis of a tensor. The classes are on `class_axis` of the prediction."""
+        """Note that a softmax ran over `axis` of a tensor of this shape, and whether that is the axis of the classes.
+
+        The classes are on `class_axis` of the prediction.
+        """
         if not shape or self.softmax_over_classes is False:
             return
         axis %= (axes := len(shape))

@@ -1,4 +1,4 @@
-"""When a loss is split into its terms. To see the program's additions costs a little, so most losses are spared it."""
+"""Decides which losses are split into terms. Watching the program's additions has overhead, so most are not."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,11 +10,14 @@ from trainprobe.core.schema.data import TermRow
 from trainprobe.core.source import Source
 
 _FIRST_PASSES, _LONGEST_PAUSE = 4, 256
-_IDLE_PASSES = 64  # without a sum, after which a program that has had one is left alone again
+_MOST_PASSES_WITHOUT_SUM = 64  # after that, the watch is paused even if the program has had a sum
 
 
 class TermWatch:
-    """The first passes are watched, then one in 16, 32 and so on up to 256, and all once one has had terms."""
+    """Switches the watch on the program's additions on and off, and splits losses while it is on.
+
+    The first passes are watched, then one in 16, 32 and so on up to 256, and all once one has had terms.
+    """
 
     def __init__(
         self,
@@ -30,19 +33,23 @@ class TermWatch:
         self._next_reach, self._term_count = 0, 0
 
     def close(self) -> None:
+        """Stop watching the program's additions."""
         if self.is_watching:
             self.is_watching = False
             self._undo()
 
     def split(self, loss: Any, count: int) -> Callable[[int, float], list[TermRow]] | None:
-        """`count` passes have come before this one. Return what gives its rows."""
+        """Split a loss into terms, and return a function that makes their rows, or None if there is nothing to store.
+
+        If the watch is paused, only resume it. `count` is the number of passes before this one.
+        """
         if not self.is_watching:
             self._sums, self.is_watching, self._watches_until = Sums(self._graph), True, count + 1
             self._undo = self._watch(self._sums)
             return None
         terms = [] if loss is None else self._sums.terms(loss, self._number)
         if terms[1:]:
-            self._watches_until = count + _IDLE_PASSES
+            self._watches_until = count + _MOST_PASSES_WITHOUT_SUM
         elif count >= self._watches_until:
             self.next_look = count + min(max(count, 12), _LONGEST_PAUSE)
             self.close()
@@ -51,10 +58,10 @@ class TermWatch:
         reaches = [Reach()] * len(terms)
         if count >= self._next_reach or len(terms) > self._term_count:
             self._next_reach, self._term_count = count + _LONGEST_PAUSE, max(len(terms), self._term_count)
-            lists = [source.model.parameters() for source in self._sources()]
+            parameter_lists = [source.model.parameters() for source in self._sources()]
             names = {
                 self._graph.key(weight): fqn.name
-                for params in lists
+                for params in parameter_lists
                 for weight, fqn in zip(params.parameters, params.fqns, strict=False)
             }
             reaches = [Reach(0, []) if term.node is None else reach_of(self._graph, term.node, names) for term in terms]

@@ -1,4 +1,4 @@
-"""Taking the tokens from a model's arguments, so that a fused, chunked or compiled loss hides nothing."""
+"""Takes the tokens from a model's arguments, so that a fused, chunked or compiled loss hides nothing."""
 
 import math
 from collections.abc import Sequence
@@ -23,13 +23,14 @@ _ROLES = {
     **dict.fromkeys(["position_ids", "input_pos"], POSITIONS),
     **dict.fromkeys(["cu_seqlens", "cu_seq_lens_q", "seq_idx", "segment_ids", "actual_seq_len"], DOCUMENTS),
 }
-# In a close look, the loss and the logits' gradient are read too. It takes more of those where there are no labels.
+# In a "close look", the loss's target and the logits' gradient are read too. A model that is given no labels gets more
+# close looks.
 _CLOSE_LOOKS, _CLOSE_LOOKS_WITHOUT_LABELS, _CLOSE_LOOK_EVERY = 6, 32, 64
 
 
 @dataclass(slots=True)
 class TokenCall:
-    """The arguments of one call that gives gradients, by role. Arrays are flat, and may still be on their way."""
+    """The token arguments of one call that gives gradients, by role. Arrays are flat, and may still be on a device."""
 
     reader: "TokenReader"
     name: str
@@ -39,10 +40,14 @@ class TokenCall:
     separates: bool = False  # whether an argument tells the model where documents begin
     has_unread_mask: bool = False  # whether an argument of another name or form may hide the padding
     loss_target: tuple[Lazy[Any], int | None] | None = None  # with the ignored index
-    pulls: tuple[tuple[int, ...], Sequence[Lazy[Any]]] | None = None  # the logits' shape, and `DataAccess.pulls`
+    # the logits' shape, and what `DataAccess.watch_pulls` gives
+    pulls: tuple[tuple[int, ...], Sequence[Lazy[Any]]] | None = None
 
     def take_target(self, term: LossTerm, target: Field, access: DataAccess) -> None:
-        """A loss of each token by itself may be masked afterwards, so its target does not show what counts."""
+        """Copy the loss's target into this call, if it is needed and shows which tokens count.
+
+        An unreduced loss may be masked afterwards, so its target does not show that.
+        """
         is_wanted = self.is_close_look or (LABELS not in self.arrays and SHIFTED not in self.arrays)
         is_whole = term.is_alone or term.averages_labels
         if is_wanted and is_whole and term.classes and not (term.is_weighted or target.is_float):
@@ -53,7 +58,10 @@ class TokenCall:
 
 
 class TokenReader:
-    """Reads the calls of one module. `vocabularies` fills as the module's first calls show which fields it embeds."""
+    """Reads the token arguments of one module's calls.
+
+    `vocabularies` fills as the module's first calls show which fields it embeds.
+    """
 
     def __init__(self, language: Language, vocabularies: dict[str | None, int]) -> None:
         self.language, self.vocabularies = language, vocabularies
@@ -63,6 +71,7 @@ class TokenReader:
         self._roles: dict[str, str | None] = {}
 
     def read(self, fields: Sequence[Field], access: DataAccess) -> TokenCall | None:
+        """Copy a call's tokens, labels, masks and positions. Return None if no field looks like tokens."""
         roles, by_role = self._roles, dict[str | None, Field]()
         for given in fields:
             if given.name not in roles:
@@ -72,8 +81,8 @@ class TokenReader:
         tokens = by_role[TOKENS] if TOKENS in by_role else next(filter(is_like_tokens, fields), None)
         if tokens is None or not is_like_tokens(tokens):
             return None
-        at_first = _CLOSE_LOOKS if LABELS in by_role or SHIFTED in by_role else _CLOSE_LOOKS_WITHOUT_LABELS
-        is_close_look = self._calls < at_first or not self._calls % _CLOSE_LOOK_EVERY
+        first_close_looks = _CLOSE_LOOKS if LABELS in by_role or SHIFTED in by_role else _CLOSE_LOOKS_WITHOUT_LABELS
+        is_close_look = self._calls < first_close_looks or not self._calls % _CLOSE_LOOK_EVERY
         self._calls += 1
         call, values = TokenCall(self, tokens.name, tokens.shape, is_close_look), access.copy(tokens.tensor)
         call.arrays[TOKENS] = tokens.shape, values
@@ -98,6 +107,7 @@ class TokenReader:
 
 
 def is_like_tokens(given: Field) -> bool:
+    """Return whether a field could hold token ids: an integer matrix of over two columns, small enough to copy."""
     shape = given.shape
     is_table = shape[1:] != () and shape[2:] == () and shape[1] > 2
     return is_table and given.dtype in ("int64", "int32") and 0 < shape[0] * shape[1] <= MOST_FETCHED

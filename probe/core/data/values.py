@@ -1,4 +1,4 @@
-"""What is stored of a field's elements. None of it may give a sample or a label away."""
+"""Computes the statistics that are stored of a batch's field. None of them may reveal a sample or a label."""
 
 import math
 from typing import Any
@@ -31,12 +31,12 @@ def batch_values(
 
 
 def _bits_in(count: int, zeros: int, low: float, high: float, mean: float, norm: float) -> float:
-    """Estimate from below how much the elements hold beyond their statistics."""
+    """Return a low estimate of the bits of information that the elements hold beyond their statistics."""
     span = high - low
-    variance, most = max(norm * norm / count - mean * mean, 0.0), (mean - low) * (high - mean)
+    variance, max_variance = max(norm * norm / count - mean * mean, 0.0), (mean - low) * (high - mean)
     if not math.isfinite(span * span + variance):
         return 0.0
-    has_two_values = variance >= most * (1 - 1e-4)
+    has_two_values = variance >= max_variance * (1 - 1e-4)
     if not has_two_values and not (low.is_integer() and high.is_integer()):
         return (count - zeros) * _BITS_OF_A_REAL
     # Most labels may be the ignored index, or padding. By Cauchy-Schwarz, at least this share differs from an extreme.

@@ -1,4 +1,4 @@
-"""What a monitor is. The built-in ones and users' own have the same base."""
+"""The base classes of monitors, for the built-in ones and users' own."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -32,9 +32,9 @@ class Monitor:
     needs_framework: ClassVar[bool] = False  # whether it is incomplete without a framework's subclass
     reads_gradients: ClassVar[bool] = True
     filters_parameters: ClassVar[bool] = True  # if not, the shared `include` and `exclude` are not for it
-    is_paced: ClassVar[bool] = True  # if not, it is cheap, and `every="auto"` leaves it every step
+    is_paced: ClassVar[bool] = True  # if False, the monitor is cheap, and `every="auto"` runs it in every step
     own_scopes: ClassVar[tuple[str, ...]] = ()  # the built-in scopes that it may measure
-    settings_when_alone: tuple[str, ...] = ()  # those that it was given, and that count only without a probe
+    settings_when_alone: tuple[str, ...] = ()  # the settings that it was given which count only without a probe
     _own_selection: Mapping[str, Any] = {}
 
     def __init__(
@@ -47,31 +47,32 @@ class Monitor:
         every: int | str | None = None,
     ) -> None:
         given = {"include": include, "exclude": exclude, "start": start, "stop": stop, "every": every}
-        self._own_selection = _checked(self, given)
+        self._own_selection = _validated_selection(self, given)
 
     @staticmethod
     def obstacle() -> str | None:
-        """Why it cannot work with this version of its framework."""
+        """Return why the monitor cannot work with this version of its framework, or None if it can."""
         return None
 
     def before_step(self, step: Step) -> None:
-        """The update is about to be made."""
+        """Measure just before the optimizer's update."""
 
     def on_gradients(self, step: Step) -> None:
-        """The gradients are as the optimizer takes them. With a closure or several inner optimizers, this recurs."""
+        """Measure the gradients as the optimizer takes them. This recurs with a closure or inner optimizers."""
 
     def after_step(self, step: Step) -> None:
-        """The update has been made, or a loss scaler has skipped it."""
+        """Measure after the update, or after a loss scaler has skipped it."""
 
 
 def selection_of(monitor: Monitor, shared: Selection) -> Selection:
-    """`shared`, with the monitor's own filters and schedule: its keywords, or else attributes of those names."""
+    """Return the `shared` filters and schedule, overridden by the monitor's keywords or else its attributes."""
     attributes = {key: value for key in SELECTION_CHECKS if not callable(value := getattr(monitor, key, None))}
     shared = shared if type(monitor).filters_parameters else shared._replace(include=(), exclude=())
-    return shared._replace(**{**_checked(monitor, attributes), **monitor._own_selection})
+    return shared._replace(**{**_validated_selection(monitor, attributes), **monitor._own_selection})
 
 
-def _checked(monitor: Monitor, given: Mapping[str, Any]) -> dict[str, Any]:
+def _validated_selection(monitor: Monitor, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the validated filter and schedule settings that are not None. Raise SettingsError for a bad one."""
     checked = {}
     for key, value in given.items():
         try:
@@ -83,23 +84,23 @@ def _checked(monitor: Monitor, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Loop(Protocol):
-    """The training loop, between its steps."""
+    """The training loop, as a monitor sees it between steps."""
 
     clocks: Sequence[Any]  # a `DeviceClock` for each optimizer on a device
 
     def passes(self) -> int:
-        """Grows with each backward pass that is seen to reach an optimizer's parameters."""
+        """Return a count that grows with each backward pass that is seen to reach an optimizer's parameters."""
 
     def passes_of_each(self) -> dict[str, int]:
-        """The same by optimizer."""
+        """Return, by optimizer, the count of backward passes that were seen to reach its parameters."""
 
     def threads_of(self, optimizer: str) -> Collection[int]:
-        """Return the thread that steps it, and the latest in which its parameters have got gradients."""
+        """Return the thread that steps the optimizer, and the latest threads in which its parameters got gradients."""
 
     def in_step(self) -> bool: ...
 
     def store_without_step(self) -> None:
-        """Have all monitors asked for `without_step`."""
+        """Store the rows that wait for a step now, by calling every monitor's `without_step`."""
 
     def omit(self, name: str, reason: str) -> None: ...
     def failed(self, kind: str, error: Exception) -> None: ...
@@ -107,7 +108,7 @@ class Loop(Protocol):
 
 @dataclass(frozen=True)
 class MonitorContext:
-    """What a monitor that works between the steps is given of its session."""
+    """The parts of a session that a monitor needs to work between steps."""
 
     sources: Callable[[], list[Source]]
     coming_step: Callable[[], tuple[str, int]]  # the first optimizer's label, and its next step
@@ -119,39 +120,39 @@ class MonitorContext:
 
 
 class ContinuousMonitor(Monitor):
-    """One that also watches what happens between steps. Each session has a copy of its own."""
+    """A monitor that also watches what happens between steps. Each session has a copy of its own."""
 
     needs_framework = True
     reads_gradients = False
     is_armed_each_step: ClassVar[bool] = True  # if not, only when its schedule or the optimizers have changed
 
     def install(self, context: MonitorContext, undo: ExitStack) -> None:
-        """It has been switched on. Put what reverses this on `undo`."""
+        """Set the monitor up when it is switched on, and put the cleanup on `undo`."""
         raise NotImplementedError
 
     def arm(self, selection: Selection, due: bool) -> None:
-        """Get ready for the work before the next step. This may be called again before that step."""
+        """Set the filters for the next step, and whether the monitor is due in it. This may recur before that step."""
         raise NotImplementedError
 
     def step_ended(self, optimizer: str) -> None:
-        """Its step has ended, recorded or not."""
+        """Handle the end of an optimizer's step, whether it was recorded or not."""
 
     def without_step(self, optimizer: str, step: Callable[[], int], is_last: bool) -> Any:
-        """Return what gives, by table, the rows that wait for that step, which is long in coming or will never come."""
+        """Return a function that gives, by table, the rows waiting for a step that is late or will never come."""
         return None
 
 
 class PassMonitor(ContinuousMonitor, PassListener):
-    """One that listens to forward and backward passes. The session's one `PassTracker` follows them for all."""
+    """A monitor that listens to forward and backward passes. The session's one `PassTracker` follows them for all."""
 
     modules: set[TrackedModule]  # those that it records
 
     def autograd(self, reader: Any) -> Autograd:
-        """The framework's means to follow a pass."""
+        """Return the framework's `Autograd`, through which passes are followed."""
         raise NotImplementedError
 
     def choose(self, selection: Selection, sources: Sequence[Source]) -> None:
-        """Settle what to record. Called when the selection or the model has changed."""
+        """Choose the modules to record. This is called when the selection or the model has changed."""
         self.modules = {
             module
             for module in self.tracker.modules.values()

@@ -1,4 +1,4 @@
-"""What the `data` and `loss` monitors share. Both see every pass, and keep rows until a step takes them."""
+"""The base of the `data` and `loss` monitors. Both see every pass, and keep rows until a step takes them."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,13 +10,12 @@ from trainprobe.core.monitors.step import Step
 from trainprobe.core.selection import Selection
 
 MOST_WAITING = 256  # passes, after which their rows are stored without a step
-Rows = Callable[
-    [], dict[str, list[Any]]
-]  # by table; to call it may wait for a device, unless the step's results have arrived
+# Builds rows, by table. A call may wait for a device, unless the step's results have arrived.
+Rows = Callable[[], dict[str, list[Any]]]
 
 
 class FeedMonitor(ContinuousMonitor):
-    """A fault in it costs only its own rows."""
+    """A monitor that collects rows between steps, for the next step to take. An error in it costs only its own rows."""
 
     filters_parameters = is_paced = is_armed_each_step = False
 
@@ -24,7 +23,10 @@ class FeedMonitor(ContinuousMonitor):
         raise NotImplementedError
 
     def take(self, optimizer: str, step: Step | None, is_last: bool) -> Rows | None:
-        """The rows that wait for this optimizer, whose step has ended if one is given."""
+        """Remove the rows that wait for this optimizer, and return a function that builds them, or None.
+
+        `step` is the step that has ended, or None if the rows are stored without one.
+        """
         raise NotImplementedError
 
     def install(self, context: MonitorContext, undo: ExitStack) -> None:

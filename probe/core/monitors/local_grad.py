@@ -15,13 +15,13 @@ from trainprobe.core.source import Source
 
 
 class LocalGradMonitor(PassMonitor):
-    """Each backward pass's own gradients, before accumulation and reduction: the scope `local_grad`."""
+    """Records each backward pass's own gradients, before accumulation and all-reduce, in the scope `local_grad`."""
 
     kind = "local_grad"
     scopes, sees_module_calls = (schema.LOCAL_GRAD,), False
 
     def watch(self, parameters: list[Any]) -> None:
-        """From now on, call `on_gradient` for these in each backward pass, and for no others."""
+        """Hook these parameters, and no others, so that each backward pass calls `on_gradient` for them."""
         raise NotImplementedError
 
     def install(self, context: MonitorContext, undo: ExitStack) -> None:
@@ -45,6 +45,7 @@ class LocalGradMonitor(PassMonitor):
             self.watch([parameter for parameter, _, _ in self._chosen.values() if parameter.requires_grad])
 
     def on_gradient(self, parameter_id: int, gradient: Any) -> None:
+        """Log the statistics of one parameter's gradient from the running backward pass, if the monitor is due."""
         with (log := self.tracker.log):
             if self in self.tracker.due and gradient is not None and parameter_id in self._chosen and not PAUSE.is_on:
                 _, fqn, name = self._chosen[parameter_id]
@@ -52,6 +53,7 @@ class LocalGradMonitor(PassMonitor):
                 self.tracker.measure_gradient([(call, schema.LOCAL_GRAD, "")], gradient)
 
     def check_seen(self, coverage: Coverage) -> None:
+        """Record an omission if chosen parameters have gradients but no backward pass was seen."""
         if coverage.is_doubtful and not coverage.saw_backward and coverage.learning & self._chosen.keys():
             advice = self.tracker.autograd.compiled_advice * coverage.compiled
             self.tracker.log.omit("*", f"local_grad was not recorded: no backward pass was seen. {advice}")

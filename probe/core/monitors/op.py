@@ -13,14 +13,14 @@ from trainprobe.core.lazy import Lazy, now
 from trainprobe.core.monitors.base import MonitorContext, PassMonitor
 from trainprobe.core.monitors.step import Step
 from trainprobe.core.passes.frames import Coverage, Frame
-from trainprobe.core.passes.rows import Call
+from trainprobe.core.passes.rows import ModuleCall
 from trainprobe.core.pause import PAUSE
 from trainprobe.core.schema.batch import stat_values
 from trainprobe.core.schema.details import BACKWARD, FORWARD, OperationRow
 from trainprobe.core.selection import Selection
 
 STEPS_WITHOUT_STOP = 3
-_MOST_LISTED = 6
+_LONGEST_SHOWN_LIST = 6
 
 Measured = tuple[tuple[int, ...], str, Lazy[Int64s]]  # a tensor's shape, type and statistics
 
@@ -28,16 +28,16 @@ Measured = tuple[tuple[int, ...], str, Lazy[Int64s]]  # a tensor's shape, type a
 class Place(NamedTuple):
     """Where a forward operation ran."""
 
-    call: Call | None  # of the innermost module around it
+    call: ModuleCall | None  # of the innermost module around it
     site: str | None
     is_chosen: bool
 
 
 class OpMonitor(PassMonitor):
-    """The table `ops`: what goes into and comes out of each operation, forward and backward.
+    """Fills the table `ops` with the inputs and outputs of each operation, forward and backward.
 
-    It is slow, so without a `stop` it records only its first three steps. A framework's subclass finds the
-    operations, and gives them to `add`.
+    It is slow, so without a `stop` it records only its first three steps. A framework's subclass finds the operations,
+    and gives them to `add`.
     """
 
     kind, table = "op", "ops"
@@ -49,14 +49,14 @@ class OpMonitor(PassMonitor):
 
     def install(self, context: MonitorContext, undo: ExitStack) -> None:
         super().install(context, undo)
-        self._steps: set[int] = set()
-        self._outermost: Call | None = None
-        self._takes_all = True
+        self._recorded_steps: set[int] = set()
+        self._outermost: ModuleCall | None = None
+        self._has_no_include = True
         undo.callback(self.leave)
 
     def arm(self, selection: Selection, due: bool) -> None:
-        self._takes_all = not selection.include
-        super().arm(selection, due and (selection.stop is not None or len(self._steps) < STEPS_WITHOUT_STOP))
+        self._has_no_include = not selection.include
+        super().arm(selection, due and (selection.stop is not None or len(self._recorded_steps) < STEPS_WITHOUT_STOP))
 
     @property
     def is_watching(self) -> bool:
@@ -71,7 +71,7 @@ class OpMonitor(PassMonitor):
 
     def after_step(self, step: Step) -> None:
         if self.is_watching:
-            self._steps.add(step.step)
+            self._recorded_steps.add(step.step)
 
     def step_ended(self, optimizer: str) -> None:
         self._outermost = None
@@ -82,26 +82,28 @@ class OpMonitor(PassMonitor):
             coverage.report_uncalled(self.kind, self.modules)
 
     def met_compiled_code(self) -> None:
+        """Record an omission, because operations in compiled code cannot be recorded."""
         self.tracker.omit("*", "op cannot be recorded in compiled code: run the steps that matter eagerly")
 
     def place(self, site: str | None) -> Place:
-        """Of a forward operation that runs now."""
+        """Return the place of the forward operation that is running: its innermost module call and source line."""
         frames = self.tracker.frames
         return Place(frames[-1].call, site, frames[-1].module in self.modules) if frames else self.nowhere(site)
 
     def nowhere(self, site: str | None = None) -> Place:
-        return Place(None, site, self._takes_all)
+        """Return the place of an operation that belongs to no known module call."""
+        return Place(None, site, self._has_no_include)
 
     def measure(self, values: Iterable[Any]) -> list[Measured]:
-        """The tensors among them."""
-        autograd, found = self.tracker.autograd, []
-        for tensor in (one for one in values if isinstance(one, autograd.tensor_type)):
+        """Return the shape, dtype and statistics of each readable tensor among the values."""
+        autograd, measured = self.tracker.autograd, []
+        for tensor in (value for value in values if isinstance(value, autograd.tensor_type)):
             try:
                 dtype = str(tensor.dtype).rpartition(".")[2].lower()  # type: ignore[attr-defined]
-                found.append((tuple(tensor.shape), dtype, autograd.measure(tensor)))  # type: ignore[attr-defined]
+                measured.append((tuple(tensor.shape), dtype, autograd.measure(tensor)))  # type: ignore[attr-defined]
             except (TypeError, ValueError, RuntimeError) as error:
                 self.tracker.omit("*", f"an operation's tensor cannot be read: {describe(error).partition(': ')[2]}")
-        return found
+        return measured
 
     def add(
         self,
@@ -112,21 +114,29 @@ class OpMonitor(PassMonitor):
         outputs: list[Measured],
         node: str | None = None,
     ) -> None:
+        """Log one operation with its measured inputs and outputs. `node` names the autograd node of a backward
+        operation.
+        """
         if outputs and (call := place.call or self._outermost) is not None:
             micro_step = None if node is None else self.tracker.reach(call)
-            words = ", ".join(text for one in arguments if (text := _text(one)) is not None)
-            facts = FORWARD if node is None else BACKWARD, operation, words, node
+            arguments_text = ", ".join(text for argument in arguments if (text := _argument_text(argument)) is not None)
+            facts = FORWARD if node is None else BACKWARD, operation, arguments_text, node
             self.tracker.log.add_detail(self.table, _rows, call, micro_step, facts, place, inputs, outputs)
 
 
-def _text(value: Any) -> str | None:
-    """A long list may be the user's data."""
-    if isinstance(value, list | tuple) and 0 < len(value) <= _MOST_LISTED and all(type(one) is int for one in value):
+def _argument_text(value: Any) -> str | None:
+    """Return a scalar, string or short list of integers as text, and otherwise None. A long list may be user data."""
+    if (
+        isinstance(value, list | tuple)
+        and 0 < len(value) <= _LONGEST_SHOWN_LIST
+        and all(type(element) is int for element in value)
+    ):
         return str(list(value))
     return str(value) if isinstance(value, bool | int | float | str) else None
 
 
 def _rows(entries: list[tuple[Any, ...]]) -> list[OperationRow]:
+    """Turn the logged operations into rows of `ops`, one for each input and output tensor."""
     keys, stats = [], []
     for index, (call, micro_step, facts, place, inputs, outputs) in enumerate(entries):
         when = call.forward.micro_step if micro_step is None else micro_step, index

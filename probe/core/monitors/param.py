@@ -21,60 +21,68 @@ from trainprobe.core.source import Sampling, Signal
 
 
 class ParamMonitor(Monitor):
-    """Parameters before and after each step: the scopes `param_pre` and `param_post`, and the size of the update.
+    """Records the parameters before and after each step, as `param_pre` and `param_post`, and the size of the update.
 
-    Frozen ones take turns. It also fills the table `buffers`.
+    Frozen parameters take turns to be read. It also fills the table `buffers`.
     """
 
     kind, order = "param", 30  # its rows come after the state's, as the update does
     reads_gradients, own_scopes = False, (schema.PARAM_PRE, schema.PARAM_POST)
 
     def weights(self, step: Step) -> TensorGroup:
+        """Return the weights to record in this step."""
         return step.weights()
 
     def before_step(self, step: Step) -> None:
+        """Measure the weights before the update, except the frozen ones whose turn it is not."""
         weights, record, memory = self.weights(step), step.moment.record, step.memory
         trainable = step.reader.trainable(step.params.parameters)
         if not memory or memory["trainable"] != trainable:
             frozen = ~np.frombuffer(trainable, bool)[weights.places]
             memory.update(trainable=trainable, rotation=Rotation(step, weights, frozen) if frozen.any() else None)
         rotation = memory["rotation"]
-        lists = [None] if rotation is None else rotation.begin(step, weights)
+        masks = [None] if rotation is None else rotation.begin(step, weights)
         before = step.scratch["before"] = []
-        for wanted in lists:
-            group = weights if wanted is None else weights.where(wanted)
-            before += ((wanted, step.measure(schema.PARAM_PRE, group, Sampling.KEPT)),)
+        for mask in masks:
+            group = weights if mask is None else weights.where(mask)
+            before += ((mask, step.measure(schema.PARAM_PRE, group, Sampling.KEPT)),)
         first = record.weights_before = before[0][1]
         record.fingerprint = first.recipe.forms, trainable, rotation and rotation.edits
         if rotation is not None:
             rotation.note_sizes(first)
 
     def after_step(self, step: Step) -> None:
+        """Measure the same weights as before the update, compute the update's size, and record the buffers."""
         weights, record, rotation, after = (
             self.weights(step),
             step.moment.record,
             step.memory["rotation"],
             list[Reading](),
         )
-        for wanted, earlier in step.scratch["before"]:
-            group = weights if wanted is None else weights.where(wanted)
+        for mask, earlier in step.scratch["before"]:
+            group = weights if mask is None else weights.where(mask)
             after += (later := step.measure(schema.PARAM_POST, group, Sampling.FOR_NOW),)
             record.signal_rows += ((None, later.recipe),)
             step.compare(Signal.UPDATE, (earlier, later))
             earlier.samples = later.samples = None
         if rotation is not None:
-            lists, before = zip(*step.scratch["before"], strict=True)
-            if (changed := rotation.changed(weights)) is not None:  # by the update, while they were not looked at
-                after.append(step.measure(schema.PARAM_POST, weights.where(changed & ~np.any(lists, axis=0))))
-            record.on_arrival = partial(_note_resting, record, rotation, before, after)
+            masks, before = zip(*step.scratch["before"], strict=True)
+            # frozen weights that the update changed, though it was not their turn
+            if (changed := rotation.changed(weights)) is not None:
+                after.append(step.measure(schema.PARAM_POST, weights.where(changed & ~np.any(masks, axis=0))))
+            record.on_arrival = partial(_note_unread_checksums, record, rotation, before, after)
         _record_buffers(step)
 
 
-def _note_resting(record: StepRecord, rotation: Rotation, before: Sequence[Reading], after: Sequence[Reading]) -> None:
+def _note_unread_checksums(
+    record: StepRecord, rotation: Rotation, before: Sequence[Reading], after: Sequence[Reading]
+) -> None:
+    """Store the summed checksums of the frozen weights that were not read, before and after the update."""
     record.resting_checksums = rotation.resting_checksum(before), rotation.resting_checksum(after)
 
 
 def _record_buffers(step: Step) -> None:
+    """Add the model's buffers to the table `buffers`, and the first time also to `first_buffers`."""
     fqns, tensors = step.source.model.buffers()
     if step.filters_names:
         chosen = [(fqn, tensor) for fqn, tensor in zip(fqns, tensors, strict=True) if step.selection.selects(fqn)]
@@ -100,6 +108,6 @@ def _first_buffer_rows(fqns: Sequence[QualifiedName], reading: Reading, types: l
 
 
 def _buffer_rows(fqns: Sequence[QualifiedName], reading: Reading) -> list[Any]:
-    kept = [fqns[position] for position in reading.recipe.places.tolist()]
-    stages, names = map(attrgetter("vpp_stage"), kept), map(attrgetter("name"), kept)
+    readable = [fqns[position] for position in reading.recipe.places.tolist()]
+    stages, names = map(attrgetter("vpp_stage"), readable), map(attrgetter("name"), readable)
     return [*map(BufferRow, stages, names, *stat_values(now(reading.stats)))]

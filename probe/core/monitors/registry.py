@@ -36,8 +36,8 @@ MonitorName = Literal[
     "collective",
     "op",
 ]
-_OF_TENSORS = ParamMonitor, OptimizerMonitor, GradMonitor
-_DEFAULT = (*_OF_TENSORS, DataMonitor, LossMonitor, CopiesMonitor)
+_TENSOR_CLASSES = ParamMonitor, OptimizerMonitor, GradMonitor
+_DEFAULT = (*_TENSOR_CLASSES, DataMonitor, LossMonitor, CopiesMonitor)
 _DEEP = (
     ActivationMonitor,
     LocalGradMonitor,
@@ -49,5 +49,6 @@ _OTHERS = (SlicesMonitor, RouterMonitor, CollectiveMonitor, OpMonitor)
 
 MONITORS: dict[str, type[Monitor]] = {monitor.kind: monitor for monitor in (*_DEFAULT, *_DEEP, *_OTHERS)}
 DEFAULT_MONITORS = tuple(monitor.kind for monitor in _DEFAULT)
-TENSOR_MONITORS = tuple(monitor.kind for monitor in _OF_TENSORS)  # of a step that does not list its monitors
+# assumed for a step that does not list its monitors
+TENSOR_MONITORS = tuple(monitor.kind for monitor in _TENSOR_CLASSES)
 DEEP_MONITORS = tuple(monitor.kind for monitor in _DEEP)

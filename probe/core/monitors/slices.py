@@ -18,7 +18,7 @@ from trainprobe.core.source import Source
 
 
 def architectures(source: Source) -> Iterator[tuple[int, Architecture]]:
-    """One for each pipeline chunk, since their names may repeat."""
+    """Yield each pipeline chunk's stage and architecture. Chunks are kept apart, since their names may repeat."""
     params, modules = source.optimizer.recorded_parameters(), source.model.modules()
     layouts = [source.reader.layout(parameter) for parameter in params.parameters]
     for stage in sorted({module.fqn.vpp_stage for module in modules}):
@@ -28,7 +28,7 @@ def architectures(source: Source) -> Iterator[tuple[int, Architecture]]:
 
 
 class SlicesMonitor(Monitor):
-    """The table `slices`: each expert's and each attention head's part of a fused weight, and of its gradient."""
+    """Fills the table `slices`: each expert's and each attention head's part of a fused weight, and of its gradient."""
 
     kind, order, table = "slices", 55, "slices"
 
@@ -39,45 +39,50 @@ class SlicesMonitor(Monitor):
         self._measure(step, schema.PARAM_POST, step.weights())
 
     def _slicings(self, step: Step) -> dict[int, Slicing]:
+        """Return how each fused parameter divides into experts or heads, by the parameter's place."""
         if "slicings" not in step.memory:
-            found = {stage: architecture.slicings() for stage, architecture in architectures(step.source)}
-            each = (
-                found.get(fqn.vpp_stage, {}).get(fqn.name) for fqn in step.params.fqns[: len(step.params.parameters)]
+            by_stage = {stage: architecture.slicings() for stage, architecture in architectures(step.source)}
+            by_place = (
+                by_stage.get(fqn.vpp_stage, {}).get(fqn.name) for fqn in step.params.fqns[: len(step.params.parameters)]
             )
-            step.memory["slicings"] = {place: slicing for place, slicing in enumerate(each) if slicing is not None}
+            step.memory["slicings"] = {place: slicing for place, slicing in enumerate(by_place) if slicing is not None}
         return dict(step.memory["slicings"])
 
     def _measure(self, step: Step, scope: str, group: TensorGroup) -> None:
+        """Add a row to `slices` for each expert's or head's part of the group's tensors."""
         slicings, keys, parts = self._slicings(step), list[tuple[QualifiedName, str, int]](), list[Any]()
         for place, tensor in zip(group.places.tolist(), group.tensors, strict=True):
             if (slicing := slicings.get(place)) is None:
                 continue
             try:
                 with step.reader.without_gradients():
-                    found = _cut(step.reader.value(tensor, 1.0), slicing, step.params.parameters[place])
+                    slices = _split_into_slices(step.reader.value(tensor, 1.0), slicing, step.params.parameters[place])
             except (TypeError, ValueError, RuntimeError) as error:
                 step.omit(place, f"its slices cannot be read: {error}")
                 continue
-            keys += [(step.params.fqns[place], slicing.unit, index) for index in found]
-            parts += found.values()
+            keys += [(step.params.fqns[place], slicing.unit, index) for index in slices]
+            parts += slices.values()
         reading = step.read(scope, TensorGroup.numbered(f"slices of {scope}", parts, group.divisor))
         unreadable = reading.recipe.unreadable
         for position, reason in unreadable.items():
             step.reporting.omit(keys[position][0].name, f"its slices cannot be read: {reason}")
-        kept = [key for position, key in enumerate(keys) if position not in unreadable]
-        step.add_rows(self.table, lambda: _rows(kept, scope, now(reading.stats)))
+        readable_keys = [key for position, key in enumerate(keys) if position not in unreadable]
+        step.add_rows(self.table, lambda: _rows(readable_keys, scope, now(reading.stats)))
 
 
-def _cut(values: Any, slicing: Slicing, parameter: Any) -> dict[int, Any]:
-    """By their numbers in the whole tensor. A shard has its own part of each."""
+def _split_into_slices(values: Any, slicing: Slicing, parameter: Any) -> dict[int, Any]:
+    """Return a tensor's slices, keyed by their numbers in the whole tensor. A shard gives its own part of each."""
     shard, (_, axis, width), start = getattr(parameter, "shard", None), slicing, 0
     if isinstance(shard, Shard):
         if shard.span is not None or shard.coordinate is not None:
             raise ValueError("this rank holds a flat or scattered part of it")
         start = shard.offsets[axis]
     numbers = range(start // width, -(-(start + values.shape[axis]) // width)) if 0 not in values.shape else ()
-    before = (slice(None),) * axis
-    return {n: values[(*before, slice(max(n * width - start, 0), (n + 1) * width - start))] for n in numbers}
+    leading_axes = (slice(None),) * axis
+    return {
+        index: values[(*leading_axes, slice(max(index * width - start, 0), (index + 1) * width - start))]
+        for index in numbers
+    }
 
 
 def _rows(keys: list[tuple[QualifiedName, str, int]], scope: str, stats: Int64s) -> list[SliceRow]:

@@ -11,7 +11,7 @@ from trainprobe.core.schema.details import SpectrumRow
 
 
 class SpectralMonitor(Monitor):
-    """The table `spectra`: each matrix's top singular value and stable rank, after the update."""
+    """Fills the table `spectra`: each matrix's top singular value and stable rank, after the update."""
 
     kind, order, table = "spectral", 50, "spectra"
     reads_gradients = False

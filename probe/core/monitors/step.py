@@ -23,17 +23,17 @@ _recipe, _samples = attrgetter("recipe"), attrgetter("samples")
 
 @dataclass(frozen=True)
 class Reporting:
-    """Where a step's logged values and omissions go."""
+    """The callbacks that take a step's logged values and omissions."""
 
     log: Callable[[StepRecord, Mapping[str, Any]], None]
     omit: Callable[[str, str], None]  # a name, and why its row is missing
 
 
 class Moment:
-    """What all monitors share while they are asked in turn. Each kind of tensor is looked for only if one asks."""
+    """The state that all monitors share at one point of a step. Each kind of tensor is looked up only if one asks."""
 
     record: StepRecord
-    read: GradientRead | None = None  # that the results rest on
+    read: GradientRead | None = None  # the read of the gradients that the results belong to
     weights: TensorGroup | None = None
     gradients: TensorGroup | None = None
     state: list[TensorGroup] | None = None
@@ -41,7 +41,7 @@ class Moment:
 
 
 class Step:
-    """What a monitor's methods are given. docs/extending.md describes the part above `read`.
+    """The argument of a monitor's methods. docs/extending.md describes the members above `read`.
 
     The object and its `memory` last for as long as the parameters and settings do. `scratch` lasts for one step.
     """
@@ -64,9 +64,11 @@ class Step:
         self.memory: dict[str, Any] = {}
         self.filters_names = selection.filters_names
         self._recipes, self._kind = recipes, monitor.kind
-        self._scopes = {scope: scope for scope in type(monitor).own_scopes}  # that it may measure, as they are stored
+        # the built-in scopes that it may measure, as they are stored
+        self._scopes = {scope: scope for scope in type(monitor).own_scopes}
         self._all_places = all_places(len(self.params.parameters))
-        self._placed: dict[tuple[Any, ...], tuple[Any, Any]] = {}  # by names: their places, and which are taken
+        # their places, and which of them pass the filters
+        self._places_by_names: dict[tuple[Any, ...], tuple[Any, Any]] = {}
 
     @property
     def parameters(self) -> NamedTensors:
@@ -82,7 +84,7 @@ class Step:
 
     @property
     def skipped(self) -> bool:
-        """Whether a loss scaler has left the update out. On a device, to ask may wait for it."""
+        """Whether a loss scaler has skipped the update. On a device, reading this may wait for the device."""
         return bool(self.moment.record.settle().get("skipped"))
 
     def measure(
@@ -90,8 +92,12 @@ class Step:
     ) -> Reading:
         """Give each tensor a row in `stats`, under its name and this scope."""
         if type(tensors) is not TensorGroup:  # else the optimizer has named the scope
-            scope = self._scopes[scope] if type(scope) is str and scope in self._scopes else self._claim(scope)
-            tensors = tensors.group if type(tensors) is NamedTensors else self._place(scope, tensors)  # type: ignore[arg-type]
+            scope = (
+                self._scopes[scope]
+                if type(scope) is str and scope in self._scopes
+                else self._register_custom_scope(scope)
+            )
+            tensors = tensors.group if type(tensors) is NamedTensors else self._group_from_mapping(scope, tensors)  # type: ignore[arg-type]
         reading = self._recipes.read(tensors, True, sample)
         if reading.recipe.unreadable:
             self._omit_unreadable(reading, scope)
@@ -103,14 +109,14 @@ class Step:
         self.reporting.log(self.moment.record, {**(values or {}), **named})
 
     def read(self, scope: str, group: TensorGroup, stats: bool = True, sample: Sampling = Sampling.NONE) -> Reading:
-        """Read tensors without giving them rows. Those that cannot be read are put on record under this scope."""
+        """Read tensors without giving them rows. Report those that cannot be read as omissions under this scope."""
         reading = self._recipes.read(group, stats, sample)
         if reading.recipe.unreadable and group.is_by_place:
             self._omit_unreadable(reading, scope)
         return reading
 
     def readable(self, scope: str, group: TensorGroup) -> TensorGroup:
-        """Return the tensors that can be read, and put the others on record."""
+        """Return the tensors that can be read, and report the others as omissions."""
         unreadable = self.read(scope, group, stats=False).recipe.unreadable
         return group.where(~np.isin(group.places, list(unreadable)))
 
@@ -122,7 +128,10 @@ class Step:
         adam: AdamConstants | None = None,
         mend: Callable[[Any, Lazy[Floats]], Lazy[Floats]] | None = None,
     ) -> None:
-        """Work out a signal from the samples of the tensors that all readings have. `mend` gets places and values."""
+        """Compute a signal from the samples of the tensors that all readings have, and add it to the step's record.
+
+        `mend`, if given, takes the places and values and returns corrected values.
+        """
         samples = [*map(_samples, readings)]
         for comparison in self._recipes.comparisons((signal, *map(_recipe, readings))):
             values = comparison(samples, adam)
@@ -130,20 +139,24 @@ class Step:
             self.moment.record.signals += ((rests_on, comparison, values),)
 
     def add_rows(self, table: str, rows: Lazy[Sequence[Any]]) -> None:
-        """Add to one of the smaller tables. A function is called once the step's results are on the host."""
+        """Add rows to one of the smaller tables. If `rows` is a function, it is called once the results are on the
+        host.
+        """
         self.moment.record.rows += ((self.moment.read, table, rows, self._kind),)
 
     def add_tables(self, tables: Callable[[], Mapping[str, Sequence[Any]]]) -> None:
-        """Add to several at once."""
+        """Add rows to several tables. `tables` returns them by table, once the step's results are on the host."""
         self.moment.record.rows += ((self.moment.read, None, tables, self._kind),)
 
     def weights(self) -> TensorGroup:
+        """Return the weights that pass this monitor's filters."""
         if (group := self.moment.weights) is None:
             weights = self.source.optimizer.weights(self.params)
             group = self.moment.weights = TensorGroup(TensorGroup.WEIGHTS, self._all_places, weights)
         return self.chosen(group) if self.filters_names else group
 
     def gradient_group(self) -> TensorGroup:
+        """Return the gradients that pass this monitor's filters."""
         if (group := self.moment.gradients) is None:
             group = self.moment.gradients = self.source.optimizer.gradients(self.params)
         return self.chosen(group) if self.filters_names else group
@@ -155,14 +168,16 @@ class Step:
         return [*map(self.chosen, groups)] if self.filters_names else groups
 
     def layout(self, place: int) -> dict[str, Any]:
+        """Return the shape, dtype and other layout facts of the parameter at index `place`."""
         return self.reader.layout(self.params.parameters[place])
 
     def omit(self, place: int, reason: str) -> None:
+        """Report that the parameter at index `place` has no row, and why."""
         self.reporting.omit(self.params.fqns[place].name, reason)
 
     @property
     def selected(self) -> Flags:
-        """By place, what this monitor's filters take."""
+        """For each parameter's place, whether it passes this monitor's filters."""
         return self.keys.selected(self.selection)
 
     def chosen(self, group: TensorGroup) -> TensorGroup:
@@ -176,8 +191,11 @@ class Step:
             if self.selected[place] or place >= len(self.params.parameters):
                 self.omit(place, f"{scope} cannot be read: {reason}")
 
-    def _claim(self, scope: object) -> str:
-        """The rules would take an unknown scope for optimizer state, so the step's row lists those of users."""
+    def _register_custom_scope(self, scope: object) -> str:
+        """Validate a user's scope name, list it in the step's `custom_scopes`, and return it as it is stored.
+
+        Without that list, the rules would take an unknown scope for optimizer state.
+        """
         if not isinstance(scope, str) or not scope or scope in schema.BUILT_IN_SCOPES:
             raise ValueError(f"measure() needs the name of a scope of its own, and got {scope!r}")
         columns, scope = self.moment.record.columns, storable(scope)
@@ -185,8 +203,11 @@ class Step:
             columns["custom_scopes"] = *known, scope
         return scope
 
-    def _place(self, scope: str, tensors: Mapping[str, Any]) -> TensorGroup:
-        """A name that is no parameter's is the monitor's own choice, so only `exclude` holds for it."""
+    def _group_from_mapping(self, scope: str, tensors: Mapping[str, Any]) -> TensorGroup:
+        """Turn a dict of named tensors into a `TensorGroup` of those that pass the filters.
+
+        A name that is no parameter's is the monitor's own choice, so only `exclude` applies to it.
+        """
         if not isinstance(tensors, Mapping):
             raise TypeError(f"measure() takes a dict from names to tensors, not a {type(tensors).__name__}")
         names, values = tuple(tensors), list(tensors.values())
@@ -194,16 +215,16 @@ class Step:
             if not issubclass(kind, self.reader.tensor_type):
                 name = names[list(map(type, values)).index(kind)]
                 raise TypeError(f"measure() takes tensors, and {name!r} is a {kind.__name__}; log() takes numbers")
-        if names not in self._placed:
-            if len(self._placed) > len(self.params.fqns):
-                self._placed.clear()
+        if names not in self._places_by_names:
+            if len(self._places_by_names) > len(self.params.fqns):
+                self._places_by_names.clear()
             places = [self.keys.place_of(str(name)) for name in names]
-            taken = [
+            is_selected = [
                 self.selected[place]
                 if place < len(self._all_places)
                 else not matches([str(name)], self.selection.exclude)
                 for place, name in zip(places, names, strict=True)
             ]
-            self._placed[names] = np.array(places, np.int64), np.array(taken, bool)
-        places, taken = self._placed[names]
-        return TensorGroup(scope, places, values).where(taken)
+            self._places_by_names[names] = np.array(places, np.int64), np.array(is_selected, bool)
+        places, is_selected = self._places_by_names[names]
+        return TensorGroup(scope, places, values).where(is_selected)

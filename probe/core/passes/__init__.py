@@ -1,1 +1,1 @@
-"""Following forward and backward passes, on any framework that supplies an `Autograd`."""
+"""Follows forward and backward passes, on any framework that supplies an `Autograd`."""

@@ -1,4 +1,4 @@
-"""A module call that is under way, and who listens to it."""
+"""Module calls that are under way, their listeners, and the check for calls that were missed."""
 
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -8,15 +8,15 @@ from typing import Any, ClassVar
 
 from trainprobe.core.passes.autograd import Autograd
 from trainprobe.core.passes.log import PassLog
-from trainprobe.core.passes.rows import Call
+from trainprobe.core.passes.rows import ModuleCall
 from trainprobe.core.schema.batch import Vocabulary
 from trainprobe.core.source import NamedModule, Source
 
-_USED_UNCALLED = re.compile("Embedding|NonDynamicallyQuantizableLinear")  # their weights are often read directly
+_USED_WITHOUT_CALL = re.compile("Embedding|NonDynamicallyQuantizableLinear")  # their weights are often read directly
 
 
 class TrackedModule:
-    """All modules are followed, since one that no monitor has chosen may be around one that is."""
+    """A module whose calls are followed. All are, since a module that is not chosen may contain one that is."""
 
     def __init__(self, named: NamedModule, vocabulary: Vocabulary) -> None:
         self.fqn, self.module, self.root = named.fqn, named.module, named.root
@@ -27,15 +27,20 @@ class TrackedModule:
 
 @dataclass(slots=True)
 class Frame:
+    """A module call that is under way."""
+
     module: TrackedModule
-    call: Call
-    again: bool  # it is a checkpoint's second run, in the backward pass
+    call: ModuleCall
+    again: bool  # whether this is an activation checkpoint's recomputation, in the backward pass
     notes: dict[str, Any] = field(default_factory=dict)  # for each listener's own use
     undo: Callable[[], Any] | None = None  # run first when the call returns
 
 
 class Coverage:
-    """What was seen since one optimizer's last step. Whatever has learnt in it must have run, seen or not."""
+    """Says which modules and passes were seen since one optimizer's last step.
+
+    A module whose parameters have gradients must have run, whether its call was seen or not.
+    """
 
     def __init__(
         self,
@@ -48,45 +53,54 @@ class Coverage:
     ) -> None:
         self._autograd, self._log, self._modules, self._source = autograd, log, modules, source
         self.since, self.saw_backward = since, last_pass >= since
-        self.compiled = autograd.compiled_code_ran(one.module() for one in modules)
-        self._idle = all(module.seen < since for module in modules)
-        self.is_doubtful = self.compiled or self._idle
+        self.compiled = autograd.compiled_code_ran(tracked.module() for tracked in modules)
+        self._saw_no_call = all(module.seen < since for module in modules)
+        self.is_doubtful = self.compiled or self._saw_no_call
 
     @cached_property
     def learning(self) -> set[int]:
         """The ids of the parameters that have a gradient."""
-        return {id(one) for one in self._source.model.parameters().parameters if self._autograd.has_gradient(one)}
+        return {
+            id(parameter)
+            for parameter in self._source.model.parameters().parameters
+            if self._autograd.has_gradient(parameter)
+        }
 
     def report_uncalled(self, monitor: str, chosen: Iterable[TrackedModule]) -> None:
+        """Record an omission if modules must have run without `monitor` seeing them, as in compiled code."""
         if not self.is_doubtful or not self.learning:
             return
-        what = f"{monitor} cannot be recorded"
-        unseen = [one for one in self._modules if one.seen < self.since and not _USED_UNCALLED.search(one.kind)]
-        unseen = [one for one in unseen if not self.learning.isdisjoint(one.parameter_ids)]
+        opening = f"{monitor} cannot be recorded"
+        unseen = [
+            module
+            for module in self._modules
+            if module.seen < self.since and not _USED_WITHOUT_CALL.search(module.kind)
+        ]
+        unseen = [module for module in unseen if not self.learning.isdisjoint(module.parameter_ids)]
         if not self._modules:
-            self._log.omit("*", f"{what}: no module was given as the model")
+            self._log.omit("*", f"{opening}: no module was given as the model")
         elif not self.compiled:
-            self._log.omit("*", f"{what}: no module was called after the probe joined")
-        elif unseen and any(one.seen < self.since for one in chosen):
+            self._log.omit("*", f"{opening}: no module was called after the probe joined")
+        elif unseen and any(module.seen < self.since for module in chosen):
             advice = self._autograd.compiled_advice
-            self._log.omit("*", f"{what} in compiled code: {unseen[0].fqn.name!r} ran unseen. {advice}")
+            self._log.omit("*", f"{opening} in compiled code: {unseen[0].fqn.name!r} ran unseen. {advice}")
 
 
 class PassListener:
-    """Each method is optional, and runs under the log's guard."""
+    """Receives the events of passes. Each method is optional, and runs under `with log:`, which catches its errors."""
 
     scopes: ClassVar[tuple[str, ...]] = ()  # of the rows that it adds to `stats`
-    tables: ClassVar[tuple[str, ...]] = ()  # the others that it fills
-    sees_module_calls: ClassVar[bool] = True  # and so needs a side pass where they are compiled
+    tables: ClassVar[tuple[str, ...]] = ()  # the other tables that it fills
+    sees_module_calls: ClassVar[bool] = True  # if so, it needs a side pass where modules are compiled
 
     def before_call(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """A module is about to be called."""
+        """Handle a module call that is about to begin."""
 
     def after_call(self, frame: Frame, result: Any) -> None:
-        """It has returned, or with a result of None has raised."""
+        """Handle a module call that has ended. `result` is None if the call raised."""
 
     def end_pass(self) -> None:
-        """A backward pass or a step is over."""
+        """Handle the end of a backward pass or of a step."""
 
     def check_seen(self, coverage: Coverage) -> None:
-        """A step is over. Put on record what must have run unseen."""
+        """Record omissions, at the end of a step, for whatever must have run without being seen."""

@@ -1,4 +1,4 @@
-"""What the passes of one step have left, and the rows that it makes once its values are on the host."""
+"""The raw results of one step's passes, which become rows once their values are on the host."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -13,21 +13,25 @@ from trainprobe.core.schema.batch import CallStats, Details, Vocabulary
 
 @dataclass(slots=True, eq=False)
 class Forward:
-    """The call of an outermost module. Unless it `trains`, it counts only if a backward pass reaches it."""
+    """One call of an outermost module. Unless it `trains`, it is recorded only if a backward pass reaches it."""
 
     micro_step: int
     trains: bool
     reached: bool = False
-    is_part: bool = False  # of a model that is training
+    is_part: bool = False  # whether the module is a part of a model that is in training mode
 
     @property
     def counts(self) -> bool:
+        """Whether this forward pass is part of training, so that its rows are kept."""
         return self.trains or self.reached
 
 
 @dataclass(slots=True, eq=False)
-class Call:
-    """`index` is its place among the module's calls in the micro-step, which is known once the step has ended."""
+class ModuleCall:
+    """One call of a module.
+
+    `index` is its place among the module's calls in the micro-step, which is known once the step has ended.
+    """
 
     fqn: QualifiedName
     name: int
@@ -35,38 +39,54 @@ class Call:
     index: int = 0
 
 
-RowTarget = tuple[Call, str, str]  # with a scope and an item
-Entries = list[tuple[Any, ...]]  # each starts with its `Call`
+RowTarget = tuple[ModuleCall, str, str]  # with a scope and an item
+Entries = list[tuple[Any, ...]]  # each starts with its `ModuleCall`
 MakeRows = Callable[[Entries], Sequence[Any]]
 
 
 class PassRows:
+    """Holds the module calls, statistics and other tables' entries of one step's passes."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
-        self.calls: list[Call] = []
-        self.rows: list[tuple[Call, int, int, int, Lazy[Int64s]]] = []  # with micro-step (or -1), scope and item
+        self.calls: list[ModuleCall] = []
+        self.rows: list[tuple[ModuleCall, int, int, int, Lazy[Int64s]]] = []  # with micro-step (or -1), scope and item
         self.details: dict[str, tuple[MakeRows, Entries]] = {}  # by table
 
-    def _count_feeders(self) -> None:
-        """A call with no gradients is part of training if its result goes straight into a call that is."""
-        given, made = self.vocabulary.scopes.code(schema.INPUT), self.vocabulary.scopes.code(schema.OUTPUT)
-        taken: dict[int, Forward] = {}
-        for call, _, scope, _, lazy in () if all(c.forward.counts for c in self.calls) else reversed(self.rows):
+    def _count_calls_that_feed_training(self) -> None:
+        """Count a call without gradients as training if its output is, by checksum, the input of a training call."""
+        input_scope, output_scope = (
+            self.vocabulary.scopes.code(schema.INPUT),
+            self.vocabulary.scopes.code(schema.OUTPUT),
+        )
+        forward_by_input: dict[int, Forward] = {}
+        for call, _, scope, _, lazy in (
+            () if all(logged.forward.counts for logged in self.calls) else reversed(self.rows)
+        ):
             stats = now(lazy)
-            if scope == given and call.forward.counts:
-                taken[int(stats[schema.CHECKSUM])] = call.forward
-            elif scope == made and call.forward.is_part and not call.forward.counts and stats[schema.CHECKSUM] in taken:
-                call.forward.reached, call.forward.micro_step = True, taken[stats[schema.CHECKSUM]].micro_step
+            if scope == input_scope and call.forward.counts:
+                forward_by_input[int(stats[schema.CHECKSUM])] = call.forward
+            elif (
+                scope == output_scope
+                and call.forward.is_part
+                and not call.forward.counts
+                and stats[schema.CHECKSUM] in forward_by_input
+            ):
+                call.forward.reached, call.forward.micro_step = (
+                    True,
+                    forward_by_input[stats[schema.CHECKSUM]].micro_step,
+                )
 
     def drop_uncounted(self) -> None:
+        """Drop the calls that are no part of training, with their rows."""
         self.calls = [call for call in self.calls if call.forward.counts]
         self.rows = [row for row in self.rows if row[0].forward.counts]
         for _, entries in self.details.values():
             entries[:] = [entry for entry in entries if entry[0].forward.counts]
 
     def finish(self, scopes: Iterable[str], tables: Collection[str]) -> tuple[CallStats, Details]:
-        """Of the monitors that have those scopes and tables."""
-        self._count_feeders()
+        """Return the step's statistics in these scopes and its rows of these tables, for the training calls only."""
+        self._count_calls_that_feed_training()
         self.drop_uncounted()
         counts: dict[tuple[int, int, int], int] = {}
         for call in self.calls:
