@@ -1,1 +1,1 @@
-"""Diagnosis. Rules read only what is stored, so a live run and its files get the same verdict."""
+"""The rules that diagnose a run. They read only what is stored, so a live run and its files get the same findings."""

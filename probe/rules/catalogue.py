@@ -1,4 +1,4 @@
-"""The built-in rules, and what the `rules` setting makes of them and of the user's own."""
+"""Finds the built-in rules, and turns the `rules` setting into the built-in and custom rules to run."""
 
 import copy
 import importlib
@@ -15,49 +15,56 @@ from trainprobe.rules.builtin.ranks import RankRule
 from trainprobe.rules.rule import FunctionRule, Rule
 
 
-def _built_in() -> Iterator[type[Rule]]:
-    for found in pkgutil.iter_modules(builtin.__path__, f"{builtin.__name__}."):
-        for kind in vars(importlib.import_module(found.name)).values():
-            if isinstance(kind, type) and issubclass(kind, Rule) and kind.id:
-                yield kind
+def _built_in_rules() -> Iterator[type[Rule]]:
+    """Import every module in `builtin/`, and yield its rule classes that have an `id`."""
+    for module in pkgutil.iter_modules(builtin.__path__, f"{builtin.__name__}."):
+        for member in vars(importlib.import_module(module.name)).values():
+            if isinstance(member, type) and issubclass(member, Rule) and member.id:
+                yield member
 
 
-RULES = {rule.id: rule for rule in sorted(_built_in(), key=attrgetter("order"))}
+RULES = {rule.id: rule for rule in sorted(_built_in_rules(), key=attrgetter("order"))}
 RANK_RULES = {key: rule for key, rule in RULES.items() if issubclass(rule, RankRule)}
 
 
 class RuleSet:
-    """`thresholds` has the built-in rules that are on, and `own` the user's."""
+    """The parsed `rules` setting.
+
+    `thresholds` maps each enabled built-in rule to the thresholds that the user set. `own` has the user's custom rules.
+    """
 
     def __init__(self, setting: Mapping[str, Any] | bool) -> None:
-        """Raises ValueError if the setting is wrong."""
-        given = {"*": setting} if isinstance(setting, bool) else dict(setting)
-        default = given.pop("*", True)
+        """Parse the `rules` setting, and raise ValueError if it is invalid."""
+        entries = {"*": setting} if isinstance(setting, bool) else dict(setting)
+        default = entries.pop("*", True)
         self.own: dict[str, Rule] = {}
-        for key, value in given.items():
+        for key, value in entries.items():
             if callable(value) or isinstance(value, Rule):
-                self.own[key] = _own(key, value)
+                self.own[key] = _custom_rule(key, value)
             elif key not in RULES:
                 raise ValueError(f"there is no rule {key!r}. {nearest(key, RULES)}")
-        chosen = {key: given.get(key, default) for key in RULES}
-        self.thresholds = {key: _checked(key, value) for key, value in chosen.items() if value is not False}
+        chosen = {key: entries.get(key, default) for key in RULES}
+        self.thresholds = {
+            key: _validated_thresholds(key, value) for key, value in chosen.items() if value is not False
+        }
 
     def __bool__(self) -> bool:
         return bool(self.thresholds or self.own)
 
     def for_one_optimizer(self) -> list[Rule]:
-        """New instances, of those that one rank can run."""
-        rules = [RULES[key](**given) for key, given in self.thresholds.items() if key not in RANK_RULES]
+        """Return new instances of the enabled rules for one optimizer, without those that compare ranks."""
+        rules = [RULES[key](**thresholds) for key, thresholds in self.thresholds.items() if key not in RANK_RULES]
         return rules + copy.deepcopy(list(self.own.values()))
 
 
-def _own(key: str, given: Any) -> Rule:
+def _custom_rule(key: str, definition: Any) -> Rule:
+    """Return a user's `Rule` instance, `Rule` class or function as a rule with id `key`, or raise ValueError."""
     if key in RULES:
         raise ValueError(f"{key!r} is a built-in rule; give your own another name")
-    if isinstance(given, type) and issubclass(given, Rule):
-        given = given()
+    if isinstance(definition, type) and issubclass(definition, Rule):
+        definition = definition()
     try:
-        rule: Rule = copy.deepcopy(given) if isinstance(given, Rule) else FunctionRule(given)
+        rule: Rule = copy.deepcopy(definition) if isinstance(definition, Rule) else FunctionRule(definition)
     except TypeError as error:
         raise ValueError(f"each optimizer needs a copy of {key!r}, which cannot be made: {error}") from None
     if type(rule).check is Rule.check and type(rule).check_logged is Rule.check_logged:
@@ -66,21 +73,22 @@ def _own(key: str, given: Any) -> Rule:
     return rule
 
 
-def _checked(rule: str, given: Any) -> dict[str, Any]:
-    if given is True:
+def _validated_thresholds(rule: str, setting: Any) -> dict[str, Any]:
+    """Return the thresholds that the user set for a built-in rule, or raise ValueError if one is unknown or invalid."""
+    if setting is True:
         return {}
     defaults = {field.name: field.default for field in fields(cast(Any, RULES[rule]))}
-    if not isinstance(given, Mapping):
-        raise ValueError(f"{rule!r} takes true, false or a table of thresholds, not {given!r}")
-    for key, value in given.items():
+    if not isinstance(setting, Mapping):
+        raise ValueError(f"{rule!r} takes true, false or a table of thresholds, not {setting!r}")
+    for key, value in setting.items():
         if key not in defaults:
             hint = nearest(str(key), defaults) or "It has none."
             raise ValueError(f"{rule!r} has no threshold {key!r}. {hint}")
-        whole = isinstance(defaults[key], int)
+        is_integer = isinstance(defaults[key], int)
         if (
             isinstance(value, bool)
-            or not isinstance(value, numbers.Integral if whole else numbers.Real)
+            or not isinstance(value, numbers.Integral if is_integer else numbers.Real)
             or not 0 < float(value) < 2**31
         ):
-            raise ValueError(f"{rule}.{key} must be a positive {'whole ' * whole}number, not {value!r}")
-    return dict(given)
+            raise ValueError(f"{rule}.{key} must be a positive {'whole ' * is_integer}number, not {value!r}")
+    return dict(setting)

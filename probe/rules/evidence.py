@@ -1,4 +1,4 @@
-"""What rules need a run to hold, so that the ones that were blind can be named."""
+"""The data that rules need a run to record, so that rules which could not have fired can be listed with a reason."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from operator import methodcaller
@@ -10,26 +10,27 @@ from trainprobe.core.architecture import EXPERT, HEAD
 from trainprobe.core.monitors.registry import DEFAULT_MONITORS, MONITORS
 from trainprobe.core.schema.data import COMPILED, GENERATION
 from trainprobe.core.schema.language import TokenRow
-from trainprobe.rules.logged import meant
+from trainprobe.rules.logged import known_metrics
 from trainprobe.rules.view import StepView
 
-_PLAIN = {schema.PARAM_PRE, schema.GRAD, schema.PARAM_POST}
+_WEIGHT_AND_GRAD_SCOPES = {schema.PARAM_PRE, schema.GRAD, schema.PARAM_POST}
 
 
 def _has_slices(step: StepView, unit: str) -> bool:
+    """Return whether the step has rows of `slices` for this kind of unit: experts or attention heads."""
     return any(row.unit == unit for row in step.batch.details.get("slices", ()))
 
 
-def _tokens(step: StepView) -> Sequence[TokenRow]:
+def _token_rows(step: StepView) -> Sequence[TokenRow]:
     rows: Sequence[TokenRow] = step.batch.details.get("tokens", ())
     return rows
 
 
-# For each need: whether a step meets it, and what it means if none does.
+# For each need: a test of whether a step meets it, and the reason to show if no step does.
 EVIDENCE: dict[str, tuple[Callable[[StepView], object], str]] = {
     "param": (lambda step: step.pre.present.any(), "no parameters were recorded: the param monitor is off"),
     "grad": (lambda step: step.grad.present.any(), "no gradients were recorded"),
-    "state": (lambda step: set(step.scope_names) - _PLAIN, "no optimizer state was recorded"),
+    "state": (lambda step: set(step.scope_names) - _WEIGHT_AND_GRAD_SCOPES, "no optimizer state was recorded"),
     "adam": (
         lambda step: not np.isnan(step.signal_values[schema.ADAM_GRAD_RMS]).all(),
         "the optimizer is not Adam, or the grad or optimizer monitor is off",
@@ -80,21 +81,26 @@ EVIDENCE: dict[str, tuple[Callable[[StepView], object], str]] = {
         "the loss is compiled, or of no known kind",
     ),
     "labels": (
-        lambda step: any(row.counted is not None for row in step.losses) or any(row.source for row in _tokens(step)),
+        lambda step: (
+            any(row.counted is not None for row in step.losses) or any(row.source for row in _token_rows(step))
+        ),
         "the loss does not show its labels: it is written by hand, compiled, or inside a checkpoint",
     ),
     "compared": (
-        lambda step: any(row.input_field for row in step.losses) or any(row.source for row in _tokens(step)),
+        lambda step: any(row.input_field for row in step.losses) or any(row.source for row in _token_rows(step)),
         "no input has the shape to be compared with the labels",
     ),
-    "tokens": (_tokens, "the model was not seen to take tokens"),
+    "tokens": (_token_rows, "the model was not seen to take tokens"),
     "targets": (
-        lambda step: any(row.padding_counted is not None for row in _tokens(step)),
+        lambda step: any(row.padding_counted is not None for row in _token_rows(step)),
         "neither the model's arguments, the loss nor the logits show that it is taught the next token",
     ),
-    "rl": (lambda step: meant(step.row.logged), "no reward, KL or other value of RL is logged under a known name"),
+    "rl": (
+        lambda step: known_metrics(step.row.logged),
+        "no reward, KL or other value of RL is logged under a known name",
+    ),
     "sampling": (
-        lambda step: not meant(step.row.logged).keys().isdisjoint({"ratio", "drift", "clipped", "sampler_gap"}),
+        lambda step: not known_metrics(step.row.logged).keys().isdisjoint({"ratio", "drift", "clipped", "sampler_gap"}),
         "no probability ratio or gap between policy and sampler is logged under a known name",
     ),
     "generation": (lambda step: any(row.phase == GENERATION for row in step.batches), "the model generates nothing"),
@@ -103,8 +109,8 @@ EVIDENCE: dict[str, tuple[Callable[[StepView], object], str]] = {
 }
 # A monitor's own name is a need too, which any step that it has recorded meets.
 EVIDENCE |= {kind: (methodcaller("is_on", kind), f"the {kind} monitor is off") for kind in MONITORS.keys() - EVIDENCE}
-# The needs that only monitors can meet. A rule is not asked about a step that one of its monitors has not recorded.
-_MONITORS = {
+# The needs that only monitors can meet. A rule is not run on a step that one of its monitors has not recorded.
+_MONITORS_BY_NEED = {
     **{kind: {kind} for kind in MONITORS.keys() - {"loss"}},  # a loss may also be logged
     "state": {"optimizer"},
     "adam": {"grad", "optimizer"},
@@ -114,16 +120,20 @@ _MONITORS = {
     **{need: {"data"} for need in ("batches", "layers", "loader", "tokens", "targets", "generation")},
     **{need: {"loss"} for need in ("losses", "kind", "labels", "compared")},
 }
-OF_PASSES = {need for need, monitors in _MONITORS.items() if monitors <= {"data", "loss"}}  # no step is needed
+# The needs that forward and backward passes can meet without an optimizer step.
+NEEDS_MET_BY_PASSES = {need for need, monitors in _MONITORS_BY_NEED.items() if monitors <= {"data", "loss"}}
 
 
 def monitors_needed(needs: Iterable[str]) -> frozenset[str]:
+    """Return the monitors that must have recorded a step for a rule with these `needs` to check it."""
     needs = [needs] if isinstance(needs, str) else needs
-    return frozenset(monitor for need in needs for monitor in _MONITORS.get(need, () if need in EVIDENCE else [need]))
+    return frozenset(
+        monitor for need in needs for monitor in _MONITORS_BY_NEED.get(need, () if need in EVIDENCE else [need])
+    )
 
 
-# A run that lacks one of these has no such thing, or has not asked for it.
-_OPTIONAL = {
+# A run that lacks one of these does not use the feature, or has not asked for it, so no fault can hide there.
+_OPTIONAL_NEEDS = {
     "adam",
     "state",
     "scaler",
@@ -148,4 +158,4 @@ def could_matter(need: str, unmet: Collection[str], last: StepView | None) -> bo
         return "targets" in unmet and "kind" in unmet
     if need in ("adam", "state") and last is not None and not last.is_on("optimizer"):
         return True
-    return need not in _OPTIONAL and (need in DEFAULT_MONITORS or need not in MONITORS)
+    return need not in _OPTIONAL_NEEDS and (need in DEFAULT_MONITORS or need not in MONITORS)

@@ -1,4 +1,4 @@
-"""One cause on many ranks is one finding."""
+"""Merges the findings of several ranks, so that one cause gives one finding."""
 
 import math
 from dataclasses import replace
@@ -9,24 +9,30 @@ from trainprobe.rules.builtin.ranks import RankRule
 from trainprobe.rules.catalogue import RULES
 from trainprobe.rules.rule import RanksWithNan, Rule
 
-NO_RANK = -1  # of a finding about a whole tensor
+NO_RANK = -1  # the rank of a finding about a whole tensor, merged from its shards
 
 
 def folded(findings: list[Finding], ranks_with_nan: RanksWithNan) -> list[Finding]:
+    """Merge all ranks' findings into one for each cause, and drop those that an earlier finding explains."""
+
     def order(finding: Finding) -> tuple[int, ...]:
+        """Return a sort key that puts causes before their effects."""
         rule = RULES.get(finding.rule, Rule)
         return finding.step, rule.order, rule.precedence(finding), finding.rank
 
     causes: list[list[Finding]] = []
-    for finding in sorted((one for one in findings if one.rule != BAD_STEP), key=order):
-        if (same := next((cause for cause in causes if _is_same(cause[0], finding)), None)) is not None:
-            same.append(finding)
+    for finding in sorted((finding for finding in findings if finding.rule != BAD_STEP), key=order):
+        if (same_cause := next((cause for cause in causes if _have_same_cause(cause[0], finding)), None)) is not None:
+            same_cause.append(finding)
         elif not any(_explains(cause[0], finding) for cause in causes):
             causes.append([finding])
-    return [_one(cause, ranks_with_nan) for cause in causes] + [one for one in findings if one.rule == BAD_STEP]
+    return [_merge_ranks(cause, ranks_with_nan) for cause in causes] + [
+        finding for finding in findings if finding.rule == BAD_STEP
+    ]
 
 
-def _is_same(first: Finding, later: Finding) -> bool:
+def _have_same_cause(first: Finding, later: Finding) -> bool:
+    """Return whether two findings are the same rule's reports of the same problem, as from two ranks."""
     rule = RULES.get(first.rule, Rule)
     alike = (first.rule, first.severity, first.withdraws) == (later.rule, later.severity, later.withdraws)
     near = not rule.repeats or later.step <= first.step + rule.explains_for
@@ -34,6 +40,7 @@ def _is_same(first: Finding, later: Finding) -> bool:
 
 
 def _explains(first: Finding, later: Finding) -> bool:
+    """Return whether `later` is a consequence of `first`, and so need not be reported."""
     rule = RULES.get(first.rule, Rule)
     if first.optimizer != later.optimizer or first.severity == "info" or later.rule not in RULES:
         return False
@@ -41,7 +48,8 @@ def _explains(first: Finding, later: Finding) -> bool:
     return later.step <= first.step + lasts and not RULES[later.rule].independent
 
 
-def _one(cause: list[Finding], ranks_with_nan: RanksWithNan) -> Finding:
+def _merge_ranks(cause: list[Finding], ranks_with_nan: RanksWithNan) -> Finding:
+    """Merge the findings of one cause into one, whose message names the ranks that had it and where it began."""
     first, ranks, source = cause[0], {finding.rank for finding in cause}, ""
     if issubclass(RULES.get(first.rule, Rule), RankRule):
         return first

@@ -1,4 +1,4 @@
-"""What came before a step. Monitors may have schedules of their own, so that depends on which ones a rule needs."""
+"""Links each step to the one before. Monitors can have their own schedules, so that depends on which a rule needs."""
 
 import math
 from collections import defaultdict
@@ -12,12 +12,12 @@ from trainprobe.rules.view import RunContext, StepView, Tensors, monitors_of
 Monitors = frozenset[str]
 Views = dict[Monitors, StepView]  # for each set of monitors that all recorded the step
 ANY_MONITORS: Monitors = frozenset()
-_LATELY = 500  # recorded steps: as far as a rule counts back
+_GAP_MEMORY_STEPS = 500  # a gap in the recording matters for this many recorded steps: as far as a rule counts back
 
 
 @dataclass
 class _Track:
-    """The steps that some monitors have all recorded."""
+    """The position in the sequence of steps that a given set of monitors have all recorded."""
 
     last_update: StepView | None = None
     last_step: int = -1
@@ -25,23 +25,28 @@ class _Track:
     steps_at_gap: float = -math.inf
 
 
-_Plan = tuple[dict[Monitors, Monitors], dict[Monitors, _Track]]  # for what a rule needs, its track
+# The track key for each set of monitors that rules need, and the track for each key.
+_Plan = tuple[dict[Monitors, Monitors], dict[Monitors, _Track]]
 
 
 class StepHistory:
+    """Makes the `StepView`s of one optimizer's steps, each linked to the previous step that its monitors recorded."""
+
     def __init__(self, vocabulary: Vocabulary, context: RunContext) -> None:
         self._tensors, self._context = Tensors(vocabulary), context
         self._tracks: dict[Monitors, _Track] = defaultdict(_Track)
         self._plans: dict[tuple[str, ...], _Plan] = {}  # by the monitors that are on
         self.steps = self.steps_at_new_monitors = 0
 
-    def alone(self, batch: StepBatch, needed: Iterable[Monitors]) -> Views:
+    def unlinked_views(self, batch: StepBatch, needed: Iterable[Monitors]) -> Views:
+        """Return views of a batch with no previous step, without adding the batch to the history."""
         return dict.fromkeys((ANY_MONITORS, *needed), StepView(batch, self._tensors, None, self._context))
 
     def add(self, batch: StepBatch, needed: Iterable[Monitors]) -> Views:
+        """Append a step, and return its view for each needed set of monitors that recorded it."""
         row, vocabulary = batch.row, self._tensors.vocabulary
-        if (plan := self._plans.get(on := monitors_of(row))) is None:
-            plan = self._plans[on] = self._plan(frozenset(on), needed)
+        if (plan := self._plans.get(enabled := monitors_of(row))) is None:
+            plan = self._plans[enabled] = self._plan_tracks(frozenset(enabled), needed)
             self.steps_at_new_monitors = self.steps
         self.steps += 1
         if row.reconfigured or batch.tensors:
@@ -54,25 +59,33 @@ class StepHistory:
         views = {key: self._advance(track, batch, shared) for key, track in tracks.items()}
         return {monitors: views[key] for monitors, key in keys.items()}
 
-    def last_for_all(self, batch: StepBatch) -> StepView | None:
-        """The step just before, if it is the `previous` of every rule."""
+    def shared_previous(self, batch: StepBatch) -> StepView | None:
+        """Return the view of the last update if all rules would have it as this batch's `previous`, or else None."""
         if (plan := self._plans.get(monitors_of(batch.row))) is None:
             return None
         first, *others = (track.last_update for track in plan[1].values())
         return first if all(other is first for other in others) else None
 
-    def _plan(self, on: Monitors, needed: Iterable[Monitors]) -> _Plan:
-        """A deep monitor comes and goes with escalation, and its rules count on from the default monitors' steps."""
-        keys = {some: some.intersection(TENSOR_MONITORS) for some in (ANY_MONITORS, *needed) if some <= on}
+    def _plan_tracks(self, enabled: Monitors, needed: Iterable[Monitors]) -> _Plan:
+        """Assign a track to each needed set of monitors that is enabled.
+
+        Only the default monitors tell tracks apart. A deep monitor comes and goes with escalation, so its rules
+        continue from the default monitors' steps.
+        """
+        keys = {
+            monitors: monitors.intersection(TENSOR_MONITORS)
+            for monitors in (ANY_MONITORS, *needed)
+            if monitors <= enabled
+        }
         return keys, {key: self._tracks[key] for key in keys.values()}
 
     def _advance(self, track: _Track, batch: StepBatch, shared: dict[tuple[object, ...], StepView]) -> StepView:
-        """Tracks that have had the same steps, as is usual, share one view."""
+        """Move a track on to this step, and return the step's view. Tracks with the same history share one view."""
         row = batch.open_row.row
         previous, unrecorded = track.last_update, max(row.step - track.last_step - 1, 0)
         if unrecorded and track.steps:
             track.steps_at_gap = track.steps
-        is_sampled = track.steps - track.steps_at_gap < _LATELY
+        is_sampled = track.steps - track.steps_at_gap < _GAP_MEMORY_STEPS
         if (view := shared.get(key := (previous and previous.step, unrecorded, is_sampled))) is None:
             view = shared[key] = StepView(batch, self._tensors, previous, self._context)
             view.unrecorded, view.is_sampled = unrecorded, is_sampled

@@ -1,10 +1,10 @@
-"""What the names mean under which TRL, verl and hand-written loops log. docs/language_models.md lists them."""
+"""Maps the RL metric names that TRL, verl and hand-written loops log to their meanings. See docs/language_models.md."""
 
 import math
 from collections.abc import Mapping
 from functools import lru_cache
 
-# The first name of each is the one to use in a hand-written loop.
+# The first name of each meaning is the one to use in a hand-written loop.
 MEANINGS = {
     "reward": ("reward", "reward_mean", "mean_reward", "objective/scores", "critic/score/mean", "critic/rewards/mean"),
     "reward_spread": ("reward_std",),
@@ -26,9 +26,10 @@ _BY_NAME = {name: meaning for meaning, names in MEANINGS.items() for name in nam
 
 @lru_cache(1024)
 def _meaning(name: str) -> str | None:
+    """Return the key of `MEANINGS` for a logged name, ignoring case and a `train` prefix, or None if it is unknown."""
     return _BY_NAME.get(name.lower().removeprefix("train/").removeprefix("train_"))
 
 
-def meant(logged: Mapping[str, float]) -> dict[str, float]:
-    """Return the finite values that have a known meaning, by that meaning."""
+def known_metrics(logged: Mapping[str, float]) -> dict[str, float]:
+    """Return the finite logged values whose names are known RL metrics, keyed by their meaning in `MEANINGS`."""
     return {key: value for name, value in logged.items() if (key := _meaning(name)) and math.isfinite(value)}

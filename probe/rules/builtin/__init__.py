@@ -1,1 +1,1 @@
-"""The built-in rules, one family a file. Each class with an `id` in this folder is found by itself."""
+"""The built-in rules, one family per file. Every rule class with an `id` in this folder is registered automatically."""

@@ -1,4 +1,4 @@
-"""Gradients that are missing, or too small to do anything."""
+"""Rules on gradients that are missing, or too small to have an effect."""
 
 from dataclasses import dataclass, replace
 
@@ -8,7 +8,7 @@ from trainprobe.core import schema
 from trainprobe.core.arrays import Flags, Floats, Int64s
 from trainprobe.core.schema.findings import Finding
 from trainprobe.rules.block import StepBlock
-from trainprobe.rules.rule import Rule, first, highest, others
+from trainprobe.rules.rule import Rule, and_others, first, highest
 from trainprobe.rules.view import StepView
 
 _ADVICE_FOR_ADAPTERS = (
@@ -17,26 +17,26 @@ _ADVICE_FOR_ADAPTERS = (
 )
 
 
-def _with_any(flags: Flags, groups: Int64s) -> Flags:
-    """The tensors in whose group one has the flag."""
+def _any_in_group(flags: Flags, groups: Int64s) -> Flags:
+    """Return a mask of the tensors whose group has at least one flagged member."""
     return np.bincount(groups, flags)[groups] > 0
 
 
-def _used(step: StepView) -> Flags:
-    """Those that have a gradient, or may have had one in the unrecorded steps just before."""
+def _may_have_gradient(step: StepView) -> Flags:
+    """Return a mask of the tensors that have a nonzero gradient, or may have had one in preceding unrecorded steps."""
     if step.previous is None or not step.unrecorded:
         return step.grad.nonzero
-    v, old = (one.scope(schema.EXP_AVG_SQ) for one in (step, step.previous))
-    gap = (step.row.optimizer_steps or 0) - (step.previous.row.optimizer_steps or 0)
-    # A gradient of zeros moves a weight too, by momentum and decay. Adam's v then only fades.
-    faded = v.mean <= 1.001 * old.mean * step.by_group(step.row.group_beta2s) ** gap
-    # With no v, decay alone shows in that it shrinks all elements alike.
+    v, old_v = (view.scope(schema.EXP_AVG_SQ) for view in (step, step.previous))
+    updates_between = (step.row.optimizer_steps or 0) - (step.previous.row.optimizer_steps or 0)
+    # A gradient of zeros also moves a weight, by momentum and weight decay. Adam's v then only decays.
+    only_decayed = v.mean <= 1.001 * old_v.mean * step.by_group(step.row.group_beta2s) ** updates_between
+    # Without Adam's v, pure weight decay is recognised by its shrinking all elements by the same factor.
     now, then = step.pre, step.previous.post
     shrink = 1 - now.norm / then.norm
     ends = (1 - now.max / then.max, 1 - now.min / then.min, 1 - now.mean / then.mean)
-    faded |= ~v.present & np.all([np.abs(end - shrink) < 0.1 * shrink for end in ends], axis=0)
-    still = np.where(step.pre.present, ~step.moved_unseen, v.present & (v.checksum == old.checksum))
-    used: Flags = step.grad.nonzero | ~(still | (faded & step.grad.present))
+    only_decayed |= ~v.present & np.all([np.abs(end - shrink) < 0.1 * shrink for end in ends], axis=0)
+    unchanged = np.where(step.pre.present, ~step.moved_unseen, v.present & (v.checksum == old_v.checksum))
+    used: Flags = step.grad.nonzero | ~(unchanged | (only_decayed & step.grad.present))
     return used
 
 
@@ -56,6 +56,7 @@ class NoGradient(Rule):
         self._reached: set[str] = set()  # the parameters that the first loss was seen to depend on
 
     def skim(self, block: StepBlock) -> bool:
+        """Return True if each trainable parameter has a nonzero gradient throughout the block, and count those uses."""
         used = block.grad.nonzero
         if (block.tensors.held & block.tensors.trainable & ~used).any():
             return False
@@ -63,88 +64,97 @@ class NoGradient(Rule):
         return True
 
     def check(self, step: StepView) -> Finding | None:
-        tensors, grad, used = step.tensors, step.grad, _used(step)
+        """Report a trainable parameter that has had no gradient, or only zeros, for many steps."""
+        tensors, grad, used = step.tensors, step.grad, _may_have_gradient(step)
         for term in () if step.previous else step.batch.details.get("terms", ()):
             self._reached.update(term.parameters or ())
         current = step.post.present if step.post.present.any() else True  # the model may have dropped some
         idle = self.streaks(step, tensors.held & tensors.trainable & current & ~used)
-        rested, longest = self.memory(step, "rested", 0), self.memory(step, "longest", 0)
-        np.maximum(longest, rested * used, out=longest)
-        rested[:] = idle
+        idle_before, longest_pause = self.memory(step, "rested", 0), self.memory(step, "longest", 0)
+        np.maximum(longest_pause, idle_before * used, out=longest_pause)
+        idle_before[:] = idle
         uses = self.memory(step, "uses", 0)
         uses += used
-        by_hand = self.memory(step, "by_hand", 0)  # as a router's balancing bias is updated
+        # updates outside the optimizer, as of a router's balancing bias
+        manual_updates = self.memory(step, "by_hand", 0)
         if step.previous is not None and step.follows_previous:
             then = step.previous.post
-            by_hand[:] = (by_hand + (step.pre.present & then.present & (step.pre.checksum != then.checksum))) * (
-                idle > 0
-            )
-        due = (idle >= self.steps) & (2 * by_hand < idle)
-        if not due.any() or self._has_converged(step, uses):
+            manual_updates[:] = (
+                manual_updates + (step.pre.present & then.present & (step.pre.checksum != then.checksum))
+            ) * (idle > 0)
+        flagged = (idle >= self.steps) & (2 * manual_updates < idle)
+        if not flagged.any() or self._has_converged(step, uses):
             return None
-        # What has rested and come back is used only sometimes, and so are the other experts or heads of its kind.
-        sometimes = (longest > 1) | ((uses > 0) & (uses < np.where(longest > 0, self.steps // 2, 3)))
-        patient = tensors.experts | _with_any(sometimes, tensors.kinds)
-        due &= ~patient | (idle >= np.maximum(25 * self.steps, 10 * longest))
+        # A tensor whose gradient has paused and returned is used intermittently, as are other experts or heads of its
+        # kind.
+        intermittent = (longest_pause > 1) | ((uses > 0) & (uses < np.where(longest_pause > 0, self.steps // 2, 3)))
+        may_pause = tensors.experts | _any_in_group(intermittent, tensors.kinds)
+        flagged &= ~may_pause | (idle >= np.maximum(25 * self.steps, 10 * longest_pause))
         # A bias before a softmax or a batch norm has a true gradient of 0, while its layer's weight learns.
-        due &= ~(grad.present & ~tensors.matrix & _with_any(used & tensors.matrix, tensors.layers))
-        if not due.any():
+        flagged &= ~(grad.present & ~tensors.matrix & _any_in_group(used & tensors.matrix, tensors.layers))
+        if not flagged.any():
             return None
-        place = first(due)
-        what = "a gradient of only zeros" if grad.present[place] else "no gradient"
-        message = f"it is trainable and has had {what} for {step.steps(idle[place])}{others(due)}"
+        place = first(flagged)
+        symptom = "a gradient of only zeros" if grad.present[place] else "no gradient"
+        message = f"it is trainable and has had {symptom} for {step.steps(idle[place])}{and_others(flagged)}"
         severity = None
-        if not uses[due].any() and self._is_held_still(step, due, used):
+        if not uses[flagged].any() and self._is_frozen_on_purpose(step, flagged, used):
             message, severity = f"{message}, though the loss depends on it: the program seems to hold it still", "info"
         terms = step.batch.details.get("terms", ())
         if uses[place] and grad.present[place] and any(term.has_gradient and term.value == 0 for term in terms[1:]):
             message, severity = f"{message}, while a term of the loss is 0: its weight may have faded out", "info"
-        found = self.finding(step, message, place, schema.GRAD, severity, steps=idle[place], tensors=due.sum())
+        finding = self.finding(step, message, place, schema.GRAD, severity, steps=idle[place], tensors=flagged.sum())
         if not self._reached or uses[place] or step.names[place] in self._reached:
-            return found
+            return finding
         advice = _ADVICE_FOR_ADAPTERS if "lora" in step.names[place].lower() else self.advice
-        return replace(found, message=f"{message}: the loss's graph does not reach it", advice=advice)
+        return replace(finding, message=f"{message}: the loss's graph does not reach it", advice=advice)
 
-    def _is_held_still(self, step: StepView, due: Flags, used: Flags) -> bool:
-        """Return whether the program takes their gradients away, or wipes those of a layer between two that learn."""
-        tensors, places = step.tensors, np.flatnonzero(due)
+    def _is_frozen_on_purpose(self, step: StepView, flagged: Flags, used: Flags) -> bool:
+        """Return whether the program seems to freeze the flagged parameters on purpose, though the loss reaches them.
+
+        It either removes their gradients, or zeroes those of one layer whose neighbours learn.
+        """
+        tensors, places = step.tensors, np.flatnonzero(flagged)
         if not used.any() or not self._reached.issuperset(step.names[place] for place in places):
             return False
-        if not step.grad.present[due].any():
+        if not step.grad.present[flagged].any():
             return True
         matrices = np.flatnonzero(tensors.matrix & tensors.held & tensors.trainable)
-        around = [*matrices[matrices < places[0]][-1:], *matrices[matrices > places[-1]][:1]]
-        is_one_layer = (due == (tensors.layers == tensors.layers[places[0]])).all()
-        return bool(is_one_layer and around and used[around].all())
+        neighbours = [*matrices[matrices < places[0]][-1:], *matrices[matrices > places[-1]][:1]]
+        is_one_layer = (flagged == (tensors.layers == tensors.layers[places[0]])).all()
+        return bool(is_one_layer and neighbours and used[neighbours].all())
 
     def disproof(self, step: StepView, finding: Finding) -> str | None:
-        """A stray gradient is not enough, such as a dead unit gets from an odd sample."""
+        """Return a reason to withdraw the finding after three gradients. A dead unit may get a stray one by chance."""
         place = step.place_of(finding)
         if place is None:
             return None
-        if _used(step)[place]:
+        if _may_have_gradient(step)[place]:
             return "it gets gradients now" if self.streak(True, "revived") >= 3 else None
         if step.grad.present[place] or self.memory(step, "streaks", 0)[place] >= self.steps:
             self.streak(False, "revived")
         return None
 
     def _has_converged(self, step: StepView, uses: Floats) -> bool:
-        """A hinge loss that has reached 0 leaves zeros everywhere."""
+        """Return whether all gradients are zero because the loss has reached 0, as a hinge loss can."""
         loss = step.previous.row.loss if step.previous else None
         return step.row.grad_norm == 0 and bool(uses.any()) and (loss is None or abs(loss) < 1e-6)
 
 
 @dataclass
-class _Small(Rule):
+class _SmallGradientRule(Rule):
+    """A base for rules on gradients that stay too small."""
+
     needs_whole = provisional = True
     least_steps = 20
 
     steps: int = 20
 
-    def lasting(self, step: StepView, small: Flags, clear: Flags, size: Floats) -> Flags:
-        """Small for long, and not on the way up, as a layer behind a zero-initialised one is.
+    def persistently_small(self, step: StepView, small: Flags, clear: Flags, size: Floats) -> Flags:
+        """Update the streaks, and return a mask of the tensors that have been `small` for `steps` steps.
 
-        Those that are `clear` are far from small.
+        One whose `size` is rising, as behind a zero-initialised layer, does not count. `clear` marks the tensors that
+        are far from small, whose streak `disproof` reads.
         """
         start = self.memory(step, "start", np.nan)
         streaks = self.streaks(step, small & ~(size > 3 * start))
@@ -153,6 +163,7 @@ class _Small(Rule):
         return streaks >= self.steps
 
     def disproof(self, step: StepView, finding: Finding) -> str | None:
+        """Return a reason to withdraw the finding once the gradient has been far from small for `steps` steps."""
         place = step.place_of(finding)
         if place is None or self.memory(step, "recovered", 0)[place] < self.steps:
             return None
@@ -160,13 +171,14 @@ class _Small(Rule):
 
 
 def _share_of_largest(step: StepView | StepBlock) -> Floats:
+    """Return each learning matrix's gradient RMS as a fraction of the largest one's, with NaN for other tensors."""
     rms = np.where(step.learning & step.tensors.matrix, step.grad.used_rms, np.nan)
     share: Floats = rms / np.fmax.reduce(rms, axis=-1, initial=0, keepdims=True)
     return share
 
 
 @dataclass
-class GradVanishing(_Small):
+class GradVanishing(_SmallGradientRule):
     id = "grad_vanishing"
     order = 890
     advice = (
@@ -178,21 +190,23 @@ class GradVanishing(_Small):
     ratio: float = 1e-5
 
     def skim(self, block: StepBlock) -> bool:
+        """Return True if no matrix's gradient in the block is below `ratio` of the largest layer's."""
         return not (_share_of_largest(block) < self.ratio).any()
 
     def check(self, step: StepView) -> Finding | None:
+        """Report a matrix whose gradient has stayed below `ratio` of the largest layer's."""
         share = _share_of_largest(step)
-        due = self.lasting(step, share < self.ratio, share > 100 * self.ratio, share)
-        if not due.any():
+        flagged = self.persistently_small(step, share < self.ratio, share > 100 * self.ratio, share)
+        if not flagged.any():
             return None
-        place = highest(-share, due)
+        place = highest(-share, flagged)
         message = f"its gradient has been about {share[place]:.0e} of the largest layer's"
-        message += f" for {step.steps(self.steps)}{others(due)}"
+        message += f" for {step.steps(self.steps)}{and_others(flagged)}"
         return self.finding(step, message, place, schema.GRAD, ratio=share[place], rms=step.grad.used_rms[place])
 
 
 @dataclass
-class GradBelowEps(_Small):
+class GradBelowEps(_SmallGradientRule):
     id = "grad_below_eps"
     order = 900
     advice = "Lower Adam's epsilon, or scale the loss up."
@@ -206,6 +220,7 @@ class GradBelowEps(_Small):
         self._first_loss: float | None = None
 
     def skim(self, block: StepBlock) -> bool:
+        """Return True if no matrix's gradient in the block is below Adam's epsilon. Note the peaks and first loss."""
         rms, rows = block.grad.used_rms, (block.previous.row, *block.rows)
         limit = self.ratio * block.by_group("group_epsilons")
         if (block.learning & block.tensors.matrix & (np.fmax(rms, 0) < limit)).any():
@@ -216,9 +231,10 @@ class GradBelowEps(_Small):
         return True
 
     def check(self, step: StepView) -> Finding | None:
+        """Report a matrix whose gradient and root of Adam's v stay below epsilon, so that its updates collapse."""
         v, eps = step.scope(schema.EXP_AVG_SQ), step.by_group(step.row.group_epsilons)
-        root = np.sqrt(v.mean * v.numel / np.maximum(v.numel - v.zeros, 1) / step.second_moment_correction)
-        small = step.learning & step.tensors.matrix & (np.fmax(root, step.grad.used_rms) < self.ratio * eps)
+        root_v = np.sqrt(v.mean * v.numel / np.maximum(v.numel - v.zeros, 1) / step.second_moment_correction)
+        small = step.learning & step.tensors.matrix & (np.fmax(root_v, step.grad.used_rms) < self.ratio * eps)
         peak = self.memory(step, "peak", 0.0)
         np.fmax(peak, step.grad.used_rms, out=peak)
         # Gradients that have shrunk with the loss belong to a run that has converged.
@@ -226,12 +242,12 @@ class GradBelowEps(_Small):
         self._first_loss = self._first_loss or loss
         if loss is None or not self._first_loss or abs(loss) < 0.1 * abs(self._first_loss):
             small &= step.grad.used_rms > 0.1 * peak
-        due = self.lasting(step, small, root > 100 * self.ratio * eps, step.grad.used_rms)
-        if not due.any():
+        flagged = self.persistently_small(step, small, root_v > 100 * self.ratio * eps, step.grad.used_rms)
+        if not flagged.any():
             return None
-        place = highest(-root / eps, due)
+        place = highest(-root_v / eps, flagged)
         message = (
-            f"the root of Adam's v is {root[place]:.1e}, below its epsilon of "
-            f"{eps[place]:.0e}, so updates collapse{others(due)}"
+            f"the root of Adam's v is {root_v[place]:.1e}, below its epsilon of "
+            f"{eps[place]:.0e}, so updates collapse{and_others(flagged)}"
         )
-        return self.finding(step, message, place, schema.EXP_AVG_SQ, root_v=root[place], epsilon=eps[place])
+        return self.finding(step, message, place, schema.EXP_AVG_SQ, root_v=root_v[place], epsilon=eps[place])

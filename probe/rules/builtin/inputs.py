@@ -1,4 +1,4 @@
-"""What the model is given: NaN, the scale of the inputs, and the mode that validation runs in."""
+"""Rules on the model's inputs: NaN, their scale, and the mode that validation runs in."""
 
 import math
 from collections import deque
@@ -14,7 +14,7 @@ from trainprobe.rules.view import StepView
 
 @dataclass
 class NonfiniteData(PassRule):
-    """`nonfinite` names the same cause where it has spoilt an update."""
+    """NaN or Inf in the data that has not spoilt an update. Where it has, `nonfinite` names the same cause."""
 
     id = "nonfinite_data"
     order = 60
@@ -23,6 +23,7 @@ class NonfiniteData(PassRule):
     explains = frozenset({"loss_scale_collapse"})
 
     def check(self, step: StepView) -> Finding | None:
+        """Report NaN or Inf in an input or target, unless it has spoilt this step's update."""
         is_harmed = not step.row.skipped and not math.isfinite(step.row.loss or 0.0)
         if is_harmed or (cause := nonfinite_cause(step)) is None:
             return None
@@ -43,36 +44,40 @@ class InputScale(PassRule):
     steps: int = 5
 
     def check(self, step: StepView) -> Finding | None:
-        # A later change of scale is no matter of the preprocessing, and shows as a spike.
+        """Report a main float input that is far from unit scale, or constant, in the run's first steps."""
+        # A later change of scale is not due to preprocessing, and shows as a spike.
         self.is_done = not step.batch.unfinished and self.streak(True, "steps") >= 3 * self.steps
         for call in step.calls:
             rows = [row for row in call.fields if row.layer and "float" in row.dtype] if call.trains else ()
-            # Beside the main input, a time step or a condition may have any size.
+            # Only the largest input is judged: a time step or a condition may have any scale.
             row = max(rows, key=lambda row: row.numel or 0) if len(rows) > 1 else rows[0] if rows else None
-            if row is not None and (found := self._look(step, row, len(call.fields) == 1)) is not None:
-                return found
+            if row is not None and (finding := self._check_scale(step, row, len(call.fields) == 1)) is not None:
+                return finding
         return None
 
-    def _has_samples(self, step: StepView) -> bool:
-        """Whether the samples differ in something. A program may as well fit one output to a constant input."""
+    def _has_distinct_samples(self, step: StepView) -> bool:
+        """Return whether the losses suggest that samples differ. A program may fit one output to a constant input."""
         return any(
             loss.label_min != loss.label_max
             or (loss.kind and loss.labels is None and step.batches[0].loader is not None)
             for loss in step.losses
         )
 
-    def _look(self, step: StepView, row: BatchRow, is_only: bool) -> Finding | None:
+    def _check_scale(self, step: StepView, row: BatchRow, is_only_input: bool) -> Finding | None:
+        """Update one input field's streaks, and report it if it stays too large, too small or constant."""
         if row.norm is None or row.min is None or row.max is None or (row.numel or 0) < 8:
             return None
         rms, extreme = row.norm / math.sqrt(row.numel or 1), max(row.max, -row.min)
         large = self.streak(rms > self.largest, f"large {row.field}")
         small = self.streak(0 < extreme < self.smallest and row.min != row.max, f"small {row.field}")
-        constant = self.streak(is_only and row.min == row.max and self._has_samples(step), f"constant {row.field}")
+        constant = self.streak(
+            is_only_input and row.min == row.max and self._has_distinct_samples(step), f"constant {row.field}"
+        )
         is_first = self.streak(True, row.field) == 1  # a first batch may be all that there is before a NaN
         if constant >= self.steps:
             message = f"every element has been {row.min:g} for {constant} batches, so the model has nothing to go by"
             advice = "Check its preprocessing, as for a division within an integer type."
-            return replace(self.about(step, row, message, value=row.min), advice=advice)
+            return replace(self.input_finding(step, row, message, value=row.min), advice=advice)
         if max(large, small) < self.steps and not (large and is_first):
             return None
         size = "far above" if large else "far below"
@@ -80,7 +85,7 @@ class InputScale(PassRule):
             f"this input runs from {row.min:.3g} to {row.max:.3g}, {size} unit scale, "
             f"and layer {row.layer!r} takes it as it is"
         )
-        return self.about(step, row, message, rms=rms, min=row.min, max=row.max)
+        return self.input_finding(step, row, message, rms=rms, min=row.min, max=row.max)
 
 
 @dataclass
@@ -94,45 +99,56 @@ class ValidationShift(PassRule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._trained: dict[tuple[str, str], deque[BatchRow]] = {}
-        self._validated: dict[tuple[str, str], Moments] = {}
+        self._training_rows: dict[tuple[str, str], deque[BatchRow]] = {}
+        self._validation_moments: dict[tuple[str, str], Moments] = {}
 
     def check(self, step: StepView) -> Finding | None:
+        """Report a float input whose mean or standard deviation in validation is far from that in training."""
         for row in step.batches:
             if "float" not in row.dtype or step.run.has_several_optimizers:
                 continue
             key = row.name, row.field
             if row.phase == TRAINING:
-                if key not in self._trained:
-                    self._trained[key] = deque(maxlen=50)
-                self._trained[key].append(row)
-                self._validated.pop(key, None)
-            elif not row.training_mode and (found := self._look(step, row, self._trained.get(key, deque()))):
-                return found
+                if key not in self._training_rows:
+                    self._training_rows[key] = deque(maxlen=50)
+                self._training_rows[key].append(row)
+                self._validation_moments.pop(key, None)
+            elif not row.training_mode and (
+                finding := self._compare_with_training(step, row, self._training_rows.get(key, deque()))
+            ):
+                return finding
         return None
 
-    def _look(self, step: StepView, row: BatchRow, trained: deque[BatchRow]) -> Finding | None:
-        """Only a set of its own is compared: sampling, rollouts and plots have other inputs on purpose."""
+    def _compare_with_training(self, step: StepView, row: BatchRow, trained: deque[BatchRow]) -> Finding | None:
+        """Add a validation batch to its field's statistics, and report if they differ from the training batches'.
+
+        Only a real validation set is compared: sampling, rollouts and plots have different inputs on purpose.
+        """
         if len(trained) < 5 or list(row.shape[1:]) != list(trained[-1].shape[1:]) or len(row.shape) < 2:
             return None
         if row.loader is None and (
             trained[-1].loader is not None or row.shape[0] < 32 or (row.numel or 0) < 4 * row.shape[0]
         ):
             return None
-        now = self._validated.setdefault((row.name, row.field), Moments())
-        was_enough = now.count >= 512
-        now.add(row)
-        if was_enough or now.count < 512 or not now.differs_from(usual := Moments(trained), self.factor):
+        validation = self._validation_moments.setdefault((row.name, row.field), Moments())
+        was_enough = validation.count >= 512
+        validation.add(row)
+        if was_enough or validation.count < 512 or not validation.differs_from(usual := Moments(trained), self.factor):
             return None
-        if not all(now.differs_from(Moments([one]), (1 + self.factor) / 2) for one in trained):
+        if not all(validation.differs_from(Moments([training_row]), (1 + self.factor) / 2) for training_row in trained):
             return None
-        message = f"in validation this input has {now}, and in training {usual}"
-        return self.about(step, row, message, mean=now.mean, deviation=now.deviation, usual_deviation=usual.deviation)
+        message = f"in validation this input has {validation}, and in training {usual}"
+        return self.input_finding(
+            step, row, message, mean=validation.mean, deviation=validation.deviation, usual_deviation=usual.deviation
+        )
 
 
 @dataclass
 class ValidationInTrainingMode(PassRule):
-    """Teachers, rollouts and pseudo-labels also run without gradients, but at every step and on ever new data."""
+    """Validation without `model.eval()`.
+
+    Teachers, rollouts and pseudo-labelling also run without gradients, but at every step and always on new data.
+    """
 
     id = "validation_in_training_mode"
     least_steps = 5
@@ -146,45 +162,57 @@ class ValidationInTrainingMode(PassRule):
         super().__post_init__()
         self._trained_on: deque[int] = deque(maxlen=1024)
         self._loaders: deque[int | None] = deque(maxlen=16)
-        self._again: dict[int, int] = {}  # by checksum, on how many occasions
-        self._quiet = 0  # training calls since the last one that is in question
+        self._times_seen: dict[int, int] = {}  # by batch checksum, how often it was seen outside training
+        self._training_calls_since = 0  # since the last call in training mode without gradients
         self._is_supervised = False
-        self._suspect: str | None = None  # the module, until training has gone on without another such call
+        self._suspect: str | None = None  # the module to report, once training goes on without another such call
 
     def check(self, step: StepView) -> Finding | None:
+        """Report a model with dropout or batch norm that is given validation data while in training mode."""
         calls = step.calls
         for index, call in enumerate(calls):
             row = call.first
             if call.trains:
-                self._quiet += 1
+                self._training_calls_since += 1
                 self._trained_on.append(call.checksum)
                 self._loaders.append(row.loader)
             elif row.training_mode and row.mode_matters:
-                quiet, self._quiet = self._quiet, 0
+                training_calls, self._training_calls_since = self._training_calls_since, 0
                 # Monte Carlo dropout gives the model one batch many times.
-                is_sampled = any(other.checksum == call.checksum for other in calls[index + 1 : index + 2])
-                if quiet:
-                    is_suspect = not is_sampled and not step.run.has_several_optimizers and self._validates(call, quiet)
+                is_mc_dropout = any(other.checksum == call.checksum for other in calls[index + 1 : index + 2])
+                if training_calls:
+                    is_suspect = (
+                        not is_mc_dropout
+                        and not step.run.has_several_optimizers
+                        and self._looks_like_validation(call, training_calls)
+                    )
                     self._suspect = row.name if is_suspect else None
-            if self._suspect is not None and (self._quiet >= 3 or self._again.get(call.checksum, 0) >= 3):
-                return self._found(step)
+            if self._suspect is not None and (
+                self._training_calls_since >= 3 or self._times_seen.get(call.checksum, 0) >= 3
+            ):
+                return self._finding_for_suspect(step)
         if self._suspect is not None and step.batch.is_last:
-            return self._found(step)
+            return self._finding_for_suspect(step)
         for loss in step.losses[-1:]:
             self._is_supervised = loss.kind not in (None, COMPILED) and bool(loss.last_ops)
         return None
 
-    def _found(self, step: StepView) -> Finding:
+    def _finding_for_suspect(self, step: StepView) -> Finding:
+        """Build the finding that the suspected module was validated in training mode."""
         message = "validation runs in training mode, where dropout is on and batch norm learns from each batch"
         return replace(self.finding(step, message, None, "batch"), name=self._suspect)
 
-    def _validates(self, call: ModelCall, quiet: int) -> bool:
+    def _looks_like_validation(self, call: ModelCall, training_calls: int) -> bool:
+        """Count a call without gradients, and return whether it looks like validation.
+
+        Its data is not trained on, and it follows enough `training_calls` or its batch keeps recurring.
+        """
         row = call.first
         if call.checksum in self._trained_on or (row.loader is not None and row.loader in self._loaders):
             return False
-        if len(self._again) < 64 or call.checksum in self._again:
-            self._again[call.checksum] = self._again.get(call.checksum, 0) + 1
+        if len(self._times_seen) < 64 or call.checksum in self._times_seen:
+            self._times_seen[call.checksum] = self._times_seen.get(call.checksum, 0) + 1
         if row.loader is not None:
-            return quiet >= self.steps or self._again.get(call.checksum, 0) >= 3
+            return training_calls >= self.steps or self._times_seen.get(call.checksum, 0) >= 3
         is_batch = self._is_supervised and call.varies and row.shape[0] > 1
-        return is_batch and (quiet >= self.steps or self._again.get(call.checksum, 0) >= 3)
+        return is_batch and (training_calls >= self.steps or self._times_seen.get(call.checksum, 0) >= 3)

@@ -1,4 +1,4 @@
-"""Labels that are missing, all alike, sorted, out of range, or to be read off the input."""
+"""Rules on labels that are masked, constant, sorted, out of range, wrongly shifted, or leaked into the input."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -7,15 +7,15 @@ from trainprobe.core.data.tokens import DECODER_TOKENS
 from trainprobe.core.schema.data import BINARY, OVERLAP, REGRESSION, LossRow
 from trainprobe.core.schema.findings import Finding
 from trainprobe.core.schema.language import FROM_LOSS
-from trainprobe.rules.builtin.passes import LossRule, PassRule, which_sample
+from trainprobe.rules.builtin.passes import LossRule, PassRule, bad_sample_suffix
 from trainprobe.rules.rule import SYMPTOMS
 from trainprobe.rules.view import StepView
 
-_RANGES = {"sigmoid": (0.0, 1.0), "softmax": (0.0, 1.0), "tanh": (-1.0, 1.0)}
+_ACTIVATION_RANGES = {"sigmoid": (0.0, 1.0), "softmax": (0.0, 1.0), "tanh": (-1.0, 1.0)}
 
 
-def _are_from_data(loss: LossRow) -> bool:
-    """A contrastive loss has made-up labels, for scores that no layer gives."""
+def _has_dataset_labels(loss: LossRow) -> bool:
+    """Return whether the labels are a data set's classes, scored by a linear layer, unlike a contrastive loss's."""
     return (loss.last_ops or "").startswith("linear") and loss.top_label is not None
 
 
@@ -30,15 +30,16 @@ class LabelsMasked(LossRule):
 
     batches: int = 10
 
-    def look(self, step: StepView, loss: LossRow) -> Finding | None:
+    def check_loss(self, step: StepView, loss: LossRow) -> Finding | None:
+        """Report that all labels are masked, in a batch whose loss is then NaN or in `batches` batches in a row."""
         count = self.streak(loss.counted == 0)
         if not count or (count < self.batches and loss.value == loss.value):  # one such batch among many does no harm
             return None
         where = "this batch" if count == 1 else f"{count} batches in a row"
-        what = f"all {loss.labels:,} labels of {where} are the ignored index"
-        what = what if loss.labels else f"the mask leaves no label of {where}"
-        message = f"{what}, so the loss is {loss.value} and nothing is learnt"
-        return self.of_loss(step, message, labels=loss.labels)
+        symptom = f"all {loss.labels:,} labels of {where} are the ignored index"
+        symptom = symptom if loss.labels else f"the mask leaves no label of {where}"
+        message = f"{symptom}, so the loss is {loss.value} and nothing is learnt"
+        return self.loss_finding(step, message, labels=loss.labels)
 
 
 @dataclass
@@ -50,29 +51,30 @@ class LabelsOutOfRange(LossRule):
     needs = ("losses", "labels")
     explains = SYMPTOMS
 
-    def look(self, step: StepView, loss: LossRow) -> Finding | None:
+    def check_loss(self, step: StepView, loss: LossRow) -> Finding | None:
+        """Report labels that are no valid class, or lie outside the range of the loss or of the last activation."""
         low, high = loss.label_min, loss.label_max
         if loss.distinct is not None and loss.bad_row is not None:
-            message = f"a label is not one of the {loss.classes} classes{which_sample(loss)}"
-            return self.of_loss(step, message, label_min=low, label_max=high, sample=loss.bad_sample)
+            message = f"a label is not one of the {loss.classes} classes{bad_sample_suffix(loss)}"
+            return self.loss_finding(step, message, label_min=low, label_max=high, sample=loss.bad_sample)
         if low is None or high is None or loss.classes:
             return None
-        last = (loss.last_ops or "").rpartition(" ")[2]
+        last_op = (loss.last_ops or "").rpartition(" ")[2]
         if loss.kind in BINARY and (low < -0.35 or high > 1.35):  # some train a GAN with noisy labels
-            why = "binary cross-entropy takes only 0 to 1"
+            reason = "binary cross-entropy takes only 0 to 1"
         elif loss.kind == OVERLAP and high > 1.35:
-            why = "a Dice or IoU loss takes only 0 to 1"
-        elif loss.kind in REGRESSION and last in _RANGES:
-            least, most = _RANGES[last]
+            reason = "a Dice or IoU loss takes only 0 to 1"
+        elif loss.kind in REGRESSION and last_op in _ACTIVATION_RANGES:
+            least, most = _ACTIVATION_RANGES[last_op]
             if self.streak(low < least - 0.5 or high > most + 0.5) < 5:
                 return None
-            why = f"the model ends in a {last}, which gives only {least:g} to {most:g}"
-        elif loss.kind in REGRESSION and last == "relu" and self.streak(-low > 0.3 * abs(high)) >= 5:
-            why = "the model ends in a ReLU, which gives nothing below 0"
+            reason = f"the model ends in a {last_op}, which gives only {least:g} to {most:g}"
+        elif loss.kind in REGRESSION and last_op == "relu" and self.streak(-low > 0.3 * abs(high)) >= 5:
+            reason = "the model ends in a ReLU, which gives nothing below 0"
         else:
             return None
-        return self.of_loss(
-            step, f"the targets run from {low:.3g} to {high:.3g}, but {why}", label_min=low, label_max=high
+        return self.loss_finding(
+            step, f"the targets run from {low:.3g} to {high:.3g}, but {reason}", label_min=low, label_max=high
         )
 
 
@@ -89,27 +91,38 @@ class SortedByClass(LossRule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._alike: list[list[int]] = []  # for each run of batches with one class: that, its labels and its batches
-        self._rising: list[LossRow] | None = []  # all batches so far, while each begins where the last ended
-        self._mixed = 0
+        # For each run of single-class batches: the class, its counts of labels and batches, and whether just one mixed
+        # batch came before it.
+        self._single_class_runs: list[list[int]] = []
+        self._rising_batches: list[LossRow] | None = []  # all batches so far, while each begins where the last ended
+        self._mixed_batches = 0
 
-    def look(self, step: StepView, loss: LossRow) -> Finding | None:
-        if self.is_done or not _are_from_data(loss) or loss.label_min is None:
+    def check_loss(self, step: StepView, loss: LossRow) -> Finding | None:
+        """Report training data that arrives sorted by class, unless the sampler shuffles."""
+        if self.is_done or not _has_dataset_labels(loss) or loss.label_min is None:
             return None
         if any(row.shuffled for row in step.batches):
             self.is_done = True
             return None
-        order = self._in_runs(loss) or self._in_rising_order(loss)
-        return self.of_loss(step, f"the data comes sorted by class: {order}") if order and not self.is_done else None
+        evidence = self._describe_class_runs(loss) or self._describe_rising_labels(loss)
+        return (
+            self.loss_finding(step, f"the data comes sorted by class: {evidence}")
+            if evidence and not self.is_done
+            else None
+        )
 
-    def _in_runs(self, loss: LossRow) -> str | None:
-        """Bags that share a label, and a GAN's real and made-up batches, soon return to a class."""
-        runs = self._alike
+    def _describe_class_runs(self, loss: LossRow) -> str | None:
+        """Track runs of single-class batches, and describe the last two if they show that the data is sorted.
+
+        A class that comes back ends the rule: bags that share a label, and a GAN's real and fake batches, soon repeat
+        one.
+        """
+        runs = self._single_class_runs
         if loss.distinct != 1:
-            self._mixed += 1
-            self.is_done = self._mixed > 2 and self._rising is None
+            self._mixed_batches += 1
+            self.is_done = self._mixed_batches > 2 and self._rising_batches is None
             return None
-        mixed, self._mixed = self._mixed, 0
+        mixed, self._mixed_batches = self._mixed_batches, 0
         if not runs or runs[-1][0] != loss.top_label:
             self.is_done = any(run[0] == loss.top_label for run in runs)
             runs.append([loss.top_label or 0, 0, 0, mixed == 1])
@@ -121,15 +134,16 @@ class SortedByClass(LossRule):
             return None
         return ", then ".join(f"{run[1]:,} of class {run[0]}" for run in runs[-2:])
 
-    def _in_rising_order(self, loss: LossRow) -> str | None:
-        rising = self._rising
+    def _describe_rising_labels(self, loss: LossRow) -> str | None:
+        """Track whether labels only rise from batch to batch, and describe the rise once enough batches show it."""
+        rising = self._rising_batches
         if rising is None or (rising and (loss.label_min or 0) < (rising[-1].label_max or 0)) or len(rising) > 200:
-            self._rising = None
+            self._rising_batches = None
             return None
         rising.append(loss)
         first, last = rising[0].label_min or 0, loss.label_max or 0
-        is_enough = len(rising) >= self.batches or (len(rising) >= 3 and any(one.distinct != 1 for one in rising))
-        if not is_enough or len({one.label_max for one in rising}) < 3 or (loss.counted or 0) < 8:
+        is_enough = len(rising) >= self.batches or (len(rising) >= 3 and any(row.distinct != 1 for row in rising))
+        if not is_enough or len({row.label_max for row in rising}) < 3 or (loss.counted or 0) < 8:
             return None
         return f"the labels rise from {first:g} to {last:g} over the first {len(rising)} batches"
 
@@ -154,7 +168,8 @@ class LabelsAllAlike(LossRule):
         self._first_value = 0.0
         self._has_varied = False
 
-    def look(self, step: StepView, loss: LossRow) -> Finding | None:
+    def check_loss(self, step: StepView, loss: LossRow) -> Finding | None:
+        """Report that every label so far has been the same class or number."""
         if loss.label_min is None:
             return None
         self._has_varied |= loss.label_min != loss.label_max or self._label not in (None, loss.label_min)
@@ -169,15 +184,16 @@ class LabelsAllAlike(LossRule):
         is_regression = (
             loss.kind in REGRESSION and loss.weight is not None and row is not None and row.loader is not None
         )
-        if row is None or is_early or not (_are_from_data(loss) or (is_regression and loss.last_ops)):
+        if row is None or is_early or not (_has_dataset_labels(loss) or (is_regression and loss.last_ops)):
             return None
         if not loss.classes and loss.label_min and not (loss.value or 0) < 0.05 * self._first_value:
             return None
         label = f"{'class ' * (not is_regression)}{self._label:g}"
         message = f"all {self._labels:,} labels so far, in {self._batches} batches, are {label}"
-        return self.of_loss(step, message, label=self._label, labels=self._labels)
+        return self.loss_finding(step, message, label=self._label, labels=self._labels)
 
     def disproof(self, step: StepView, finding: Finding) -> str | None:
+        """Return a reason to withdraw the finding once a different label has appeared."""
         return "another class has come" if self._has_varied else None
 
 
@@ -197,8 +213,9 @@ class ClassImbalance(LossRule):
         super().__post_init__()
         self._counts, self._labels, self._batches = Counter[int](), 0, 0
 
-    def look(self, step: StepView, loss: LossRow) -> Finding | None:
-        if self.is_done or not _are_from_data(loss):
+    def check_loss(self, step: StepView, loss: LossRow) -> Finding | None:
+        """Count the commonest class of the first `batches` batches, and report one with over `share` of the labels."""
+        if self.is_done or not _has_dataset_labels(loss):
             return None
         self._counts[loss.top_label or 0] += round((loss.top_share or 0) * (loss.counted or 0))
         self._labels, self._batches = self._labels + (loss.counted or 0), self._batches + 1
@@ -206,7 +223,7 @@ class ClassImbalance(LossRule):
         ((label, count),) = self._counts.most_common(1) if self.is_done else [(0, 0)]
         if not self.share * self._labels < count < self._labels:
             return None
-        return self.of_loss(step, f"{count / self._labels:.1%} of the labels are class {label}", label=label)
+        return self.loss_finding(step, f"{count / self._labels:.1%} of the labels are class {label}", label=label)
 
 
 @dataclass
@@ -220,10 +237,13 @@ class LabelShift(PassRule):
     explains = SYMPTOMS | {"end_token_not_learnt", "padding_in_loss", "answers_masked"}
 
     def check(self, step: StepView) -> Finding | None:
+        """Report next-token labels that are not shifted against the input, or are shifted twice."""
         shifts = [(loss.input_field, loss.shift) for loss in step.losses if loss.input_field is not None]
         rows = step.batch.details.get("tokens", ())
-        own = [row for row in rows if row.counted and (row.source != FROM_LOSS or row.field == DECODER_TOKENS)]
-        shifts = [(row.field, row.shift) for row in own] or shifts
+        rows_with_targets = [
+            row for row in rows if row.counted and (row.source != FROM_LOSS or row.field == DECODER_TOKENS)
+        ]
+        shifts = [(row.field, row.shift) for row in rows_with_targets] or shifts
         for field, shift in shifts:
             if self.streak(shift in (0, 2)) >= 2:
                 message = (
@@ -243,12 +263,13 @@ class LabelLeak(LossRule):
     advice = "Take that column out of the features."
     needs = ("losses", "compared")
 
-    def look(self, step: StepView, loss: LossRow) -> Finding | None:
+    def check_loss(self, step: StepView, loss: LossRow) -> Finding | None:
+        """Report an input column that has matched the target in three passes in a row."""
         if loss.input_field is None:
             return None
         if loss.leak_column is None:
-            self._runs.clear()
+            self._streak_counts.clear()
         elif self.streak(True, str(loss.leak_column)) >= 3:
             message = f"column {loss.leak_column} of this input is the target, so the label leaks into the input"
-            return replace(self.of_loss(step, message, column=loss.leak_column), name=loss.input_field)
+            return replace(self.loss_finding(step, message, column=loss.leak_column), name=loss.input_field)
         return None

@@ -1,4 +1,4 @@
-"""A loss that is given the wrong thing."""
+"""Rules on a loss function that is given the wrong inputs, or is averaged wrongly."""
 
 import math
 from dataclasses import dataclass
@@ -13,30 +13,34 @@ from trainprobe.rules.view import StepView
 _NEVER_NEGATIVE = frozenset({data.CROSS_ENTROPY, data.NLL, data.KL_DIV, *data.BINARY})
 
 
-class _OfForm(LossRule):
-    """What it looks at seldom changes from one pass to the next."""
+class _LossStructureRule(LossRule):
+    """A base for rules on how the loss is built, which seldom changes from one pass to the next."""
 
     severity = "error"
     needs = ("losses", "kind")
     explains = SYMPTOMS
-    _form: object = None
+    _structure: object = None
 
     def check(self, step: StepView) -> Finding | None:
+        """Check each loss whose kind, last operations, softmax axis or broadcast shape differ from the last one's."""
         for loss in step.losses:
-            if (form := (loss.kind, loss.last_ops, loss.softmax_over_classes, loss.broadcast_shape)) != self._form:
-                self._form = form
-                if (found := self.look(step, loss)) is not None:
-                    return found
+            if (
+                structure := (loss.kind, loss.last_ops, loss.softmax_over_classes, loss.broadcast_shape)
+            ) != self._structure:
+                self._structure = structure
+                if (finding := self.check_loss(step, loss)) is not None:
+                    return finding
         return None
 
 
 @dataclass
-class ActivationTwice(_OfForm):
+class ActivationTwice(_LossStructureRule):
     id = "activation_twice"
     order = 100
     advice = "Give the loss the raw logits. Apply the softmax or sigmoid only where you want probabilities."
 
-    def look(self, step: StepView, loss: LossRow) -> Finding | None:
+    def check_loss(self, step: StepView, loss: LossRow) -> Finding | None:
+        """Report a softmax or sigmoid whose output goes into another, such as the one inside the loss."""
         ops = [*(loss.last_ops or "").split(), *["sigmoid"] * (loss.kind == data.BCE_WITH_LOGITS)]
         ops = (
             [op for op, later in zip(ops, [*ops[1:], None], strict=True) if not op == later == "log_softmax"]
@@ -50,37 +54,43 @@ class ActivationTwice(_OfForm):
         ):
             return None
         first, second = ops[-2], ops[-1].removeprefix("log_")
-        what = f"{first} is applied twice" if first == second else f"a {second} is applied on top of a {first}"
+        symptom = f"{first} is applied twice" if first == second else f"a {second} is applied on top of a {first}"
         name = loss.kind or "the loss"
-        return self.of_loss(step, f"{what}: {name} takes logits, and is given values that are already between 0 and 1")
+        return self.loss_finding(
+            step, f"{symptom}: {name} takes logits, and is given values that are already between 0 and 1"
+        )
 
 
 @dataclass
-class NotLogProbabilities(_OfForm):
+class NotLogProbabilities(_LossStructureRule):
     id = "not_log_probabilities"
     order = 110
     advice = "End the model in log_softmax, or give raw logits to cross_entropy."
 
-    def look(self, step: StepView, loss: LossRow) -> Finding | None:
-        last = (loss.last_ops or "").rpartition(" ")[2]
-        if loss.kind not in (data.NLL, data.KL_DIV) or last in ("", "log", "log_softmax"):
+    def check_loss(self, step: StepView, loss: LossRow) -> Finding | None:
+        """Report an NLL or KL-divergence loss that is given logits or probabilities in place of log-probabilities."""
+        last_op = (loss.last_ops or "").rpartition(" ")[2]
+        if loss.kind not in (data.NLL, data.KL_DIV) or last_op in ("", "log", "log_softmax"):
             return None
         if loss.reduction is None or (loss.weight or 1) < 0:  # the program only uses it to pick the labels' scores
             return None
         given = (
-            f"the probabilities of a {last}" if last in ("softmax", "sigmoid") else "raw logits, with no log_softmax"
+            f"the probabilities of a {last_op}"
+            if last_op in ("softmax", "sigmoid")
+            else "raw logits, with no log_softmax"
         )
         name = "nll_loss" if loss.kind == data.NLL else "kl_div"
-        return self.of_loss(step, f"{name} takes log-probabilities, and is given {given}", value=loss.value)
+        return self.loss_finding(step, f"{name} takes log-probabilities, and is given {given}", value=loss.value)
 
 
 @dataclass
-class SoftmaxAxis(_OfForm):
+class SoftmaxAxis(_LossStructureRule):
     id = "softmax_axis"
     order = 90
     advice = "Take the softmax over the axis of the classes. One output needs a sigmoid and binary cross-entropy."
 
-    def look(self, step: StepView, loss: LossRow) -> Finding | None:
+    def check_loss(self, step: StepView, loss: LossRow) -> Finding | None:
+        """Report a softmax over an axis of length 1, or over an axis other than the classes'."""
         if loss.softmax_size == 1 and (loss.softmax_over_classes is False or loss.classes == 1):
             message = "the softmax is over an axis of length 1, so the prediction is always 1 and has no gradient"
         elif loss.softmax_over_classes is False:
@@ -89,26 +99,33 @@ class SoftmaxAxis(_OfForm):
             )
         else:
             return None
-        return self.of_loss(step, message, softmax_size=loss.softmax_size, classes=loss.classes)
+        return self.loss_finding(step, message, softmax_size=loss.softmax_size, classes=loss.classes)
 
 
 @dataclass
-class LossBroadcast(_OfForm):
+class LossBroadcast(_LossStructureRule):
     id = "loss_broadcast"
     order = 120
     advice = "Give the prediction and the target the same shape, as with squeeze(-1)."
 
-    def look(self, step: StepView, loss: LossRow) -> Finding | None:
-        given, wide = tuple(loss.prediction_shape or ()), tuple(loss.broadcast_shape or ())
-        if len(wide) < 2 or wide[0] != wide[1] or wide[0] < 2 or math.prod(wide) != wide[0] * math.prod(given):
+    def check_loss(self, step: StepView, loss: LossRow) -> Finding | None:
+        """Report a prediction that is broadcast against the target, so that each sample meets every sample's target."""
+        shape, broadcast = tuple(loss.prediction_shape or ()), tuple(loss.broadcast_shape or ())
+        if (
+            len(broadcast) < 2
+            or broadcast[0] != broadcast[1]
+            or broadcast[0] < 2
+            or math.prod(broadcast) != broadcast[0] * math.prod(shape)
+        ):
             return None
-        if loss.weight is None and len(wide) > 2 and (loss.labels is None or loss.reduction is None):  # used further
+        # The pairwise result is used further, so it may be meant.
+        if loss.weight is None and len(broadcast) > 2 and (loss.labels is None or loss.reduction is None):
             return None
         message = (
-            f"a prediction of shape {given} is broadcast against the target to {wide}, "
+            f"a prediction of shape {shape} is broadcast against the target to {broadcast}, "
             "so each sample is compared with every other's target"
         )
-        return self.of_loss(step, message, batch_size=wide[0])
+        return self.loss_finding(step, message, batch_size=broadcast[0])
 
 
 @dataclass
@@ -120,12 +137,13 @@ class NegativeLoss(LossRule):
     needs = ("losses", "kind")
     explains = SYMPTOMS
 
-    def look(self, step: StepView, loss: LossRow) -> Finding | None:
+    def check_loss(self, step: StepView, loss: LossRow) -> Finding | None:
+        """Report a negative value of a loss that cannot be negative, such as cross-entropy."""
         if loss.per_label is None or not loss.per_label < -0.01 or loss.kind not in _NEVER_NEGATIVE:
             return None
         if (loss.weight or 0) <= 0 or (loss.kind in data.BINARY and (loss.label_max or 0) > 1):
             return None
-        return self.of_loss(
+        return self.loss_finding(
             step,
             f"the loss is {loss.value:.3g}, but {loss.kind} cannot be negative"
             + ": it is not given log-probabilities" * (loss.kind in (data.NLL, data.KL_DIV)),
@@ -147,9 +165,10 @@ class UnevenAccumulation(Rule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._uneven = 0
+        self._uneven_steps = 0
 
     def check(self, step: StepView) -> Finding | None:
+        """Report gradient accumulation that averages the mean losses of micro-batches with unequal label counts."""
         if len(step.losses) < 2 or len({(loss.kind, loss.weight, loss.reduction) for loss in step.losses}) > 1:
             return None
         counts = sorted(loss.counted or 0 for loss in step.losses)
@@ -159,8 +178,8 @@ class UnevenAccumulation(Rule):
             or not 0 < self.factor * counts[0] <= counts[-1]
         ):
             return None
-        self._uneven += 1
-        self.is_done = self._uneven >= self.steps
+        self._uneven_steps += 1
+        self.is_done = self._uneven_steps >= self.steps
         message = (
             f"the step averages the means of passes with {counts[0]:,} to {counts[-1]:,} labels, "
             "so those of short ones weigh more"

@@ -1,4 +1,4 @@
-"""A loss, or a term of it, that teaches nothing."""
+"""Rules on a loss, or a term of it, that teaches the model nothing."""
 
 import math
 import re
@@ -15,9 +15,9 @@ from trainprobe.rules.builtin.passes import TableRule
 from trainprobe.rules.rule import SYMPTOMS, Rule
 from trainprobe.rules.view import StepView
 
-_OF_A_BASELINE = re.compile(r"(?i)(\b|_)(ref|reference|base|baseline|best|old)(\b|_)")
-_OF_WEIGHTS = re.compile(r"(?i)l1|l2|reg|decay|norm|penal")  # such a term changes as slowly as the weights do
-_NOISE = 1e-5  # a gradient norm that only rounding has made
+_BASELINE_NAME = re.compile(r"(?i)(\b|_)(ref|reference|base|baseline|best|old)(\b|_)")
+_REGULARISER_NAME = re.compile(r"(?i)l1|l2|reg|decay|norm|penal")  # such a term changes as slowly as the weights do
+_ROUNDING_NOISE = 1e-5  # a gradient norm that only rounding has made
 
 
 @dataclass
@@ -38,6 +38,7 @@ class TermWithoutGradient(TableRule):
         self._have_trained: set[tuple[str | None, str]] = set()
 
     def check(self, step: StepView) -> Finding | None:
+        """Report a term of the loss whose value varies, but which gives no parameter a gradient."""
         for _, rows in groupby(step.batch.details.get("terms", ()), attrgetter("micro_step")):
             terms: list[TermRow] = [*rows]
             for term in terms if terms[1:] else ():
@@ -46,29 +47,40 @@ class TermWithoutGradient(TableRule):
                     (self._reach_nothing.discard if term.reaches else self._reach_nothing.add)(key)
                 if term.has_gradient and key not in self._reach_nothing:
                     self._have_trained.add(key)
-                elif term.value and key not in self._have_trained and not _is_meant(step, term, terms):
+                elif term.value and key not in self._have_trained and not _is_detached_on_purpose(step, term, terms):
                     values = self._values[key] = [*self._values[key][-self.passes :], term.value]
                     # A constant that only changes with the count of micro-batches has few values.
                     if len(values) >= self.passes and len({f"{value:.5g}" for value in values}) > self.passes // 2:
-                        return self._found(step, term)
+                        return self._term_finding(step, term)
         return None
 
-    def _found(self, step: StepView, term: TermRow) -> Finding:
-        message = f"{_words(term)} changes the loss's value but reaches no parameter: it has no gradient"
+    def _term_finding(self, step: StepView, term: TermRow) -> Finding:
+        """Build the finding that a term of the loss has no gradient."""
+        message = f"{_describe_term(term)} changes the loss's value but reaches no parameter: it has no gradient"
         return replace(self.finding(step, message, None, "loss", value=term.value), name=term.name)
 
 
-def _words(term: TermRow) -> str:
+def _describe_term(term: TermRow) -> str:
+    """Return the start of a message that names a term of the loss, and the source line that adds it."""
     return f"the loss's term {term.name or term.term}, added at {term.line},"
 
 
-def _is_meant(step: StepView, term: TermRow, terms: list[TermRow]) -> bool:
-    """A surrogate takes its own value off again, and a KL divergence its target's entropy. A baseline is a constant."""
-    if (term.value or 0.0) < 0 and _OF_A_BASELINE.search(term.name or ""):
+def _is_detached_on_purpose(step: StepView, term: TermRow, terms: list[TermRow]) -> bool:
+    """Return whether a term of the loss seems to lack a gradient by design.
+
+    A surrogate loss subtracts its own value, a KL divergence subtracts its target's entropy, and a baseline is a
+    constant.
+    """
+    if (term.value or 0.0) < 0 and _BASELINE_NAME.search(term.name or ""):
         return True
     values = [(other.value or 0.0, other.has_gradient) for other in terms]
-    dead = [value for value, has_gradient in values if not has_gradient]
-    if any(math.isclose(-own, value, rel_tol=1e-4) for value, is_live in values if is_live for own in dead):
+    detached_values = [value for value, has_gradient in values if not has_gradient]
+    if any(
+        math.isclose(-detached, value, rel_tol=1e-4)
+        for value, is_live in values
+        if is_live
+        for detached in detached_values
+    ):
         return True
     is_below_a_term = any(0 < -(term.value or 0.0) <= value for value, is_live in values if is_live)
     return (
@@ -92,19 +104,29 @@ class TermConstant(TableRule):
     steps: int = 20
 
     def __post_init__(self) -> None:
-        self._since: dict[tuple[str | None, int], tuple[float, int]] = {}  # each term's value, and its count of steps
-        self._varies = False  # whether any term has
+        # by term: its value, and for how many steps it has had it
+        self._value_and_steps: dict[tuple[str | None, int], tuple[float, int]] = {}
+        self._varies = False  # whether any term has changed its value
 
-    def look(self, step: StepView, row: TermRow) -> Finding | None:
-        if row.micro_step or not (row.has_gradient and row.value and row.line) or _OF_WEIGHTS.search(row.name or ""):
+    def check_row(self, step: StepView, row: TermRow) -> Finding | None:
+        """Report a term of the loss that has a gradient but keeps one value for `steps` steps, while another varies."""
+        if (
+            row.micro_step
+            or not (row.has_gradient and row.value and row.line)
+            or _REGULARISER_NAME.search(row.name or "")
+        ):
             return None
-        first, count = self._since.get(key := (row.line, row.term), (row.value, 0))
+        first, count = self._value_and_steps.get(key := (row.line, row.term), (row.value, 0))
         is_same = math.isclose(row.value, first, rel_tol=1e-6)
-        self._since[key], self._varies = (first, count + 1) if is_same else (math.nan, 0), self._varies or not is_same
-        if not is_same or count + 1 < self.steps or not self._varies or _is_coin_toss(row.value):
+        self._value_and_steps[key], self._varies = (
+            (first, count + 1) if is_same else (math.nan, 0),
+            self._varies or not is_same,
+        )
+        if not is_same or count + 1 < self.steps or not self._varies or _is_ln2(row.value):
             return None
         message = (
-            f"{_words(row)} has been {row.value:.6g} for {step.steps(count + 1)}, whatever the batch and the weights"
+            f"{_describe_term(row)} has been {row.value:.6g} for {step.steps(count + 1)}, "
+            f"whatever the batch and the weights"
         )
         return replace(
             self.finding(step, f"{message}, so it trains nothing", None, "loss", value=row.value), name=row.name
@@ -119,13 +141,14 @@ class SoftmaxMisapplied(TableRule):
     needs = ("losses",)
     explains = frozenset({"no_gradient", "grad_vanishing", "grad_below_eps", "router_collapse"})
 
-    def look(self, step: StepView, row: TermRow) -> Finding | None:
+    def check_row(self, step: StepView, row: TermRow) -> Finding | None:
+        """Report a flaw on the way to a term of the loss: a softmax of probabilities, or one over a single value."""
         if row.flaw is None:
             return None
         where = f"the loss's term {row.name}" if row.name else "the loss"
-        found = self.finding(step, f"on the way from this weight to {where}, {row.flaw}", None, "loss")
+        finding = self.finding(step, f"on the way from this weight to {where}, {row.flaw}", None, "loss")
         advice = "Hand on the logits." if row.flaw == SOFTMAX_TWICE else "With one expert chosen, keep its probability."
-        return replace(found, name=row.flaw_after, advice=advice)
+        return replace(finding, name=row.flaw_after, advice=advice)
 
 
 @dataclass
@@ -140,43 +163,55 @@ class ConstantLoss(Rule):
     steps: int = 12
 
     def __post_init__(self) -> None:
-        self._first: float | None = None
+        self._plateau_loss: float | None = None
         self._has_learnt = False  # whether any step has had a gradient
-        self._travel = 0.0  # of the weights, since the loss has stood still
-        self._pairs = [0, 0]  # those that are equal, and all
+        self._weights_moved = 0.0  # since the loss last changed
+        self._pairs = [0, 0]  # how many preference pairs have two equal sequences, and how many there are in all
 
     def skim(self, block: StepBlock) -> bool:
-        return self._has_learnt and not any(_is_coin_toss(row.loss) for row in block.rows)
+        """Return True if the run has had a gradient, and no loss in the block is ln 2."""
+        return self._has_learnt and not any(_is_ln2(row.loss) for row in block.rows)
 
     def check(self, step: StepView) -> Finding | None:
-        """Judge the step before, whose loss may have been logged late."""
+        """Report a loss that has never given a gradient, or that stays at ln 2 while the weights move.
+
+        The previous step is the one judged, since its loss may have been logged late.
+        """
         if step.row.skipped or (last := step.previous) is None or last.row.skipped:
             return None
         loss, norm = last.row.loss, last.raw_grad_norm
-        is_flat = (norm or 0.0) < (_NOISE if _is_coin_toss(loss) else 1e-30)
+        is_flat = (norm or 0.0) < (_ROUNDING_NOISE if _is_ln2(loss) else 1e-30)
         self._has_learnt |= not is_flat or last.row.resumed
-        is_same = loss is not None and self._first is not None and math.isclose(loss, self._first, rel_tol=2e-6)
+        is_same = (
+            loss is not None and self._plateau_loss is not None and math.isclose(loss, self._plateau_loss, rel_tol=2e-6)
+        )
         if not is_same:
-            self._first, self._travel = loss, 0.0
+            self._plateau_loss, self._weights_moved = loss, 0.0
         ratios = last.signal_values[schema.UPDATE_RATIO][last.tensors.matrix]
-        self._travel += float(ratios[ratios > 0].mean()) if (ratios > 0).any() else 0.0
+        self._weights_moved += float(ratios[ratios > 0].mean()) if (ratios > 0).any() else 0.0
         for row in last.batch.details.get("tokens", ()):
             self._pairs = [self._pairs[0] + row.equal_pairs, self._pairs[1] + row.sequences // 2]
-        flat = self.streak(not self._has_learnt and bool(last.losses or loss is not None), "flat")
-        still = self.streak(is_same and _is_coin_toss(loss), "still") + 1
-        if flat >= self.steps and not step.tensors.holds_only_frozen and (said := self._when_flat(step, last, still)):
-            return replace(self.finding(step, said[0], None, "loss", loss=loss, steps=flat), advice=said[1])
-        if still >= self.steps and not is_flat and self._travel > 3e-3:
+        flat_steps = self.streak(not self._has_learnt and bool(last.losses or loss is not None), "flat")
+        ln2_steps = self.streak(is_same and _is_ln2(loss), "still") + 1
+        if (
+            flat_steps >= self.steps
+            and not step.tensors.holds_only_frozen
+            and (explanation := self._explain_zero_gradient(step, last, ln2_steps))
+        ):
+            return replace(
+                self.finding(step, explanation[0], None, "loss", loss=loss, steps=flat_steps), advice=explanation[1]
+            )
+        if ln2_steps >= self.steps and not is_flat and self._weights_moved > 3e-3:
             message = (
-                f"the loss has been ln 2 for {step.steps(still)} while the weights move: the policy always scores "
+                f"the loss has been ln 2 for {step.steps(ln2_steps)} while the weights move: the policy always scores "
                 "as its reference does, so the reference is the policy itself"
             )
             advice = "Give the loss a frozen copy as its reference, or switch the adapters off for the reference pass."
-            return replace(self.finding(step, message, None, "loss", loss=loss, steps=still), advice=advice)
+            return replace(self.finding(step, message, None, "loss", loss=loss, steps=ln2_steps), advice=advice)
         return None
 
-    def _when_flat(self, step: StepView, last: StepView, still: int) -> tuple[str, str] | None:
-        """Return the message and the advice. Zeros from a loss that is not constant are the model's doing."""
+    def _explain_zero_gradient(self, step: StepView, last: StepView, ln2_steps: int) -> tuple[str, str] | None:
+        """Return a message and advice on why the loss gives no gradient, or None if the model seems to be the cause."""
         span, loss = f"for {step.steps(self.steps)}", last.row.loss
         if not last.grad.present.any():
             if last.row.backward_passes or not last.losses:
@@ -185,7 +220,7 @@ class ConstantLoss(Rule):
                 "Look for detach(), item(), argmax or no_grad on the way to the loss, and for requires_grad_() on it."
             )
             return f"the loss reaches none of the optimizer's parameters: {span}, it has given them no gradient", advice
-        if still >= self.steps:
+        if ln2_steps >= self.steps:
             message, (equal, pairs) = f"the loss has been ln 2 {span}, with no gradient", self._pairs
             if equal >= 0.9 * pairs > 0:
                 advice = "Check the data's two answers, and that truncation leaves them in."
@@ -203,12 +238,13 @@ class ConstantLoss(Rule):
         return None
 
     def disproof(self, step: StepView, finding: Finding) -> str | None:
+        """Return a reason to withdraw the finding once the loss has given real gradients for three steps in a row."""
         loss = step.previous.row.loss if step.previous else None
         has_moved = loss is not None and not math.isclose(loss, finding.figures.get("loss", loss), abs_tol=1e-4)
-        is_alive = (step.raw_grad_norm or 0.0) > _NOISE and (has_moved or not _is_coin_toss(loss))
+        is_alive = (step.raw_grad_norm or 0.0) > _ROUNDING_NOISE and (has_moved or not _is_ln2(loss))
         return "the loss gives gradients now" if self.streak(is_alive, "alive") >= 3 else None
 
 
-def _is_coin_toss(loss: float | None) -> bool:
-    """Return whether it is ln 2, as a pairwise loss is with no margin. In bf16 that is 0.6914."""
+def _is_ln2(loss: float | None) -> bool:
+    """Return whether the loss is ln 2, as a pairwise loss is with no margin. In bf16 that is 0.6914."""
     return loss is not None and (abs(loss - math.log(2)) < 2e-6 or loss == 0.69140625)

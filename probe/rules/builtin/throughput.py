@@ -1,4 +1,4 @@
-"""Where a run's time goes."""
+"""Rules on speed: waiting for the DataLoader, and a drop in throughput."""
 
 import statistics
 from collections import deque
@@ -28,19 +28,21 @@ class InputBound(Rule):
         self._recent = deque[tuple[float, float]](maxlen=self.steps)
 
     def skim(self, block: StepBlock) -> bool:
+        """Return True, and clear the window of recent waits, if no step in the block waited long for its input."""
         if any((row.data_wait_s or 0.0) >= self.seconds for row in block.rows):
             return False
         self._recent.clear()
         return True
 
     def check(self, step: StepView) -> Finding | None:
+        """Report a run that spends at least `share` of its time waiting for the DataLoader."""
         wait = step.row.data_wait_s
         if wait is None or wait < self.seconds:
             # Workers that cannot keep up hand over several batches at once, so that only some steps wait.
             self._recent.append((wait or 0.0, step.row.duration_s))
             return None
         self._recent.append((wait, step.row.duration_s))
-        waits = sorted(own for own, _ in self._recent)
+        waits = sorted(step_wait for step_wait, _ in self._recent)
         # The longest wait is left out: it may be for the workers to start.
         waited, spent = sum(waits[:-1]), sum(duration for _, duration in self._recent) - waits[-1]
         if len(waits) < self.steps or waited < max(self.share * spent, self.seconds * (len(waits) - 1)):
@@ -68,30 +70,37 @@ class ThroughputDrop(Rule):
         self._best: tuple[float, float] | None = None  # the least median time of a unit of work, and of a step
 
     def forget_tensors(self) -> None:
+        """Restart the timing baseline, since recording other tensors changes the time of a step."""
         self.__post_init__()
 
     def skim(self, block: StepBlock) -> bool:
+        """Return True if every step in the block is too short to matter, and add them to the timing window."""
         if any(row.duration_s >= self.seconds for row in block.rows):
             return False
         for row in block.rows[:-1]:
-            self._add(row)
+            self._add_to_window(row)
         return True
 
-    def _add(self, row: StepRow) -> tuple[float, float, float] | None:
-        """At the end of a window, return the time of a unit of work in its quicker steps and at best, and of a step."""
+    def _add_to_window(self, row: StepRow) -> tuple[float, float, float] | None:
+        """Add a step to the timing window, and return the window's timings if it is full, or else None.
+
+        They are the lower-quartile time per token, sample or step, the best median of that so far, and the median step
+        time.
+        """
         self._window.append(row)
         if len(self._window) < self.steps:
             return None
         rows, self._window = self._window, []
-        costs = sorted(own.duration_s / (own.tokens or own.samples or 1) for own in rows)
-        latest = statistics.median(costs), statistics.median(own.duration_s for own in rows)
+        costs = sorted(window_row.duration_s / (window_row.tokens or window_row.samples or 1) for window_row in rows)
+        latest = statistics.median(costs), statistics.median(window_row.duration_s for window_row in rows)
         self._best = min(self._best or latest, latest)
         return costs[len(costs) // 4], self._best[0], latest[1]
 
     def check(self, step: StepView) -> Finding | None:
+        """Report throughput that has been `factor` below its best for a window of `steps` steps."""
         if step.batch.tensors or (step.previous is not None and step.previous.row.monitors != step.row.monitors):
             self.__post_init__()  # other layers train, or other monitors record
-        self._latest = self._add(step.row)
+        self._latest = self._add_to_window(step.row)
         if self._latest is None or self._best is None:
             return None
         cost, best, duration = self._latest
@@ -104,5 +113,6 @@ class ThroughputDrop(Rule):
         return self.finding(step, message, before=1 / best, now=1 / cost)
 
     def disproof(self, step: StepView, finding: Finding) -> str | None:
+        """Return a reason to withdraw the finding once throughput is back within 10% of its best."""
         is_back = self._latest is not None and self._latest[0] < 1.1 * self._latest[1]
         return "throughput is back where it was" if is_back else None

@@ -1,4 +1,4 @@
-"""What must hold of a language model's batches, and of the tokens that its loss is about."""
+"""Rules on a language model's batches of tokens, and on which tokens count in its loss."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -8,17 +8,17 @@ from trainprobe.core.schema.data import GENERATION, REFERENCE
 from trainprobe.core.schema.findings import Finding
 from trainprobe.core.schema.language import FROM_GRADIENT, TokenRow
 from trainprobe.rules.builtin.passes import TableRule
-from trainprobe.rules.logged import meant
+from trainprobe.rules.logged import known_metrics
 from trainprobe.rules.rule import SYMPTOMS
 from trainprobe.rules.view import StepView
 
 _COUNTS = [name for name in TokenRow._fields if name not in ("call", "vpp_stage", "field", "source", "shift")]
 _LEAST_CALLS, _LEAST_SEQUENCES = 4, 16
-_Totals = Counter[str]  # of the columns over some calls, with the count of `calls`
+_Totals = Counter[str]  # the sums of the columns over several calls, and their number under `calls`
 
 
 class _TokenRule(TableRule):
-    """Such a rule judges a few calls at a time, since one batch may be odd."""
+    """A base for rules on `tokens`. They judge several model calls at a time, since one batch may be unusual."""
 
     table = "tokens"
     needs: ClassVar[tuple[str, ...]] = ("tokens",)
@@ -27,47 +27,54 @@ class _TokenRule(TableRule):
     def __post_init__(self) -> None:
         self._rows: list[TokenRow] = []
 
-    def takes(self, row: TokenRow) -> bool:
+    def accepts_row(self, row: TokenRow) -> bool:
+        """Return whether this rule should count a row of `tokens`."""
         return True
 
     def judge(self, total: _Totals, rows: list[TokenRow]) -> str | tuple[str, str] | None:
-        """Return the message, with a severity if that is not the rule's own."""
+        """Judge several calls' rows and their column totals. Return None, a message, or a message and its severity."""
         raise NotImplementedError
 
-    def look(self, step: StepView, row: Any) -> Finding | None:
-        if self.is_done or not self.takes(row):
+    def check_row(self, step: StepView, row: Any) -> Finding | None:
+        """Collect a row of `tokens`, and once there are enough calls and sequences, judge them together."""
+        if self.is_done or not self.accepts_row(row):
             return None
         (rows := self._rows).append(row)
-        if len(rows) < _LEAST_CALLS or sum(known.sequences for known in rows) < _LEAST_SEQUENCES:
+        if len(rows) < _LEAST_CALLS or sum(collected.sequences for collected in rows) < _LEAST_SEQUENCES:
             return None
         self._rows, columns = [], dict(zip(TokenRow._fields, zip(*rows, strict=True), strict=True))
         total = Counter({name: sum(filter(None, columns[name])) for name in _COUNTS} | {"calls": len(rows)})
-        if (said := self.judge(total, rows)) is None:
+        if (verdict := self.judge(total, rows)) is None:
             return None
-        message, severity = (said, None) if isinstance(said, str) else said
+        message, severity = (verdict, None) if isinstance(verdict, str) else verdict
         figures = {key: total[key] for key in ("sequences", "seen", "counted")}
         return replace(self.finding(step, message, None, "batch", severity, **figures), name=row.field)
 
 
 class _TargetRule(_TokenRule):
+    """A base for rules on next-token targets."""
+
     needs = ("tokens", "targets")
 
-    def takes(self, row: TokenRow) -> bool:
+    def accepts_row(self, row: TokenRow) -> bool:
+        """Return whether the row's targets are known, and are not wrongly shifted."""
         return row.padding_counted is not None and row.shift not in (0, 2)
 
 
 class _TextRule(_TargetRule):
-    """Such a rule is about given text. What a policy has sampled may be cut or masked on purpose."""
+    """A base for rules on text from a data set. Text that a policy has sampled may be cut or masked on purpose."""
 
     def check(self, step: StepView) -> Finding | None:
-        logged = {} if step.previous is None else meant(step.previous.row.logged)
+        """Check the step's rows of `tokens`, but stop for good once the run is seen to train on its own samples."""
+        logged = {} if step.previous is None else known_metrics(step.previous.row.logged)
         phases = {call.first.phase for call in step.calls}
         self.is_done |= self.streak(GENERATION in phases) >= 2 or phases >= {GENERATION, REFERENCE}
         self.is_done |= not logged.keys().isdisjoint({"reward", "flat_groups", "cut"})
         return None if self.is_done else super().check(step)
 
 
-def _share(total: _Totals, key: str) -> str:
+def _count_text(total: _Totals, key: str) -> str:
+    """Format a column's total for a message, such as "3 of 16 sequences"."""
     return f"{total[key]:,} of {total['sequences']:,} sequences"
 
 
@@ -82,6 +89,7 @@ class PaddingInLoss(_TargetRule):
     share: float = 0.05
 
     def judge(self, total: _Totals, rows: list[TokenRow]) -> str | None:
+        """Return a message if at least `share` of the targets that count in the loss are pad tokens."""
         pads = total["padding_counted"]
         if pads < self.share * total["counted"] or pads <= (total["sequences"] if not total["ends_counted"] else 8):
             return None
@@ -100,16 +108,19 @@ class AnswersMasked(_TextRule):
 
     share: float = 0.25
 
-    def takes(self, row: TokenRow) -> bool:
-        return super().takes(row) and row.source != FROM_GRADIENT  # there, no advantage looks the same
+    def accepts_row(self, row: TokenRow) -> bool:
+        """Return whether the row's targets are usable, and come from labels rather than from the logits' gradient."""
+        # in a gradient, zero advantage looks like a mask
+        return super().accepts_row(row) and row.source != FROM_GRADIENT
 
     def judge(self, total: _Totals, rows: list[TokenRow]) -> str | None:
+        """Return a message if, in many sequences, the answer is masked or truncated out of the loss."""
         if total["unlabelled"] >= self.share * total["sequences"]:
             is_cut = total["knows_end"] and total["cut"] >= 0.9 * total["unlabelled"]
             why = f"they are truncated at {rows[-1].length} tokens, before it" if is_cut else "the mask covers it"
-            return f"in {_share(total, 'unlabelled')}, no token of the answer counts in the loss: {why}"
+            return f"in {_count_text(total, 'unlabelled')}, no token of the answer counts in the loss: {why}"
         if not total["ends_counted"] and not total["prompted"] and 2 * total["tails_masked"] > total["sequences"]:
-            return f"in {_share(total, 'tails_masked')}, the prompt counts in the loss and the answer is masked"
+            return f"in {_count_text(total, 'tails_masked')}, the prompt counts in the loss and the answer is masked"
         return None
 
 
@@ -123,17 +134,19 @@ class SequencesTruncated(_TextRule):
 
     share: float = 0.5
 
-    def takes(self, row: TokenRow) -> bool:
-        return super().takes(row) and row.source != FROM_GRADIENT and row.knows_end
+    def accepts_row(self, row: TokenRow) -> bool:
+        """Return whether the row's targets are usable and come from labels, and the end token is known."""
+        return super().accepts_row(row) and row.source != FROM_GRADIENT and row.knows_end
 
     def judge(self, total: _Totals, rows: list[TokenRow]) -> str | None:
+        """Return a message if at least `share` of the sequences are truncated at one length, before their end token."""
         total["cut"] = min(total["cut"], total["sequences"] - total["ends_counted"])
         has_answers = 2 * total["prompted"] > total["sequences"] and total["counted"] >= 3 * total["sequences"]
         are_samples = (has_answers and total["has_tokenizer"]) or (total["padded"] and total["ends_counted"])
         lengths = {row.length for row in rows if row.cut}
         if total["cut"] < self.share * total["sequences"] or len(lengths) != 1 or total["joins"] or not are_samples:
             return None
-        return f"{_share(total, 'cut')} are truncated at {min(lengths)} tokens, before their end token"
+        return f"{_count_text(total, 'cut')} are truncated at {min(lengths)} tokens, before their end token"
 
 
 @dataclass
@@ -143,10 +156,12 @@ class EndTokenNotLearnt(_TextRule):
     order = 240
     advice = "Append the end token to each sample and keep its label. Mask padding by attention_mask, not by its id."
 
-    def takes(self, row: TokenRow) -> bool:
-        return super().takes(row) and row.ends_counted is not None
+    def accepts_row(self, row: TokenRow) -> bool:
+        """Return whether the row's targets are usable, and its end tokens were counted."""
+        return super().accepts_row(row) and row.ends_counted is not None
 
     def judge(self, total: _Totals, rows: list[TokenRow]) -> str | tuple[str, str] | None:
+        """Return a message if the end token (EOS) is never a target, because it is masked or missing."""
         labelled, effect = total["sequences"] - total["unlabelled"], "so the model does not learn to stop"
         self.is_done = total["ends_counted"] > 0.1 * total["ends_masked"]
         if self.is_done or total["counted"] < 3 * labelled or labelled < _LEAST_SEQUENCES / 2:
@@ -158,14 +173,14 @@ class EndTokenNotLearnt(_TextRule):
                 else "it is masked"
             )
             return f"the end token (EOS) is never a target: {why}, {effect}"
-        vary = 4 * total["padded"] >= total["sequences"] or len({row.length for row in rows}) > 2
-        if not total["knows_end"] or not vary or total["tails_masked"] or rows[0].source == FROM_GRADIENT:
+        lengths_vary = 4 * total["padded"] >= total["sequences"] or len({row.length for row in rows}) > 2
+        if not total["knows_end"] or not lengths_vary or total["tails_masked"] or rows[0].source == FROM_GRADIENT:
             return None
         if 2 * total["padding_counted"] > labelled:
             return f"the end token (EOS) is never a target: the sequences close with the pad token instead, {effect}"
-        may_have_its_own = total["closed_alike"] >= 0.9 * labelled and not total["has_tokenizer"]
+        may_have_other_end_token = total["closed_alike"] >= 0.9 * labelled and not total["has_tokenizer"]
         message = f"the end token (EOS) is never a target: none of {labelled:,} sequences ends with it, {effect}"
-        return (message, "info") if may_have_its_own else message
+        return (message, "info") if may_have_other_end_token else message
 
 
 @dataclass
@@ -176,8 +191,9 @@ class StartTokenDoubled(_TokenRule):
     advice = "Tokenize text that a chat template has made with add_special_tokens=False."
 
     def judge(self, total: _Totals, rows: list[TokenRow]) -> str | None:
+        """Return a message if at least half of the sequences begin with two start tokens (BOS)."""
         is_doubled = 2 * total["doubled_starts"] >= total["sequences"]
-        return f"{_share(total, 'doubled_starts')} begin with two start tokens (BOS)" if is_doubled else None
+        return f"{_count_text(total, 'doubled_starts')} begin with two start tokens (BOS)" if is_doubled else None
 
 
 @dataclass
@@ -188,9 +204,10 @@ class PaddingAttended(_TokenRule):
     advice = "Give the model the attention_mask, or pad on the right."
 
     def judge(self, total: _Totals, rows: list[TokenRow]) -> str | None:
+        """Return a message if many sequences, but not all, have left padding that no attention mask hides."""
         if 4 * total["padding_in_view"] < total["sequences"] or total["padding_in_view"] == total["sequences"]:
             return None
-        return f"{_share(total, 'padding_in_view')} have padding in front, and no attention mask hides it"
+        return f"{_count_text(total, 'padding_in_view')} have padding in front, and no attention mask hides it"
 
 
 @dataclass
@@ -203,6 +220,7 @@ class PackedDocumentsAttend(_TokenRule):
     )
 
     def judge(self, total: _Totals, rows: list[TokenRow]) -> str | tuple[str, str] | None:
+        """Return a message if documents that are packed into one sequence can attend to each other."""
         if 2 * total["joins_attended"] < total["sequences"]:
             return None
         if total["positions_restart"]:
@@ -222,6 +240,7 @@ class UnknownTokens(_TokenRule):
     share: float = 0.15
 
     def judge(self, total: _Totals, rows: list[TokenRow]) -> str | None:
+        """Return a message if at least `share` of the tokens are the tokenizer's unknown token."""
         share = total["unknown"] / max(total["seen"], 1)
         return f"{share:.0%} of the tokens are the tokenizer's unknown token" if share >= self.share else None
 
@@ -235,6 +254,7 @@ class TargetsFrozen(_TextRule):
     explains = SYMPTOMS
 
     def judge(self, total: _Totals, rows: list[TokenRow]) -> str | None:
+        """Return a message if some targets are tokens whose output-layer rows are frozen and were never trained."""
         if total["untrained_targets"] < _LEAST_CALLS:
             return None
         count = f"{total['untrained_targets']:,} of {total['counted']:,} targets"
@@ -249,6 +269,7 @@ class PromptMaskMisplaced(_TargetRule):
     advice = "Mask just the prompt, in the chosen and the rejected sequence alike, and shift the mask with the labels."
 
     def judge(self, total: _Totals, rows: list[TokenRow]) -> str | None:
+        """Return a message if preference pairs mask their prompt unevenly, or also mask the answers' first token."""
         least = 0.35 * total["sequences"]
         if total["uneven_pairs"] >= least:
             return f"in {total['uneven_pairs']:,} pairs, the shared prompt counts in the loss of only one sequence"

@@ -1,4 +1,4 @@
-"""Mistakes in how the loop, the model and the optimizer are put together."""
+"""Rules on mistakes in how the training loop, the model and the optimizer are put together."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from trainprobe.core import schema
 from trainprobe.core.arrays import Flags
 from trainprobe.core.schema.findings import Finding
 from trainprobe.rules.block import StepBlock
-from trainprobe.rules.rule import SPIKES, SYMPTOMS, Rule, first, has_restarted_adapters, others
+from trainprobe.rules.rule import SPIKES, SYMPTOMS, Rule, and_others, first, has_restarted_adapters
 from trainprobe.rules.view import StepView
 
 _SCHEDULE_FREE_STATE = "z"
@@ -24,6 +24,7 @@ class ConcurrentStep(Rule):
     explains = SYMPTOMS | {"changed_outside_step", "grads_not_cleared", "grads_discarded", "state_inconsistent"}
 
     def check(self, step: StepView) -> Finding | None:
+        """Report that two threads stepped the same parameters at once."""
         return self.finding(step, "two threads stepped the same parameters at once") if step.row.concurrent else None
 
 
@@ -39,9 +40,11 @@ class NotInOptimizer(Rule):
     provisional = True
 
     def skim(self, block: StepBlock) -> bool:
+        """Return True if no trainable parameter outside the optimizer has a gradient in the block."""
         return not ((block.tensors.group < 0) & block.tensors.trainable & block.grad.nonzero).any()
 
     def check(self, step: StepView) -> Finding | None:
+        """Report a trainable parameter that gets gradients, but is in no optimizer and never changes."""
         tensors, grad, previous = step.tensors, step.grad, step.previous
         left_out = (tensors.group < 0) & grad.nonzero & tensors.trainable
         if previous is None or not step.row.group_lrs or not left_out.any():
@@ -54,12 +57,13 @@ class NotInOptimizer(Rule):
             left_out &= grad.checksum != previous.grad.checksum  # else the gradient is an old one
         if not left_out.any():
             return None
-        message = f"it gets gradients, but no optimizer holds it and it does not change{others(left_out)}"
+        message = f"it gets gradients, but no optimizer holds it and it does not change{and_others(left_out)}"
         if dropped.any():
             message += f"; the optimizer holds {dropped.sum()} tensors that are not the model's"
         return self.finding(step, message, first(left_out), schema.GRAD, tensors=left_out.sum(), dropped=dropped.sum())
 
     def disproof(self, step: StepView, finding: Finding) -> str | None:
+        """Return a reason to withdraw the finding once the parameter has been added to the optimizer."""
         place = step.place_of(finding)
         return "the optimizer has been given it" if place is not None and step.tensors.group[place] >= 0 else None
 
@@ -78,70 +82,75 @@ class ChangedOutsideStep(Rule):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._last: StepView | None = None
-        self._compared = 0
+        self._steps_compared = 0
 
     def skim(self, block: StepBlock) -> bool:
+        """Return True if no watched weight changes between one step of the block and the next."""
         old, new = block.earlier(schema.PARAM_POST), block.pre
         watched = block.tensors.held | (~block.tensors.trainable & ~self.memory(block, "habit", False))
-        if self._compared < 2 or (watched & (old.checksum != new.checksum)).any():
+        if self._steps_compared < 2 or (watched & (old.checksum != new.checksum)).any():
             return False
         self._last = None
         return True
 
     def check(self, step: StepView) -> Finding | None:
+        """Report weights that changed between two optimizer steps. Pruning, clamping and the like are only `info`."""
         last, self._last = self._last, step
         if last is None or last.row.step + 1 != step.row.step or last.tensors is not step.tensors:
             return None
-        self._compared += not last.row.skipped
+        self._steps_compared += not last.row.skipped
         old, new = last.post, step.pre
         changed = old.present & new.present & (old.checksum != new.checksum)
-        habit = self.memory(step, "habit", False)
-        habit |= changed & (self._compared <= 1)
+        routinely_changed = self.memory(step, "habit", False)
+        routinely_changed |= changed & (self._steps_compared <= 1)
         if not (changed & step.tensors.held).any():
-            frozen = changed & ~step.tensors.trainable & ~habit
-            habit |= frozen  # it may be a teacher or a target network, which is copied now and then
+            frozen = changed & ~step.tensors.trainable & ~routinely_changed
+            routinely_changed |= frozen  # it may be a teacher or a target network, which is copied now and then
             if not frozen.any():
                 return None
-            how = f"it is frozen, and changed {_when(step, first(frozen))}"
-            return self._report(step, last, frozen, first(frozen), how, "info")
+            description = f"it is frozen, and changed {_describe_change_time(step, first(frozen))}"
+            return self._change_finding(step, last, frozen, first(frozen), description, "info")
         changed &= step.tensors.held
-        if habit_words := _harmless_change(step, last, changed):
-            return self._report(step, last, changed, first(changed), habit_words, "info")
+        if harmless_reason := _describe_harmless_change(step, last, changed):
+            return self._change_finding(step, last, changed, first(changed), harmless_reason, "info")
         # Pruning sets some elements to 0, and leaves the others and so the range as they were.
         pruned = (old.zeros < new.zeros) & new.nonzero & (new.norm <= old.norm)
         pruned &= changed & (new.max <= np.maximum(old.max, 0)) & (new.min >= np.minimum(old.min, 0))
         pruned &= old.norm**2 - new.norm**2 <= 1.001 * (new.zeros - old.zeros) * old.largest**2
-        for place in np.flatnonzero(changed & ~habit & ~pruned):  # a clamp may begin to bind only later
+        for place in np.flatnonzero(changed & ~routinely_changed & ~pruned):  # a clamp may begin to bind only later
             ends = ((new.max[place], old.max[place]), (-new.min[place], -old.min[place]))
             moved = [now for now, then in ends if now < then]
             is_round = all(
                 end == 0 or abs(float(f"{end:.3g}") / end - 1) < step.tensors.precision[place] for end in moved
             )
-            habit[place] = (
+            routinely_changed[place] = (
                 bool(moved)
                 and is_round
                 and all(now <= then for now, then in ends)
                 and new.norm[place] > 0.8 * old.norm[place]
             )
-        sudden = changed & ~habit & ~pruned
+        sudden = changed & ~routinely_changed & ~pruned
         if sudden.any():
-            return self._report(step, last, changed, first(sudden), f"it changed {_when(step, first(sudden))}", None)
+            return self._change_finding(
+                step, last, changed, first(sudden), f"it changed {_describe_change_time(step, first(sudden))}", None
+            )
         place = first(changed)
         zeroed = f"{new.zeros[place] - old.zeros[place]:,} of its elements were set to 0 between steps, as by pruning"
-        how = zeroed if pruned[place] else "it is changed between steps, as by a clamp"
-        return self._report(step, last, changed, place, how, "info")
+        description = zeroed if pruned[place] else "it is changed between steps, as by a clamp"
+        return self._change_finding(step, last, changed, place, description, "info")
 
-    def _report(
-        self, step: StepView, last: StepView, changed: Flags, place: int, how: str, severity: str | None
+    def _change_finding(
+        self, step: StepView, last: StepView, changed: Flags, place: int, description: str, severity: str | None
     ) -> Finding:
+        """Build a finding about a weight that changed between steps, with its norm before and after."""
         before, after = last.post.norm[place], step.pre.norm[place]
-        message = f"{how}: its norm went from {before:.6g} to {after:.6g}{others(changed)}"
+        message = f"{description}: its norm went from {before:.6g} to {after:.6g}{and_others(changed)}"
         figures = {"norm_before": before, "norm_after": after, "tensors": changed.sum()}
         return self.finding(step, message, place, schema.PARAM_PRE, severity, **figures)
 
 
-def _harmless_change(step: StepView, last: StepView, changed: Flags) -> str | None:
-    """Return words on a change of the whole model that programs make on purpose."""
+def _describe_harmless_change(step: StepView, last: StepView, changed: Flags) -> str | None:
+    """Describe a harmless change of the weights between steps (merged adapters or mere rounding), or return None."""
     if has_restarted_adapters(step, last):
         return "it has started afresh between steps, as adapters do when they are merged"
     old, new, within = last.post, step.pre, 8 * np.minimum(step.tensors.precision, 1e-3)
@@ -155,7 +164,8 @@ def _harmless_change(step: StepView, last: StepView, changed: Flags) -> str | No
     return None
 
 
-def _when(step: StepView, place: int) -> str:
+def _describe_change_time(step: StepView, place: int) -> str:
+    """Return a phrase for when a weight changed: since the last step, or since the step that last read it."""
     since = step.last_read(place)
     return "between the last step and this one" if since == step.step - 1 else f"at some time since step {since}"
 
@@ -171,6 +181,7 @@ class GradsNotCleared(Rule):
     explains = SYMPTOMS | {"accumulation_mismatch"}
 
     def check(self, step: StepView) -> Finding | None:
+        """Report gradients that were added to the last step's, because `zero_grad()` was not called."""
         if not step.row.grads_carried:
             return None
         message = "this step's gradients were added to those that the last step used"
@@ -190,13 +201,18 @@ class GradsDiscarded(Rule):
     steps: int = 2  # a batch that is dropped now and then, after an error, is no mistake
 
     def check(self, step: StepView) -> Finding | None:
-        made, kept, lost = step.row.backward_passes or 0, step.row.passes_kept, step.row.passes_discarded or 0
-        if kept is not None and kept < made == self.accumulation_steps:
-            lost = made - kept
+        """Report backward passes whose gradients were cleared before the optimizer step, in `steps` steps in a row."""
+        passes, passes_kept, lost = (
+            step.row.backward_passes or 0,
+            step.row.passes_kept,
+            step.row.passes_discarded or 0,
+        )
+        if passes_kept is not None and passes_kept < passes == self.accumulation_steps:
+            lost = passes - passes_kept
         if self.streak(lost > 0) < self.steps:
             return None
-        message = f"{lost} of its {made} backward passes {'was' if lost == 1 else 'were'} wiped before the step"
-        return self.finding(step, message, None, schema.GRAD, discarded=lost, backward_passes=made)
+        message = f"{lost} of its {passes} backward passes {'was' if lost == 1 else 'were'} wiped before the step"
+        return self.finding(step, message, None, schema.GRAD, discarded=lost, backward_passes=passes)
 
 
 @dataclass
@@ -208,10 +224,11 @@ class AccumulationMismatch(Rule):
     least_steps = 2
 
     def check(self, step: StepView) -> Finding | None:
+        """Report steps that accumulate a different number of backward passes than `accumulation_steps`."""
         wanted, row, before = self.accumulation_steps, step.row, step.previous.row if step.previous else None
         if wanted is None or not row.passes_kept:
             return None
-        short = self.streak(row.passes_kept < wanted)
+        short_steps = self.streak(row.passes_kept < wanted)
         count = row.passes_kept
         names = [call.first.name for call in step.calls if call.trains]
         if count > wanted and names and names.count(names[0]) == wanted:  # each batch's loss goes backward in chunks
@@ -219,7 +236,7 @@ class AccumulationMismatch(Rule):
         # An epoch's last window may be short, but not two in a row or five by chance, and not the run's very first.
         if before is not None and before.step == 0 and count == wanted and 0 < (before.passes_kept or 0) < wanted:
             count, which = before.passes_kept or 0, "the first step"
-        elif short >= (5 if step.unrecorded else 2) or (count > wanted and before is not None):
+        elif short_steps >= (5 if step.unrecorded else 2) or (count > wanted and before is not None):
             which = "this step"
         else:
             return None
@@ -238,6 +255,7 @@ class ClippedBetweenPasses(Rule):
     steps: int = 3
 
     def check(self, step: StepView) -> Finding | None:
+        """Report gradients that are clipped between the backward passes of one step, in `steps` steps in a row."""
         row = step.row
         if self.streak(bool(row.clipped_between_passes) and (row.passes_kept or 0) > 1) < self.steps:
             return None
@@ -261,6 +279,7 @@ class SchedulerTooFast(Rule):
         self._last: tuple[int, int] | None = None  # a step, and the scheduler's count before it
 
     def check(self, step: StepView) -> Finding | None:
+        """Report a learning-rate scheduler that is stepped more often than the optimizer."""
         if (count := step.row.scheduler_steps) is None:
             return None
         last, self._last = self._last, (step.step, count)
@@ -289,6 +308,7 @@ class EvalModeTraining(Rule):
         self._was_training = False
 
     def check(self, step: StepView) -> Finding | None:
+        """Report a model with dropout or batch norm that was in training mode, and goes on training in eval mode."""
         self._was_training |= step.row.eval_mode is False
         steps = self.streak(self._was_training and bool(step.row.eval_mode))
         if steps < self.steps:
