@@ -1,1 +1,1 @@
-"""What the adapters of the two frameworks share."""
+"""Code that the PyTorch and MindSpore adapters share."""

@@ -1,4 +1,4 @@
-"""The text and the sizes that the demo's model has on both frameworks."""
+"""The training text and the model sizes that the PyTorch and MindSpore demos share."""
 
 from pydoc_data.topics import topics
 
@@ -9,11 +9,11 @@ from trainprobe.core.arrays import Int64s
 
 WIDTH, HEADS, BLOCKS, CONTEXT, BATCH = 64, 4, 2, 48, 16
 LEARNING_RATE = 3e-3
-FAULT_STEP = 30  # where a fault that can begin in mid-run does
+FAULT_STEP = 30  # the step at which a fault begins, if it can begin in mid-run
 
 
 class Corpus:
-    """Python's documentation topics, as numbered characters."""
+    """The text of Python's documentation topics, with one token for each character."""
 
     def __init__(self) -> None:
         text = " ".join(" ".join(topics.values()).split()).encode("ascii", "ignore")
@@ -22,14 +22,17 @@ class Corpus:
         self._random = np.random.default_rng(0)
 
     def batch(self) -> tuple[Int64s, Int64s]:
-        """Spans of text, and the same one character on."""
-        places = self._random.integers(len(self.tokens) - CONTEXT, size=(BATCH, 1)) + np.arange(CONTEXT)
-        return self.tokens[places].astype(np.int64), self.tokens[places + 1].astype(np.int64)
+        """Return random spans of the text as inputs, and the same spans shifted by one character as targets."""
+        positions = self._random.integers(len(self.tokens) - CONTEXT, size=(BATCH, 1)) + np.arange(CONTEXT)
+        return self.tokens[positions].astype(np.int64), self.tokens[positions + 1].astype(np.int64)
 
 
 def counted_tokens(shape: tuple[int, ...], fault: str | None, step: int) -> NDArray[np.float32]:
-    """1 for each token that is no padding. With the fault `nonfinite`, one sample of one step has none."""
-    counted = np.ones(shape, np.float32)
+    """Return the loss mask: 1 for each token that is not padding.
+
+    With the fault `nonfinite`, one sample of one step is all padding.
+    """
+    mask = np.ones(shape, np.float32)
     if fault == "nonfinite" and step == FAULT_STEP:
-        counted[len(counted) // 3] = 0
-    return counted
+        mask[len(mask) // 3] = 0
+    return mask

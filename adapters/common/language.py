@@ -1,4 +1,4 @@
-"""Finding a language model's special tokens, in its configuration and in the program's tokenizer."""
+"""Finds a language model's special tokens, in its config and in the program's tokenizer."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -13,51 +13,70 @@ from trainprobe.core.data.language import Language
 from trainprobe.core.interrupts import own_faults
 from trainprobe.core.lazy import Lazy, then
 
-_WRAPPERS_DEEP = 4
-_NAMES = {
+_MAX_WRAPPER_DEPTH = 4
+_TOKEN_ID_ATTRIBUTES = {
     "start": ("bos_token_id", "bos_id"),
     "ends": ("eos_token_id", "eos_id"),
     "padding": ("pad_token_id", "pad_id"),
 }
-_CLOSERS = "end", "eot", "eos", "eom", "stop", "return", "</"
+_END_OF_TURN_WORDS = "end", "eot", "eos", "eom", "stop", "return", "</"
 _TOKENIZER_LIBRARIES = "transformers", "torchtune", "torchtitan", "megatron", "mindformers", "mindnlp", "litgpt"
-_UNTRAINED_BELOW = 0.3  # of the usual distance from the mean row
+_UNTRAINED_BELOW = 0.3  # as a fraction of the median distance from the mean row
 
 
 def language_of(framework: Framework, module: Any, row_distances: Callable[[Any], Lazy[Any]]) -> Language:
-    layers = list(_wrapped(framework, module))
-    configs = [own[key] for own in map(attributes_of, layers) for key in ("config", "generation_config") if key in own]
+    """Describe a language model: its special tokens, its handling of labels and masks, and its untrained rows."""
+    layers = list(_module_and_wrapped(framework, module))
+    configs = [
+        attributes[key]
+        for attributes in map(attributes_of, layers)
+        for key in ("config", "generation_config")
+        if key in attributes
+    ]
     settings = [attributes_of(config) for config in configs]
-    settings += [attributes_of(own["text_config"]) for own in settings if "text_config" in own]
-    size = next((own["vocab_size"] for own in settings if type(own.get("vocab_size")) is int), None)
-    tokenizer = _tokenizer(framework, size)
+    settings += [attributes_of(attributes["text_config"]) for attributes in settings if "text_config" in attributes]
+    vocab_size = next(
+        (attributes["vocab_size"] for attributes in settings if type(attributes.get("vocab_size")) is int), None
+    )
+    tokenizer = _find_tokenizer(framework, vocab_size)
     ids = {
-        key: _ids([*(_setting(tokenizer, name) for name in names), *(own.get(names[0]) for own in settings)])
-        for key, names in _NAMES.items()
+        key: _valid_token_ids(
+            [
+                *(_tokenizer_attribute(tokenizer, name) for name in names),
+                *(attributes.get(names[0]) for attributes in settings),
+            ]
+        )
+        for key, names in _TOKEN_ID_ATTRIBUTES.items()
     }
-    closers = [token_id for text, token_id in _added_tokens(tokenizer).items() if _closes_a_turn(text)]
-    is_causal = any(kind.__name__.endswith(("ForCausalLM", "LMHeadModel")) for m in layers for kind in type(m).__mro__)
-    has_decoder = any(own.get("is_encoder_decoder") is True for own in settings)
-    of_transformers = any(type(config).__module__.startswith("transformers.") for config in configs)
-    attention = " ".join(str(own.get(ATTENTION_SETTING)) for own in settings)
-    head = _frozen_output_rows(framework, module, size)
+    end_of_turn_ids = [token_id for text, token_id in _added_tokens(tokenizer).items() if _closes_a_turn(text)]
+    is_causal = any(
+        cls.__name__.endswith(("ForCausalLM", "LMHeadModel")) for layer in layers for cls in type(layer).__mro__
+    )
+    has_decoder = any(attributes.get("is_encoder_decoder") is True for attributes in settings)
+    is_from_transformers = any(type(config).__module__.startswith("transformers.") for config in configs)
+    attention = " ".join(str(attributes.get(ATTENTION_SETTING)) for attributes in settings)
+    head = _frozen_output_matrix(framework, module, vocab_size)
     return Language(
         start=next(iter(ids["start"]), None),
-        ends=tuple(dict.fromkeys([*ids["ends"], *(token for token in closers if token not in ids["padding"][:1])])),
+        ends=tuple(
+            dict.fromkeys([*ids["ends"], *(token for token in end_of_turn_ids if token not in ids["padding"][:1])])
+        ),
         padding=next(iter(ids["padding"]), None),
-        unknown=next(iter(_ids([_setting(tokenizer, "unk_token_id")])), None),
-        has_tokenizer=bool(_ids(_setting(tokenizer, name) for name in _NAMES["ends"])),
-        shifts_labels=is_causal and of_transformers and not has_decoder,
+        unknown=next(iter(_valid_token_ids([_tokenizer_attribute(tokenizer, "unk_token_id")])), None),
+        has_tokenizer=bool(
+            _valid_token_ids(_tokenizer_attribute(tokenizer, name) for name in _TOKEN_ID_ATTRIBUTES["ends"])
+        ),
+        shifts_labels=is_causal and is_from_transformers and not has_decoder,
         has_decoder=has_decoder,
-        mask_joins_documents=of_transformers and "flash" not in attention,
-        untrained=None if head is None else then(row_distances(head), _untrained),
+        mask_joins_documents=is_from_transformers and "flash" not in attention,
+        untrained=None if head is None else then(row_distances(head), _untrained_rows),
     )
 
 
-def _wrapped(framework: Framework, module: Any) -> Iterator[Any]:
-    """Yield the module and those that it wraps, as peft's and a value head's do."""
+def _module_and_wrapped(framework: Framework, module: Any) -> Iterator[Any]:
+    """Yield the module and those it wraps, as a peft or value-head model does, down to one with a `config`."""
     level = [module]
-    for _ in range(_WRAPPERS_DEEP):
+    for _ in range(_MAX_WRAPPER_DEPTH):
         yield from level
         if any("config" in attributes_of(layer) for layer in level):
             return
@@ -66,51 +85,62 @@ def _wrapped(framework: Framework, module: Any) -> Iterator[Any]:
         ]
 
 
-def _ids(values: Any) -> list[int]:
-    listed = [token for value in values for token in (value if isinstance(value, list | tuple) else [value])]
-    return [token for token in listed if type(token) is int and token >= 0]
+def _valid_token_ids(values: Any) -> list[int]:
+    """Flatten values that may be lists, and return those that are non-negative integers."""
+    flat = [token for value in values for token in (value if isinstance(value, list | tuple) else [value])]
+    return [token for token in flat if type(token) is int and token >= 0]
 
 
-def _tokenizer(framework: Framework, size: int | None) -> Any:
-    """Return the nearest whose tokens fit into the model's vocabulary."""
+def _find_tokenizer(framework: Framework, vocab_size: int | None) -> Any:
+    """Return the nearest tokenizer in the program's variables that has an end token and fits the model's vocabulary."""
     for _, value in program_objects(framework):
-        if any("Tokenizer" in kind.__name__ for kind in type(value).__mro__):
-            own_size = _setting(value, "vocab_size")
-            fits = size is None or type(own_size) is not int or size // 2 <= own_size <= size
-            if fits and _ids(_setting(value, name) for name in _NAMES["ends"]):
+        if any("Tokenizer" in cls.__name__ for cls in type(value).__mro__):
+            tokenizer_size = _tokenizer_attribute(value, "vocab_size")
+            fits = (
+                vocab_size is None or type(tokenizer_size) is not int or vocab_size // 2 <= tokenizer_size <= vocab_size
+            )
+            if fits and _valid_token_ids(_tokenizer_attribute(value, name) for name in _TOKEN_ID_ATTRIBUTES["ends"]):
                 return value
     return None
 
 
 def _added_tokens(tokenizer: Any) -> dict[str, int]:
+    """Map the text of each token added to the tokenizer to its id. Only a known library's tokenizer is asked."""
     try:
-        return dict(tokenizer.get_added_vocab()) if _is_of_a_library(tokenizer) else {}
+        return dict(tokenizer.get_added_vocab()) if _is_library_tokenizer(tokenizer) else {}
     except own_faults():  # it has no such method
         return {}
 
 
-def _is_of_a_library(tokenizer: Any) -> bool:
-    return any(str(kind.__module__).partition(".")[0] in _TOKENIZER_LIBRARIES for kind in type(tokenizer).__mro__)
+def _is_library_tokenizer(tokenizer: Any) -> bool:
+    """Return whether the tokenizer's class is, or derives from, a class of a known library such as transformers."""
+    return any(str(cls.__module__).partition(".")[0] in _TOKENIZER_LIBRARIES for cls in type(tokenizer).__mro__)
 
 
-def _setting(tokenizer: Any, name: str) -> Any:
-    """Only a library's properties are run. They are known to change nothing."""
+def _tokenizer_attribute(tokenizer: Any, name: str) -> Any:
+    """Return an attribute of the tokenizer, or None if it is missing.
+
+    Only the properties of a known library's tokenizer are run, since those are known to have no side effects.
+    """
     try:
-        return getattr(tokenizer, name) if _is_of_a_library(tokenizer) else inspect.getattr_static(tokenizer, name)
-    except own_faults():  # it has no such setting
+        return getattr(tokenizer, name) if _is_library_tokenizer(tokenizer) else inspect.getattr_static(tokenizer, name)
+    except own_faults():  # it has no such attribute
         return None
 
 
 def _closes_a_turn(text: str) -> bool:
+    """Return whether a special token's text, such as `<|im_end|>`, suggests that it ends a chat turn."""
     word = text.lower()
-    is_of_a_part = any(part in word for part in ("header", "think", "tool", "vision", "image", "box", "ref", "quad"))
-    return not is_of_a_part and any(closer in word for closer in _CLOSERS)
+    marks_part_of_turn = any(
+        part in word for part in ("header", "think", "tool", "vision", "image", "box", "ref", "quad")
+    )
+    return not marks_part_of_turn and any(ending in word for ending in _END_OF_TURN_WORDS)
 
 
-def _frozen_output_rows(framework: Framework, module: Any, size: int | None) -> Any:
-    """Return the last matrix with a row for each token, if nothing that belongs to its layer trains."""
-    found, stack, seen = None, [module], set[int]()
-    while stack and size is not None:
+def _frozen_output_matrix(framework: Framework, module: Any, vocab_size: int | None) -> Any:
+    """Return the model's last matrix with a row for each token, if it is frozen and no adapter trains single tokens."""
+    matrix, stack, seen = None, [module], set[int]()
+    while stack and vocab_size is not None:
         if id(layer := stack.pop()) in seen or layer is None:
             continue
         seen.add(id(layer))
@@ -118,14 +148,17 @@ def _frozen_output_rows(framework: Framework, module: Any, size: int | None) -> 
         if "token" in "".join(key for key in children if "adapter" in key or "trainable" in key):
             return None
         for weight in (weight for weight in parameters.values() if weight is not None):
-            if len(shape := framework.shape_of(weight) or ()) == 2 and shape[0] == size:
-                found = weight
+            if len(shape := framework.shape_of(weight) or ()) == 2 and shape[0] == vocab_size:
+                matrix = weight
         stack += reversed(children.values())
-    return None if found is None or found.requires_grad else found
+    return None if matrix is None or matrix.requires_grad else matrix
 
 
-def _untrained(distances: Any) -> Any:
-    """Rows that were added later are the mean of the others, or zeros."""
+def _untrained_rows(distances: Any) -> Any:
+    """Flag the output rows that were never trained, given each row's distance from the mean row and from zero.
+
+    The rows of tokens that were added later start as the mean of the others, or as zeros.
+    """
     if distances is None:
         return None
     from_mean, from_zero = np.asarray(distances, np.float64).reshape(2, -1)

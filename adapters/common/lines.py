@@ -1,4 +1,4 @@
-"""Finding the line of the program that has called for something."""
+"""Finds the line of the user's program that led to the current call."""
 
 import os
 import site
@@ -17,20 +17,25 @@ _FRAMEWORKS = {"torch", "mindspore", "trainprobe", "contextlib", "functools"}
 
 @cache
 def _is_installed(file: str) -> bool:
+    """Return whether a source file belongs to the standard library or to an installed package."""
     folders = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<frozen")
     return file.startswith(folders)
 
 
 @cache
 def is_of_the_program(module: str) -> bool:
-    """Whether the module of that name is the user's, and no library's."""
+    """Return whether the Python module of this name is the user's own code, and not a library's."""
     file = getattr(sys.modules.get(module), "__file__", None)
-    is_ours = str(module).partition(".")[0] in _FRAMEWORKS
-    return module == "__main__" or (not is_ours and module != "builtins" and not _is_installed(file or ""))
+    is_framework = str(module).partition(".")[0] in _FRAMEWORKS
+    return module == "__main__" or (not is_framework and module != "builtins" and not _is_installed(file or ""))
 
 
 def calling_lines(until: CodeType | None = None, outer: Lines = ()) -> Lines:
-    """The frames from the function `until` outward are not looked at: `outer` stands for them."""
+    """Return the (file, line) of the innermost caller in the user's code, after that of the library it called, if any.
+
+    Frames of the frameworks and of trainprobe are skipped. The search stops at the function `until`, and `outer` stands
+    for the frames from there outward.
+    """
     frame: FrameType | None = sys._getframe(1)
     library: Lines = ()
     while frame is not None and frame.f_code is not until:
@@ -46,20 +51,22 @@ def calling_lines(until: CodeType | None = None, outer: Lines = ()) -> Lines:
 
 
 def calling_site(operation: str) -> Site:
+    """Return the `Site` of a forward operation, with the source lines that are calling it."""
     return Site(operation, FORWARD, None, calling_lines())
 
 
 def call_site_text() -> str | None:
-    """The program's own line, with no folder: that may differ from rank to rank."""
+    """Return the user's calling line as `file:line`, without the folder, which may differ between ranks."""
     return next((f"{os.path.basename(file)}:{line}" for file, line in reversed(calling_lines())), None)
 
 
 def call_sites_text() -> str | None:
-    """The same, after the line of the library that it has called, if any."""
+    """Return the calling lines as `library.py:line from program.py:line`, or only the latter without a library."""
     return " from ".join(f"{os.path.basename(file)}:{line}" for file, line in calling_lines()) or None
 
 
 def flattened(values: Iterable[Any]) -> Iterator[Any]:
+    """Yield the items of arbitrarily nested lists and tuples."""
     for value in values:
         if isinstance(value, list | tuple):
             yield from flattened(value)

@@ -1,4 +1,4 @@
-"""Which weight of the model a master copy stands for. Nothing links the two, so their values and order must show it."""
+"""Matches an optimizer's master copies to the model's weights by value and order, since nothing links the two."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,15 +9,17 @@ import numpy as np
 
 from trainprobe.adapters.common.framework import Framework, Sample
 
-_ROUNDING = {"bfloat16": (2.0**-7, 0.0), "float16": (2.0**-10, 2.0**-24)}  # relative, and absolute near 0
+# the rounding error: relative, and absolute near 0
+_ROUNDING = {"bfloat16": (2.0**-7, 0.0), "float16": (2.0**-10, 2.0**-24)}
 
 
 def match(
     framework: Framework, copies: Sequence[tuple[Any, int]], weights: Sequence[Any], has_masters: bool = False
 ) -> dict[int, int]:
-    """From the index of a copy, which comes with its optimizer group, to that of its weight.
+    """Map the index of each master copy to the index of the model weight that it stands for.
 
-    A copy that could stand for several weights, as a bias of zeros can, is left out unless the order settles it.
+    `copies` holds each tensor with its optimizer group. A copy that could stand for several weights, as a bias of zeros
+    can, is left out unless the order settles it.
     """
     shape_of = framework.shape_of
     shapes = {shape_of(tensor) for tensor, _ in copies} & set(map(shape_of, weights))
@@ -26,24 +28,33 @@ def match(
         trains = shape_of(weight) in shapes and getattr(weight, "requires_grad", False)
         if trains and (sample := framework.sample(weight)) is not None:
             by_shape[shape_of(weight)][index] = sample
-    alike: dict[tuple[int, ...], list[int]] = defaultdict(list)  # for some weights, the copies that fit just those
+    # Maps each set of weights to the copies that fit exactly those weights.
+    copies_by_fit: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for index, (tensor, _) in enumerate(copies):
-        if (others := by_shape.get(shape_of(tensor))) and (own := framework.sample(tensor)) is not None:
-            fitting = tuple(place for place, other in others.items() if _rounds_to(own, other))
-            if len(set(own.values)) > 1:  # any two tensors may both start as zeros
-                has_masters |= any((own.dtype, own.device) != (others[i].dtype, others[i].device) for i in fitting)
-            alike[fitting].append(index)
+        if (candidates := by_shape.get(shape_of(tensor))) and (copy_sample := framework.sample(tensor)) is not None:
+            fitting = tuple(place for place, second in candidates.items() if _rounds_to(copy_sample, second))
+            if len(set(copy_sample.values)) > 1:  # any two tensors may both start as zeros
+                has_masters |= any(
+                    (copy_sample.dtype, copy_sample.device) != (candidates[i].dtype, candidates[i].device)
+                    for i in fitting
+                )
+            copies_by_fit[fitting].append(index)
     if not has_masters:  # the model is only a clone of what the optimizer holds
         return {}
-    sure = {found[0]: fitting[0] for fitting, found in alike.items() if len(found) == len(fitting) == 1}
-    pairs = pairwise(sorted(sure))
-    in_order = all(sure[one] < sure[other] for one, other in pairs if copies[one][1] == copies[other][1])
-    for fitting, found in alike.items() if in_order else ():
-        if len(found) == len(fitting) and len({copies[index][1] for index in found}) == 1:
-            sure.update(zip(found, fitting, strict=True))
-    return sure
+    matches = {
+        copy_indices[0]: fitting[0]
+        for fitting, copy_indices in copies_by_fit.items()
+        if len(copy_indices) == len(fitting) == 1
+    }
+    pairs = pairwise(sorted(matches))
+    in_order = all(matches[first] < matches[second] for first, second in pairs if copies[first][1] == copies[second][1])
+    for fitting, copy_indices in copies_by_fit.items() if in_order else ():
+        if len(copy_indices) == len(fitting) and len({copies[index][1] for index in copy_indices}) == 1:
+            matches.update(zip(copy_indices, fitting, strict=True))
+    return matches
 
 
 def _rounds_to(copy: Sample, weight: Sample) -> bool:
+    """Return whether the copy's values equal the weight's, within the rounding error of the weight's dtype."""
     relative, absolute = _ROUNDING.get(weight.dtype, (0.0, 0.0))
     return bool((np.abs(copy.values - weight.values) <= relative * np.abs(weight.values) + absolute).all())

@@ -1,4 +1,4 @@
-"""What the views of both frameworks' optimizers share."""
+"""Code that the views of PyTorch and MindSpore optimizers share."""
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,11 +19,11 @@ from trainprobe.core.parameters import ParameterList
 from trainprobe.core.scalars import number_or_none
 from trainprobe.core.source import OptimizerView, Source
 
-_PLAIN = frozenset({float, int, bool, type(None)})
+_PLAIN_TYPES = frozenset({float, int, bool, type(None)})
 
 
 class GroupConstants(NamedTuple):
-    """One parameter group's, where it has them."""
+    """The hyperparameters of one parameter group. Each is None if the optimizer has no such setting."""
 
     beta1: float | None
     beta2: float | None
@@ -33,7 +33,7 @@ class GroupConstants(NamedTuple):
 
 
 class WeakOptimizerView(OptimizerView):
-    """It holds the optimizer weakly, so a forgotten probe keeps no model alive."""
+    """An optimizer view that holds the optimizer weakly, so a forgotten probe keeps no model alive."""
 
     def __init__(self, optimizer: Any, label: str, catalog: Catalog, reader: Reader) -> None:
         self._reference, self.reader = reference_to(optimizer), reader
@@ -43,22 +43,26 @@ class WeakOptimizerView(OptimizerView):
 
     @property
     def instance(self) -> Any:
+        """Return the framework's optimizer object, or None if there is none or the program has dropped it."""
         return self._reference()
 
     def recorded_parameters(self) -> ParameterList:
+        """Return the up-to-date list of the parameters that are recorded with this optimizer."""
         return self.model.parameters()
 
     def weights(self, params: ParameterList) -> list[Any]:
+        """Return the tensors that hold the values of the listed parameters."""
         return params.parameters
 
     def read_constants(self, rows: list[tuple[Any, ...]]) -> Lazy[tuple[GroupConstants, ...]]:
-        """Return each group's constants as numbers, given numbers or tensors."""
+        """Convert each group's row of hyperparameters, which may be numbers or tensors, to `GroupConstants`."""
         values = [*chain.from_iterable(rows)]
-        if {*map(type, values)} <= _PLAIN:
-            return _constants(*values)
-        return then(self.reader.kernels.numbers(values), lambda numbers: _constants(*numbers))
+        if {*map(type, values)} <= _PLAIN_TYPES:
+            return _parse_group_constants(*values)
+        return then(self.reader.kernels.numbers(values), lambda numbers: _parse_group_constants(*numbers))
 
     def when_dropped(self, action: Callable[[], None], undo: ExitStack) -> None:
+        """Call `action` when the optimizer is garbage collected, unless `undo` is closed first."""
         if isinstance(self._reference, weakref.ref):
             finaliser = weakref.finalize(self.instance, action)
             finaliser.atexit = False
@@ -66,36 +70,41 @@ class WeakOptimizerView(OptimizerView):
 
 
 def diagnostics(optimizers: Sequence[Any], warn: Callable[[str], None]) -> dict[str, Any]:
-    """The numbers that optimizers offer through a `diagnostics` method or attribute."""
-    found: dict[str, Any] = {}
+    """Collect the scalars that the optimizers offer through a `diagnostics` method or attribute, by name."""
+    scalars: dict[str, Any] = {}
     for optimizer in optimizers:
         try:
-            if (offer := getattr(optimizer, "diagnostics", None)) is not None:
-                found.update(_numbers_in(offer() if callable(offer) else offer, "", 0))
-        except own_faults() as error:  # the user's code, which must not cost the step its rows
+            if (offered := getattr(optimizer, "diagnostics", None)) is not None:
+                scalars.update(_named_scalars(offered() if callable(offered) else offered, "", 0))
+        except own_faults() as error:  # an error in the user's code must not cost the step its rows
             warn(f"{type(optimizer).__name__}.diagnostics raised {type(error).__name__} and is left out")
-    return found
+    return scalars
 
 
 def count_column(count: int | None) -> dict[str, Any]:
+    """Return the optimizer's update count as the `optimizer_steps` column of the `steps` table."""
     return {"optimizer_steps": count}
 
 
 def group_columns(constants: Sequence[Sequence[float | None]]) -> dict[str, Any]:
-    """Return the columns of `steps` that `GroupConstants` give."""
+    """Turn `GroupConstants` into the `steps` table's columns for each group's beta2, epsilon and weight decay."""
     columns = list(zip(*constants, strict=True))[1:4]
     return dict(zip(("group_beta2s", "group_epsilons", "group_weight_decays"), columns, strict=True))
 
 
 @lru_cache(16)
-def _constants(*values: float | None) -> tuple[GroupConstants, ...]:
+def _parse_group_constants(*values: float | None) -> tuple[GroupConstants, ...]:
+    """Split the flat hyperparameters of all groups into one `GroupConstants` for each group."""
     numbers, width = [*map(number_or_none, values)], len(GroupConstants._fields)
     return tuple(GroupConstants(*numbers[start : start + width]) for start in range(0, len(numbers), width))
 
 
 @lru_cache(16)
 def adam_table(groups: bytes, counters: bytes, constants: tuple[GroupConstants, ...]) -> Floats:
-    """Return `AdamConstants.by_place`. The bytes are each parameter's group and the place of its count, or -1."""
+    """Return the array `AdamConstants.by_place`: each parameter's betas, epsilon and the index of its step count.
+
+    `groups` and `counters` are the bytes of int64 arrays with each parameter's group and count index, or -1.
+    """
     beta1, beta2, epsilon, _, corrects = np.array([*constants, [None] * 5], float)[np.frombuffer(groups, np.int64)].T
     places = np.frombuffer(counters, np.int64)
     factor = np.where(corrects == 0, 0, np.where(places < 0, np.nan, 1))
@@ -103,10 +112,12 @@ def adam_table(groups: bytes, counters: bytes, constants: tuple[GroupConstants, 
 
 
 def class_name(optimizer: Any) -> str:
+    """Return the full name of the optimizer's class, with its module."""
     return f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"
 
 
 def reference_to(optimizer: Any) -> Callable[[], Any]:
+    """Return a weak reference to the optimizer, or a strong one if it cannot be referenced weakly."""
     try:
         return weakref.ref(optimizer)
     except TypeError:  # it is None, or has __slots__
@@ -114,14 +125,16 @@ def reference_to(optimizer: Any) -> Callable[[], Any]:
 
 
 def not_an_optimizer(given: Any, framework: str) -> SettingsError:
+    """Return the error to raise when the user's `optimizer` argument is not an optimizer."""
     return SettingsError(f"optimizer: expected a {framework} optimizer or a wrapper of one, got {type(given).__name__}")
 
 
-def _numbers_in(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
+def _named_scalars(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
+    """Yield each number or single-element tensor in nested containers and objects, with its dotted path."""
     if set(value.shape) <= {1} if hasattr(value, "shape") else number_or_none(value) is not None:
         yield path or "diagnostics", value
     elif depth < 4 and not hasattr(value, "shape"):
         value = value._asdict() if hasattr(value, "_asdict") else value
         items = enumerate(value) if isinstance(value, list | tuple) else None
         for key, inner in items or (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).items():
-            yield from _numbers_in(inner, f"{path}.{key}" if path else str(key), depth + 1)
+            yield from _named_scalars(inner, f"{path}.{key}" if path else str(key), depth + 1)

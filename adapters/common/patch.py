@@ -1,4 +1,4 @@
-"""One thing that trainprobe does to the user's process. Each framework's patches.py lists all of its own."""
+"""The reversible changes that trainprobe makes to the user's process. Each framework's patches.py lists its own."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -16,7 +16,10 @@ Undo = Callable[[], None]
 
 @dataclass(frozen=True)
 class Patch:
-    """`what`, `when` and `why` are its row in docs/patches.md. `apply` installs it, and returns what undoes that."""
+    """One reversible change to the user's process.
+
+    `what`, `when` and `why` are its row in docs/patches.md. `apply` installs it, and returns a function that undoes it.
+    """
 
     what: str
     when: str
@@ -25,11 +28,15 @@ class Patch:
 
 
 def calls_of(targets: Callable[..., Iterable[tuple[Any, str]]]) -> Callable[..., Undo]:
-    """An `apply` that takes an interceptor. From its other arguments, `targets` gives owners and names."""
+    """Build a `Patch.apply` that intercepts the calls of the (owner, method name) pairs that `targets` returns.
+
+    The result takes the interceptor, and passes its other arguments to `targets`.
+    """
 
     def apply(interceptor: Interceptor, *subjects: Any) -> Undo:
+        """Install the interceptor on each target that exists, and return a function that removes it."""
         with ExitStack() as undo:
-            for owner, name in (one for one in targets(*subjects) if not isinstance(one[0], Missing)):
+            for owner, name in (target for target in targets(*subjects) if not isinstance(target[0], Missing)):
                 undo.callback(intercept(owner, name, interceptor))
             return undo.pop_all().close
 
@@ -37,13 +44,14 @@ def calls_of(targets: Callable[..., Iterable[tuple[Any, str]]]) -> Callable[...,
 
 
 class Subscribers(Generic[T]):
-    """Many sessions or optimizers that share one patch, or a thousand would make a thousand nested calls."""
+    """The sessions or optimizers that share one patch, so that a thousand of them do not nest a thousand calls."""
 
     def __init__(self, install: Callable[[ExitStack], object]) -> None:
-        self.all: list[T] = []  # replaced, never changed: other threads may be reading it
+        self.all: list[T] = []  # replaced and never mutated, since other threads may be reading it
         self._install, self._lock, self._undo = install, threading.RLock(), ExitStack()
 
     def add(self, subscriber: T) -> Undo:
+        """Add a subscriber, installing the patch if it is the first. Return a function that removes the subscriber."""
         with self._lock:
             if not self.all:
                 self._install(self._undo)
@@ -51,6 +59,7 @@ class Subscribers(Generic[T]):
         return partial(self._remove, subscriber)
 
     def _remove(self, subscriber: T) -> None:
+        """Remove a subscriber, and undo the patch if it was the last."""
         with self._lock:
             self.all = [other for other in self.all if other is not subscriber]
             if not self.all:

@@ -1,4 +1,4 @@
-"""Handing a list of tensors to the kernels, wherever each of them is."""
+"""Hands lists of tensors to the statistics kernels, whether the tensors are on the host or on a device."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -20,10 +20,12 @@ from trainprobe.kernels.device.backend import Scale
 from trainprobe.kernels.device.other_types import stays_on_device
 from trainprobe.kernels.kernels import AllKernels
 
-_MOST_SENT_WHOLE = 64 << 20  # bytes in one list, of types that only the host can measure
+_MAX_BYTES_SENT_WHOLE = 64 << 20  # in one list, for dtypes that only the host can measure
 
 
 class Reader(TensorReader):
+    """The part of a `TensorReader` that PyTorch and MindSpore share."""
+
     kernels: AllKernels
     # Returns the form and address of a plain tensor that is all in memory, and None for anything else.
     described: Callable[[Any], tuple[Form, int] | None]
@@ -31,92 +33,114 @@ class Reader(TensorReader):
     def __init__(self, devices: Devices, exact: bool, threads: Callable[[], int]) -> None:
         self.devices, self._exact = devices, exact
         self.kernels = AllKernels(exact, threads, devices)
-        self.warn: Callable[[str], None] = warn  # a session puts its own failure policy here
-        self._plan_of_one = lru_cache(1024)(self._plan_for_stream)
+        self.warn: Callable[[str], None] = warn  # a session replaces this to apply its failure policy
+        self._cached_single_plan = lru_cache(1024)(self._plan_single_tensor)
 
     @staticmethod
     @abstractmethod
     def host_copy(tensor: Any) -> tuple[Form, int, Any]:
-        """Return the form, address and owner of any tensor's values in host memory. Raises if it has none."""
+        """Bring a tensor's values to host memory and return their form, address and owner, or raise if it has none."""
 
     @abstractmethod
     def layout_check(self, tensors: Sequence[Any]) -> LayoutCheck | None:
-        """Return what tells whether later tensors have the forms of these, which `described` has taken."""
+        """Return a check that later tensors have the same forms as these, all of which `described` has accepted."""
 
     @abstractmethod
     def is_narrow(self, tensor: Any) -> bool:
-        """Return whether it is a tensor that holds values, of a type other than fp32 and float64."""
+        """Return whether `tensor` holds values and has a dtype other than float32 and float64."""
 
     def number(self, value: Any) -> Lazy[float | None]:
+        """Return the one real number that `value` is or holds, or else None, without waiting for a device."""
         return self.kernels.number(value)
 
     def trainable(self, parameters: Sequence[Any]) -> bytes:
+        """Return a byte for each parameter: 1 if it requires a gradient, and otherwise 0."""
         return bytes(map(getattr, parameters, repeat("requires_grad"), repeat(False)))
 
     def plain(self, tensors: Sequence[Any], divisor: SupportsFloat) -> Sequence[Any]:
+        """Return this rank's values of the tensors, dividing by `divisor` those whose dtype the kernels cannot divide.
+
+        The kernels divide float32 and float64 themselves.
+        """
         tensors = self.devices.all_local(tensors)
         if divisor == 1 or not any(narrow := list(map(self.is_narrow, tensors))):
             return tensors
-        by = divisor.tensor.reshape(()) if isinstance(divisor, Scale) else float(divisor)
-        return [tensor / by if divides else tensor for tensor, divides in zip(tensors, narrow, strict=True)]
+        denominator = divisor.tensor.reshape(()) if isinstance(divisor, Scale) else float(divisor)
+        return [tensor / denominator if divides else tensor for tensor, divides in zip(tensors, narrow, strict=True)]
 
     def locate(self, tensors: Sequence[Any], shards: Int64s | None = None, are_weights: bool = False) -> Located:
+        """Find each tensor's form and address, and plan how the kernels will read the list.
+
+        A tensor that cannot be read where it is gets copied to the host. One that cannot be read at all is left out.
+        """
         forms, addresses, owners, unreadable = list[Form](), list[int](), list[Any](), dict[int, str]()
-        is_lasting, sent = True, 0
+        is_reusable, sent_bytes = True, 0
         with self.devices.unseen():
             for position, tensor in enumerate(tensors):
-                found = self.described(tensor)
-                if found is not None and (form := found[0]).device is not None:
-                    sent += form.numel * ITEM_SIZE[form.kind] if form.kind > F16 and not stays_on_device(form) else 0
-                    found = found if self._is_read_on_device(form, sent) else None
-                if found is None:
-                    is_lasting = False
+                description = self.described(tensor)
+                if description is not None and (form := description[0]).device is not None:
+                    sent_bytes += (
+                        form.numel * ITEM_SIZE[form.kind] if form.kind > F16 and not stays_on_device(form) else 0
+                    )
+                    description = description if self._is_read_on_device(form, sent_bytes) else None
+                if description is None:
+                    is_reusable = False
                     try:
                         form, address, tensor = self.host_copy(tensor)
-                    except own_faults() as error:  # a subclass may raise anything, and loses only its row
+                    except own_faults() as error:  # a tensor subclass may raise anything, and loses only its own row
                         unreadable[position] = describe(error).partition(": ")[2]
                         continue
-                    found = form, address
-                forms.append(found[0])
-                addresses.append(found[1])
+                    description = form, address
+                forms.append(description[0])
+                addresses.append(description[1])
                 owners.append(tensor)
-            check = self.layout_check(tensors) if is_lasting else None
+            check = self.layout_check(tensors) if is_reusable else None
         shards = None if shards is None else np.delete(shards, list(unreadable), axis=1)
         return Located(self.kernels.plan(forms, shards, are_weights), forms, owners, addresses, unreadable, check)
 
     def _is_read_on_device(self, form: Form, sent_bytes: int) -> bool:
+        """Return whether a device tensor of this form is measured on its device, and need not be copied to the host.
+
+        Warn if `exact` or the size forces a copy. Raise while a graph is being captured.
+        """
         if self.devices.way == "host":
             return False
         if self.capturing():
             raise RuntimeError("a graph is being captured")
         if self._exact:
             self.warn("exact=True copies every tensor to the host, which waits for the device")
-        elif form.kind > F16 and sent_bytes > _MOST_SENT_WHOLE and not stays_on_device(form):
+        elif form.kind > F16 and sent_bytes > _MAX_BYTES_SENT_WHOLE and not stays_on_device(form):
             self.warn(f"large {TYPE_NAMES[form.kind]} tensors are copied to the host, which waits for the device")
         else:
             return self.devices.backend_for(form.device, TYPE_NAMES[form.kind]) is not None
         return False
 
     def on_host(self, *lists: Sequence[Any]) -> Iterator[tuple[slice, list[Any]]]:
-        """Tensors on a device are copied one at a time."""
+        """Yield slices of the equally long lists, with a host table of each list's tensors in that slice.
+
+        If all the tensors are on the host there is one slice. Otherwise they are copied one position at a time.
+        """
         with self.devices.unseen():
-            found = [list(map(self.described, tensors)) for tensors in lists]
-        if all(pair is not None and pair[0].device is None for pairs in found for pair in pairs):
-            yield slice(None), [_table(pairs) for pairs in found]
+            descriptions = [list(map(self.described, tensors)) for tensors in lists]
+        if all(pair is not None and pair[0].device is None for pairs in descriptions for pair in pairs):
+            yield slice(None), [_host_table(pairs) for pairs in descriptions]
             return
         for index, tensors in enumerate(zip(*lists, strict=True)):
             copies = list(map(self.host_copy, tensors))
-            yield slice(index, index + 1), [_table([copy]) for copy in copies]
+            yield slice(index, index + 1), [_host_table([copy]) for copy in copies]
 
     def stats_of(self, tensor: Any) -> Lazy[Int64s]:
-        """The caller keeps the program's modes away. Tensors of one form share a plan."""
+        """Return one tensor's column of statistics, or raise ValueError if it cannot be read.
+
+        The caller must disable the program's dispatch modes. Tensors of the same form share a plan.
+        """
         plan = None
-        if (found := self.described(tensor)) is not None:
-            (form, address), channels = found, self.kernels.channels
+        if (description := self.described(tensor)) is not None:
+            (form, address), channels = description, self.kernels.channels
             if form.device is None and not form.layout:
                 return stats_of_one(address, form.numel, form.kind, self.kernels.threads)
             if form.device in channels:
-                plan = self._plan_of_one(form, channels[form.device].arrays.stream_id())
+                plan = self._cached_single_plan(form, channels[form.device].arrays.stream_id())
         if plan is not None:
             stats = plan.read((tensor,), [address], 1.0, True, Sampling.NONE)[0]
         else:
@@ -126,13 +150,17 @@ class Reader(TensorReader):
             stats = located.plan.read(located.tensors, located.addresses, 1.0, True, Sampling.NONE)[0]
         return stats[:, 0] if isinstance(stats, np.ndarray) else lambda: now(stats)[:, 0]
 
-    def _plan_for_stream(self, form: Form, stream: object) -> TensorList | None:
-        """A plan's tables are used only on the stream that has brought them to the device."""
+    def _plan_single_tensor(self, form: Form, stream: object) -> TensorList | None:
+        """Plan the reading of one tensor on its device, or return None if it must be copied to the host.
+
+        `stream` is only a cache key: a plan's tables may be used only on the stream that uploaded them.
+        """
         is_read = self._is_read_on_device(form, form.numel * int(ITEM_SIZE[form.kind]))
         return self.kernels.plan([form]) if is_read else None
 
 
-def _table(found: Sequence[Any]) -> HostTable:
-    table = HostTable.of([form for form, *_ in found])
-    table.columns[ADDRESS] = [address for _, address, *_ in found]
+def _host_table(descriptions: Sequence[Any]) -> HostTable:
+    """Build the `HostTable` of tensors that are each given by their form and address."""
+    table = HostTable.of([form for form, *_ in descriptions])
+    table.columns[ADDRESS] = [address for _, address, *_ in descriptions]
     return table

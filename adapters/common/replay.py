@@ -1,4 +1,4 @@
-"""What running a pass again takes on both frameworks."""
+"""Code that both frameworks need to replay a pass: saving random and Python state, and naming modules and weights."""
 
 import contextlib
 import gc
@@ -19,40 +19,44 @@ from trainprobe.adapters.common.lines import is_of_the_program
 from trainprobe.core.parameters import QualifiedName
 from trainprobe.core.source import Source
 
-_CALLS = frozenset({"forward", "construct"})
-_LARGEST_CONTAINER, _MOST_LOOKED_INTO = 100_000, 256
-_REACH = 5  # as from a table of hooks to a hook, to an object that it names, and through its attributes to a list
-_PLAIN = (int, float, str, type(None), type, ModuleType)
+_FORWARD_METHODS = frozenset({"forward", "construct"})
+_LARGEST_CONTAINER, _LARGEST_SEARCHED_DICT = 100_000, 256
+# enough to go from a dict of hooks to a hook, to an object that it uses, and through its attributes to a list
+_SEARCH_DEPTH = 5
+_LEAF_TYPES = (int, float, str, type(None), type, ModuleType)
 
 
 def host_random_state() -> dict[str, Any]:
+    """Return the state of Python's and NumPy's global random generators."""
     return {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
 
 
 def set_host_random_state(state: Mapping[str, Any]) -> None:
+    """Restore Python's and NumPy's global random generators from a result of `host_random_state`."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
 
 
 def generator_states(values: Iterable[Any]) -> list[Callable[[], object]]:
-    """For each random generator among them, what takes it back to where it is now."""
-    found: list[Callable[[], object]] = []
-    for one in values:
-        if isinstance(one, random.Random):
-            found.append(partial(one.setstate, one.getstate()))
-        elif isinstance(one, np.random.Generator):
-            found.append(partial(setattr, one.bit_generator, "state", one.bit_generator.state))
-        elif is_generator(one):
-            found.append(partial(one.set_state, one.get_state()))
-    return found
+    """Return a function for each random generator among `values` that restores the generator's present state."""
+    restorers: list[Callable[[], object]] = []
+    for value in values:
+        if isinstance(value, random.Random):
+            restorers.append(partial(value.setstate, value.getstate()))
+        elif isinstance(value, np.random.Generator):
+            restorers.append(partial(setattr, value.bit_generator, "state", value.bit_generator.state))
+        elif is_generator(value):
+            restorers.append(partial(value.set_state, value.get_state()))
+    return restorers
 
 
 def is_generator(value: Any) -> bool:
+    """Return whether `value` is a random number generator."""
     return isinstance(value, random.Random) or type(value).__name__ in ("Generator", "RandomState")
 
 
-def _named_by(function: Any) -> list[Any]:
-    """The globals that a function of the program names, and what it has closed over or is bound to."""
+def _objects_used_by(function: Any) -> list[Any]:
+    """Return the objects that a callable is bound to and, for the user's code, its closure and the globals it uses."""
     bound = [getattr(function, "__self__", None), *getattr(function, "args", ())]
     function = getattr(function, "func", function)
     function = getattr(function, "__func__", function)
@@ -65,31 +69,42 @@ def _named_by(function: Any) -> list[Any]:
     ]
 
 
-def _within_reach(modules: Sequence[Any]) -> list[Any]:
-    """What the modules' code and hooks may change: their attributes, the globals that they name, and so on."""
-    found = {id(vars(one)): vars(one) for one in modules}
-    level = [value for one in modules for value in vars(one).values()]
-    level += [value for kind in {type(one) for one in modules} for value in vars(kind).values()]
-    for _ in range(_REACH):
-        new = {id(one): one for one in level if id(one) not in found and not isinstance(one, _PLAIN)}
-        found, level = found | new, []
-        for one in new.values():
-            if isinstance(one, dict) and len(one) < _MOST_LOOKED_INTO:
-                level += dict.values(one)
-            elif isinstance(one, FunctionType | MethodType | partial):
-                level += _named_by(one)
-            elif is_of_the_program(type(one).__module__):
-                level.append(getattr(one, "__dict__", None))
-    return list(found.values())
+def _reachable_objects(modules: Sequence[Any]) -> list[Any]:
+    """Return the objects that the modules' code and hooks may change, such as attributes and the globals they use."""
+    reached = {id(vars(module)): vars(module) for module in modules}
+    level = [value for module in modules for value in vars(module).values()]
+    level += [value for cls in {type(module) for module in modules} for value in vars(cls).values()]
+    for _ in range(_SEARCH_DEPTH):
+        newly_reached = {
+            id(value): value for value in level if id(value) not in reached and not isinstance(value, _LEAF_TYPES)
+        }
+        reached, level = reached | newly_reached, []
+        for value in newly_reached.values():
+            if isinstance(value, dict) and len(value) < _LARGEST_SEARCHED_DICT:
+                level += dict.values(value)
+            elif isinstance(value, FunctionType | MethodType | partial):
+                level += _objects_used_by(value)
+            elif is_of_the_program(type(value).__module__):
+                level.append(getattr(value, "__dict__", None))
+    return list(reached.values())
 
 
 @contextlib.contextmanager
 def attributes_kept(modules: Sequence[Any]) -> Iterator[None]:
-    """A forward pass may count its calls, add a loss to a list, or draw from a generator of its own."""
-    values = _within_reach(modules)
-    containers = [one for one in values if isinstance(one, dict | list | deque) and len(one) < _LARGEST_CONTAINER]
-    saved = [(one, list(one.items() if isinstance(one, dict) else one)) for one in containers]
-    generators = generator_states(values)
+    """Restore, on exit, the attributes, containers and random generators that the modules' code can reach.
+
+    A forward pass may count its calls, append a loss to a list, or draw from a generator of its own.
+    """
+    values = _reachable_objects(modules)
+    containers = [
+        container
+        for container in values
+        if isinstance(container, dict | list | deque) and len(container) < _LARGEST_CONTAINER
+    ]
+    saved = [
+        (container, list(container.items() if isinstance(container, dict) else container)) for container in containers
+    ]
+    restorers = generator_states(values)
     try:
         yield
     finally:
@@ -101,20 +116,24 @@ def attributes_kept(modules: Sequence[Any]) -> Iterator[None]:
             elif len(container) != len(contents) or any(a is not b for a, b in zip(container, contents, strict=True)):
                 container.clear()
                 container.extend(contents)
-        for put_back in generators:
-            put_back()
+        for restore in restorers:
+            restore()
 
 
 def module_names(sources: Sequence[Source]) -> dict[int, QualifiedName]:
-    return {id(one.module()): one.fqn for source in reversed(sources) for one in source.model.modules()}
+    """Map the id of each module in the sources' models to its qualified name."""
+    return {id(named.module()): named.fqn for source in reversed(sources) for named in source.model.modules()}
 
 
 def running_module(names: Mapping[int, QualifiedName], until: CodeType) -> QualifiedName | None:
-    """The innermost of those modules that this thread is in, below the function `until`."""
+    """Return the name of the innermost module in `names` whose forward method is on this thread's stack, or None.
+
+    The search stops at the function `until`.
+    """
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and (code := frame.f_code) is not until:
         if (
-            code.co_name in _CALLS
+            code.co_name in _FORWARD_METHODS
             and code.co_argcount
             and (name := names.get(id(frame.f_locals.get(code.co_varnames[0]))))
         ):
@@ -124,34 +143,47 @@ def running_module(names: Mapping[int, QualifiedName], until: CodeType) -> Quali
 
 
 def trained_parameters(sources: Sequence[Source]) -> list[tuple[QualifiedName, Any]]:
+    """Return each parameter of the sources that requires a gradient, once, with its name."""
     lists = [source.model.parameters() for source in sources]
-    found = {id(p): (fqn, p) for one in lists for p, fqn in zip(one.parameters, one.fqns, strict=False)}
-    return [pair for pair in found.values() if pair[1].requires_grad]
+    by_id = {
+        id(parameter): (fqn, parameter)
+        for params in lists
+        for parameter, fqn in zip(params.parameters, params.fqns, strict=False)
+    }
+    return [pair for pair in by_id.values() if pair[1].requires_grad]
 
 
 def named_modules(view: CatalogView) -> dict[str, Any]:
-    """Each under the start of its tensors' names, which no wrapper changes."""
-    modules = ((one.fqn, module) for one in view.modules() if (module := one.module()) is not None)
-    return {_key(fqn, "" if fqn.name == type(module).__name__ else f"{fqn.name}."): module for fqn, module in modules}
+    """Return the model's modules, each keyed by the prefix of its tensors' names, which no wrapper changes."""
+    modules = ((named.fqn, module) for named in view.modules() if (module := named.module()) is not None)
+    return {
+        _with_stage_prefix(fqn, "" if fqn.name == type(module).__name__ else f"{fqn.name}."): module
+        for fqn, module in modules
+    }
 
 
 def named_weights(view: CatalogView) -> dict[str, Any]:
-    """Those of the whole model, and any others that the optimizer holds."""
-    own = view.parameters()
-    pairs = *view.catalog.named_tensors(), *zip(own.fqns, own.parameters, strict=False)
-    return {_key(fqn, fqn.name): tensor for fqn, tensor in pairs}
+    """Return the whole model's parameters, and any other tensors that the optimizer holds, by name."""
+    params = view.parameters()
+    pairs = *view.catalog.named_tensors(), *zip(params.fqns, params.parameters, strict=False)
+    return {_with_stage_prefix(fqn, fqn.name): tensor for fqn, tensor in pairs}
 
 
-def _key(fqn: QualifiedName, name: str) -> str:
+def _with_stage_prefix(fqn: QualifiedName, name: str) -> str:
+    """Return `name`, with its virtual pipeline stage in front unless that is 0."""
     return f"stage{fqn.vpp_stage}:{name}" if fqn.vpp_stage else name
 
 
 def view_of(framework: Framework, model: Any, groups: Sequence[Sequence[Any]]) -> CatalogView:
+    """Return a view of a new catalog of `model`, for an optimizer with these parameter groups."""
     return Catalog(framework, model).view("0", lambda: groups)
 
 
 def check_fit(saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    """A tensor that only the optimizer held may be left out, with the optimizer."""
+    """Raise ValueError unless the saved tensors have the same names and shapes as the given ones.
+
+    A saved tensor that only the optimizer held may be missing from `given`, since the optimizer may be left out.
+    """
     for name, tensor in given.items():
         if name not in saved:
             raise ValueError(f"it has no {name!r}. Give the model in the form that attach() was given it")

@@ -1,4 +1,4 @@
-"""What a framework's subclass adds to each abstract monitor: it can also work alone."""
+"""The base class that lets a monitor record on its own, without `attach`."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 M = TypeVar("M", bound="StandaloneMonitor")
-_OF_ATTACH = {
+_ATTACH_ONLY_SETTINGS = {
     "out",
     "format",
     "monitors",
@@ -35,7 +35,9 @@ _OF_ATTACH = {
 }
 
 
-class _Keywords(TypedDict, total=False):
+class _StandaloneSettings(TypedDict, total=False):
+    """The settings that a standalone monitor takes as keyword arguments."""
+
     include: str | Iterable[str] | None
     exclude: str | Iterable[str] | None
     start: int | None
@@ -47,43 +49,48 @@ class _Keywords(TypedDict, total=False):
 
 
 class StandaloneMonitor(Monitor):
-    """Given a model or an optimizer, it records with no probe, and keeps its rows in memory."""
+    """A monitor that, given a model or an optimizer, records without a probe and keeps its rows in memory."""
 
     def __init__(
-        self, model: Any = None, optimizer: Any = None, *, config: Config = None, **keywords: Unpack[_Keywords]
+        self,
+        model: Any = None,
+        optimizer: Any = None,
+        *,
+        config: Config = None,
+        **keywords: Unpack[_StandaloneSettings],
     ) -> None:
         settings: dict[str, Any] = dict(keywords)
-        for name in sorted(settings.keys() & _OF_ATTACH):
+        for name in sorted(settings.keys() & _ATTACH_ONLY_SETTINGS):
             raise SettingsError(f"setting {name!r} belongs to attach(): a monitor alone keeps its rows in memory")
         self.settings_when_alone = tuple(
-            sorted(k for k in settings.keys() - SELECTION_CHECKS if settings[k] is not None)
+            sorted(key for key in settings.keys() - SELECTION_CHECKS if settings[key] is not None)
         )
         self._settings = replace(Settings.of(config, settings), config_file=None, escalate=False)
         defaults = Selection()
-        own = [
+        chosen_keys = [
             key
             for key in SELECTION_CHECKS
             if settings.get(key) is not None or getattr(self._settings, key) != getattr(defaults, key)
         ]
-        super().__init__(**{key: getattr(self._settings, key) for key in own})
+        super().__init__(**{key: getattr(self._settings, key) for key in chosen_keys})
         self._model, self._optimizer = model, optimizer
         self._memory: MemorySink | None = None
         self._session: Session | None = None
 
     def start(self: M) -> M:
-        """Record from the next step on. Does nothing if the monitor is running."""
+        """Start recording at the next step. Do nothing if the monitor is already running."""
         if self._session is None:
             adapter, settings = adapter_named(self.framework or ""), replace(self._settings, monitors=(self,))
             self._model, self._memory = settled(self._model), self._memory or MemorySink()
-            followed = adapter.follow(self._model, self._optimizer, settings.exact)
-            check_monitors(settings, adapter.monitors, [hooks.source for hooks in followed])
+            all_hooks = adapter.follow(self._model, self._optimizer, settings.exact)
+            check_monitors(settings, adapter.monitors, [hooks.source for hooks in all_hooks])
             session = Session(settings, adapter.monitors, self._memory, FailurePolicy(settings.strict))
-            session.start(followed)
+            session.start(all_hooks)
             self._session = session
         return self
 
     def collect(self) -> "pd.DataFrame":
-        """Its rows since the last call."""
+        """Return the rows that the monitor has recorded since the last call, as a DataFrame."""
         if self._session is not None:
             self._session.flush()
         return (self._memory or MemorySink()).take(getattr(self, "table", "stats"))

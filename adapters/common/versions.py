@@ -1,4 +1,4 @@
-"""Names that only some versions of a framework have. One that is missing costs only what needs it."""
+"""Looks up names that only some versions of a framework have. A missing name disables only what needs it."""
 
 import importlib
 from functools import reduce
@@ -10,7 +10,7 @@ _NOTHING = object()
 
 
 class Missing:
-    """Stands for such a name. It is false, and to use it raises `Unsupported`."""
+    """A placeholder for a name that this framework version lacks. It is falsy, and calling it raises `Unsupported`."""
 
     def __init__(self, path: str) -> None:
         self.reason = f"this version of the framework has no {path.replace(':', '.')}"
@@ -22,17 +22,18 @@ class Missing:
         raise Unsupported(self.reason)
 
     def __mro_entries__(self, _: object) -> tuple[type]:
-        """A class can still be derived from it."""
+        """Let a class be derived from the placeholder, with `object` as its base instead."""
         return (object,)
 
 
 def resolve(path: str) -> Any:
+    """Import and return the object at `path`, written as `module:attribute`."""
     module, _, attributes = path.partition(":")
     return reduce(getattr, filter(None, attributes.split(".")), importlib.import_module(module))
 
 
 def find(*paths: str, otherwise: Any = _NOTHING) -> Any:
-    """The first of these that exists, each as `module:attribute`."""
+    """Return the object at the first `module:attribute` path that exists, or else `otherwise` or a `Missing`."""
     for path in paths:
         try:
             return resolve(path)
@@ -42,5 +43,5 @@ def find(*paths: str, otherwise: Any = _NOTHING) -> Any:
 
 
 def lacking(*needed: Any) -> str | None:
-    """Why what needs these cannot work."""
-    return next((one.reason for one in needed if isinstance(one, Missing)), None)
+    """Return the reason that the first `Missing` among `needed` gives, or None if nothing is missing."""
+    return next((requirement.reason for requirement in needed if isinstance(requirement, Missing)), None)

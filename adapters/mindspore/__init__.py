@@ -1,4 +1,4 @@
-"""The MindSpore monitors and callback. They load on first use, since `trainprobe run` imports this early."""
+"""The MindSpore monitors and callback. They load on first use, since `trainprobe run` imports this package early."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -44,6 +44,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    """Import a monitor class or the callback when it is first used."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(

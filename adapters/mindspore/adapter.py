@@ -1,4 +1,4 @@
-"""What MindSpore supplies to a session."""
+"""Assembles the MindSpore `Adapter`."""
 
 from typing import Any
 
@@ -17,13 +17,17 @@ from trainprobe.core.runtime.hooks import StepHooks
 
 
 def _hooks_of(optimizer: Any, label: str, catalog: Catalog, exact: bool) -> list[StepHooks]:
-    """Each optimizer inside a wrapper takes its own tuple of gradients, and so is followed on its own."""
-    inner = [optimizer] if optimizer is None or FRAMEWORK.is_optimizer(optimizer) else inside(optimizer)
-    if not inner:
+    """Build the step hooks for an optimizer, or for each optimizer inside a wrapper.
+
+    Each optimizer inside a wrapper takes its own tuple of gradients, and so is recorded separately.
+    """
+    members = [optimizer] if optimizer is None or FRAMEWORK.is_optimizer(optimizer) else inside(optimizer)
+    if not members:
         raise not_an_optimizer(optimizer, FRAMEWORK.name)
-    labels = [label] if len(inner) == 1 else [f"{label}.{index}" for index in range(len(inner))]
+    labels = [label] if len(members) == 1 else [f"{label}.{index}" for index in range(len(members))]
     views = (
-        MindSporeOptimizer(one, name, catalog, MindSporeReader(exact)) for one, name in zip(inner, labels, strict=True)
+        MindSporeOptimizer(member, name, catalog, MindSporeReader(exact))
+        for member, name in zip(members, labels, strict=True)
     )
     return [MindSporeHooks(view, optimizer) for view in views]
 

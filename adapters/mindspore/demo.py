@@ -20,6 +20,8 @@ class DetachedGate(nn.Dense):  # type: ignore[misc]
 
 
 class Block(nn.Cell):  # type: ignore[misc]
+    """A pre-norm transformer block: self-attention and an MLP."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -39,6 +41,8 @@ class Block(nn.Cell):  # type: ignore[misc]
 
 
 class Transformer(nn.Cell):  # type: ignore[misc]
+    """A small causal language model over characters."""
+
     def __init__(
         self, alphabet: int, width: int = WIDTH, blocks: int = BLOCKS, heads: int = HEADS, context: int = CONTEXT
     ) -> None:
@@ -58,6 +62,8 @@ class Transformer(nn.Cell):  # type: ignore[misc]
 
 
 class Training:
+    """The demo's model and optimizer, with the requested fault built in."""
+
     def __init__(self, alphabet: int, fault: str | None) -> None:
         if fault == "update_lost_to_rounding":
             raise SettingsError("this fault needs bf16 training, which MindSpore lacks on CPU: use --framework torch")
@@ -75,11 +81,13 @@ class Training:
         self._gradients: Any = None
 
     def loss(self, inputs: Any, targets: Any, counted: Any) -> Any:
+        """Return the cross entropy, averaged over each sample's counted tokens and then over the batch."""
         logits = self.model(inputs)
         losses = ops.cross_entropy(logits.reshape(-1, logits.shape[-1]), targets.reshape(-1), reduction="none")
         return ((losses.reshape(counted.shape) * counted).sum(1) / counted.sum(1)).mean()
 
     def step(self, inputs: Int64s, targets: Int64s) -> float:
+        """Run one training step on a batch, and return its loss."""
         counted = ms.Tensor(counted_tokens(inputs.shape, self._fault, self._steps))
         loss, gradients = self._loss_and_gradients(ms.Tensor(inputs, ms.int32), ms.Tensor(targets, ms.int32), counted)
         gradients = ops.clip_by_global_norm(gradients[: len(self.optimizer.parameters)], 1.0)

@@ -16,28 +16,31 @@ from trainprobe.adapters.mindspore import _compat
 
 _ALWAYS, _RUN, _PASSES = "always", "under `trainprobe run`", "`activation`, `local_grad`, `attention`, `router`, `op`"
 _REPLAYS = "`bad_step`, `side_pass`, a step that is audited"
-_FAMILIES = ms.nn.Optimizer, optim.Optimizer
+_OPTIMIZER_CLASSES = ms.nn.Optimizer, optim.Optimizer
 
 
-def _fixed(*targets: tuple[Any, str]) -> Callable[..., Undo]:
+def _calls_of_fixed(*targets: tuple[Any, str]) -> Callable[..., Undo]:
+    """Build a `Patch.apply` that intercepts the calls of these (owner, method name) pairs."""
     return calls_of(lambda: targets)
 
 
-def _graph_hook(optimizer: Any, key: str, hook: Callable[..., Any]) -> Undo:
+def _add_forward_hook(optimizer: Any, key: str, hook: Callable[..., Any]) -> Undo:
+    """Put a forward hook on the optimizer under `key`, and return a function that removes it."""
     _compat.forward_hooks(optimizer)[key] = hook
     return partial(_compat.forward_hooks(optimizer).pop, key, None)
 
 
 def _wrapper_methods(wrapper: Any) -> list[tuple[Any, str]]:
-    kind = type(wrapper)
-    return [(kind, name) for name in ("step", "__call__") if any(name in vars(base) for base in kind.__mro__)]
+    """Return a (class, name) pair for each of `step` and `__call__` that an optimizer wrapper's class has."""
+    cls = type(wrapper)
+    return [(cls, name) for name in ("step", "__call__") if any(name in vars(base) for base in cls.__mro__)]
 
 
 OPTIMIZER_CALL = Patch(
     "`__call__` of the optimizer's class",
     _ALWAYS,
     "It sees each PyNative step.",
-    calls_of(lambda one: [(type(one), "__call__")]),
+    calls_of(lambda optimizer: [(type(optimizer), "__call__")]),
 )
 WRAPPER_STEP = Patch(
     "`step` and `__call__` of a wrapper's class",
@@ -49,7 +52,9 @@ BACKWARD = Patch(
     "The PyNative executor's `grad`",
     _ALWAYS,
     "It counts backward passes, and gives `loss` and `local_grad` their rows.",
-    _fixed(*((type(_compat.executor), name) for name in ("grad", "grad_aux") if hasattr(_compat.executor, name))),
+    _calls_of_fixed(
+        *((type(_compat.executor), name) for name in ("grad", "grad_aux") if hasattr(_compat.executor, name))
+    ),
 )
 TENSOR_SUMS = Patch(
     "`+` and `-` of tensors",
@@ -61,37 +66,37 @@ CLIPPING = Patch(
     "The cell behind `clip_by_global_norm`",
     "after the first PyNative pass",
     "Clipping hides the true norm, and spreads one NaN over all gradients.",
-    _fixed((_compat.ClipByGlobalNorm, "__call__")),
+    _calls_of_fixed((_compat.ClipByGlobalNorm, "__call__")),
 )
 SCALER_HELPERS = Patch(
     "The call of a `jit` function",
     _ALWAYS,
     "A loss scaler shows its skips in its compiled helpers. Its own methods may be compiled into graphs.",
-    _fixed((_compat.JitExecutor, "__call__")),
+    _calls_of_fixed((_compat.JitExecutor, "__call__")),
 )
 SCALING_CELL = Patch(
     "`TrainOneStepWithLossScaleCell.__call__`",
     _ALWAYS,
     "A skipped step never reaches the optimizer.",
-    _fixed((ms.nn.TrainOneStepWithLossScaleCell, "__call__")),
+    _calls_of_fixed((ms.nn.TrainOneStepWithLossScaleCell, "__call__")),
 )
 GRAPH_RUN = Patch(
     "The call of a `jit` function, and `Cell.compile_and_run`",
     _ALWAYS,
     "A run of a graph may be a step, and hides its modules.",
-    _fixed((_compat.JitExecutor, "__call__"), (ms.nn.Cell, "compile_and_run")),
+    _calls_of_fixed((_compat.JitExecutor, "__call__"), (ms.nn.Cell, "compile_and_run")),
 )
 GRAPH_COMPILE = Patch(
     "`compile` of both graph executors",
     _ALWAYS,
     "It tells which graph is about to run, and when one is compiled.",
-    _fixed((_compat.JitExecutor, "compile"), (_compat.CellGraphExecutor, "compile")),
+    _calls_of_fixed((_compat.JitExecutor, "compile"), (_compat.CellGraphExecutor, "compile")),
 )
 GRAPH_HOOK = Patch(
     "A forward hook on the optimizer",
     "only while a graph is compiled",
     "No Python runs in a graph, so the hook becomes part of it, and copies the gradients aside.",
-    _graph_hook,
+    _add_forward_hook,
 )
 BYTECODE_CAPTURE = Patch(
     "The start and end of bytecode capture",
@@ -109,37 +114,37 @@ LOADER_NEXT = Patch(
     "`__next__` of data set iterators",
     "`data`",
     "It shows which data set a batch is from.",
-    _fixed((_compat.DatasetIterator, "__next__")),
+    _calls_of_fixed((_compat.DatasetIterator, "__next__")),
 )
 LOSS_CALL = Patch(
     "`LossBase.__call__`",
     "`loss`",
     "It shows the kind and the labels, which MindSpore's autograd graph does not.",
-    _fixed((ms.nn.LossBase, "__call__")),
+    _calls_of_fixed((ms.nn.LossBase, "__call__")),
 )
 FORWARD_END = Patch(
     "The PyNative executor's `end_graph`",
     f"`loss`, `op`, {_REPLAYS}",
     "It has the result of the function that is differentiated.",
-    _fixed((type(_compat.executor), "end_graph")),
+    _calls_of_fixed((type(_compat.executor), "end_graph")),
 )
 FORWARD_START = Patch(
     "The PyNative executor's `new_graph`",
     f"`op`, {_REPLAYS}",
     "It has the function that is differentiated, and its arguments.",
-    _fixed((type(_compat.executor), "new_graph")),
+    _calls_of_fixed((type(_compat.executor), "new_graph")),
 )
 EAGER_JIT = Patch(
     "The call of a `jit` function",
     _REPLAYS,
     "In a replay it runs eagerly. A side pass runs just before it.",
-    _fixed((_compat.JitExecutor, "__call__")),
+    _calls_of_fixed((_compat.JitExecutor, "__call__")),
 )
 IDLE_OPTIMIZERS = Patch(
     "`Optimizer.__call__`",
     "during a replay",
     "A function that is run again may hold the update, which must not be made twice.",
-    _fixed(*((family, "__call__") for family in _FAMILIES)),
+    _calls_of_fixed(*((family, "__call__") for family in _OPTIMIZER_CLASSES)),
 )
 SCHEDULER_STEP = Patch(
     "`step` of the learning-rate schedulers",
@@ -172,18 +177,28 @@ COLLECTIVE_CALL = Patch(
     calls_of(lambda name: [(getattr(ms.ops, name), "__call__")]),
 )
 OPTIMIZER_INIT = Patch(
-    "`Optimizer.__init__`", _RUN, "It finds each optimizer.", _fixed(*((family, "__init__") for family in _FAMILIES))
+    "`Optimizer.__init__`",
+    _RUN,
+    "It finds each optimizer.",
+    _calls_of_fixed(*((family, "__init__") for family in _OPTIMIZER_CLASSES)),
 )
 FIRST_CALL = Patch(
     "The calls of optimizers, of the loss-scaling cell and of `jit` functions",
     _RUN,
     "An optimizer must join before a graph is compiled with it, and before a first step that is skipped.",
-    _fixed(*((kind, "__call__") for kind in (*_FAMILIES, ms.nn.TrainOneStepWithLossScaleCell, _compat.JitExecutor))),
+    _calls_of_fixed(
+        *(
+            (kind, "__call__")
+            for kind in (*_OPTIMIZER_CLASSES, ms.nn.TrainOneStepWithLossScaleCell, _compat.JitExecutor)
+        )
+    ),
 )
 FIRST_FORWARD = Patch(
     "The PyNative executor's `new_graph`",
     _RUN,
     "The first step then has its batch and loss.",
-    _fixed((type(_compat.executor), "new_graph")),
+    _calls_of_fixed((type(_compat.executor), "new_graph")),
 )
-FIRST_GRAPH = Patch("`Cell.compile_and_run`", _RUN, "The same, in graph mode.", _fixed((ms.nn.Cell, "compile_and_run")))
+FIRST_GRAPH = Patch(
+    "`Cell.compile_and_run`", _RUN, "The same, in graph mode.", _calls_of_fixed((ms.nn.Cell, "compile_and_run"))
+)

@@ -1,4 +1,4 @@
-"""What MindSpore can tell of the machine and of a failure."""
+"""Asks MindSpore about the machine and about tensors, for the record of a run and of its failure."""
 
 import contextlib
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ _NUMERICS = "mode", "deterministic", "precision_mode", "matmul_allow_hf32", "con
 
 class MindSporePlatform(Platform):
     def facts(self) -> dict[str, dict[str, Any]]:
+        """Return the device target, and the context settings that affect numerical results."""
         numerics = {}
         for name in _NUMERICS:
             with contextlib.suppress(ValueError, TypeError):  # this version lacks it
@@ -24,14 +25,17 @@ class MindSporePlatform(Platform):
         return {"devices": {"target": ms.get_context("device_target")}, "numerics": numerics}
 
     def bytes_of(self, tensor: Any) -> int:
+        """Return the tensor's size in bytes, or 0 if it has no values."""
         return int(tensor.nbytes) if is_stored(tensor) else 0
 
     def device_memory(self, sources: Sequence[Source]) -> tuple[int, int] | None:
+        """Return the allocated and the reserved bytes of device memory, or None on the CPU."""
         if ms.get_context("device_target") == "CPU":
             return None
         return int(ms.runtime.memory_allocated()), int(ms.runtime.memory_reserved())
 
     def integers(self, name: str, value: Any) -> NotedField | None:
+        """Return the shape, dtype, minimum and maximum of an integer tensor on the CPU, or None for any other value."""
         if not is_stored(value) or value.dtype not in (ms.int64, ms.int32) or device_of(value) != "CPU":
             return None
         elements = value.asnumpy()

@@ -1,1 +1,1 @@
-"""Module calls, backward passes and single operations."""
+"""Code that observes cell calls, backward passes and single operations."""

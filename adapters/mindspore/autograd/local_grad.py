@@ -1,10 +1,13 @@
-"""Pairing the result of a PyNative backward pass with the parameters that it is for."""
+"""Pairs the gradients that a PyNative backward pass returns with their parameters."""
 
 from typing import Any
 
 
 def paired(weights: Any, result: Any) -> list[tuple[Any, Any]]:
-    """The result may start with the gradients of inputs, and with `return_ids` each gradient has a name before it."""
+    """Return the (weight, gradient) pairs in the result of a backward pass.
+
+    The result may start with the gradients of inputs, and with `return_ids` each gradient has a name before it.
+    """
     if not isinstance(weights, tuple | list):
         weights, result = [weights], result[-1:] if isinstance(result, tuple) else [result]
     elif isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], tuple) and not _is_named(result[1]):
@@ -14,4 +17,5 @@ def paired(weights: Any, result: Any) -> list[tuple[Any, Any]]:
 
 
 def _is_named(gradient: Any) -> bool:
+    """Return whether `gradient` is a (name, gradient) pair, as `return_ids` gives."""
     return isinstance(gradient, tuple) and len(gradient) == 2 and isinstance(gradient[0], str)

@@ -1,4 +1,4 @@
-"""Seeing each operation of a PyNative pass, for the monitor `op`."""
+"""Observes each operation of a PyNative pass, for the `op` monitor."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,67 +14,79 @@ from trainprobe.adapters.mindspore.autograd.graph import MindSporeAutograd
 from trainprobe.adapters.mindspore.autograd.nodes import NodeNotes, is_stored, memory_of
 from trainprobe.core.monitors.op import Measured, OpMonitor, Place
 
+# Only the first output of these operations is their result.
 _WITH_WORKSPACE = ("BatchNorm", "Dropout", "FlashAttention", "LSTM")
 
 
 class OperationWatch(_compat.DispatchMode):  # type: ignore[misc]
-    """Not every backward operation is dispatched, so each node of the graph counts as one."""
+    """A dispatch mode that measures the inputs and outputs of each operation for the `op` monitor.
+
+    Not every backward operation is dispatched, so each node of the autograd graph counts as one operation.
+    """
 
     def __init__(self, monitor: OpMonitor, undo: ExitStack) -> None:
         self._monitor = monitor
-        self._undo: Undo | None = None
-        self._nodes = NodeNotes[tuple[Place, list[Measured]]]()
-        undo.callback(patches.FORWARD_START.apply(self._around_start))
-        undo.callback(patches.FORWARD_END.apply(self._around_end))
+        self._exit_mode: Undo | None = None
+        self._node_notes = NodeNotes[tuple[Place, list[Measured]]]()
+        undo.callback(patches.FORWARD_START.apply(self._around_forward_start))
+        undo.callback(patches.FORWARD_END.apply(self._around_forward_end))
 
     def leave(self) -> None:
-        undo, self._undo, self._nodes = self._undo, None, NodeNotes()
-        if undo is not None:
-            undo()
+        """Exit the dispatch mode if it is active, and drop the notes on this pass's operations."""
+        exit_mode, self._exit_mode, self._node_notes = self._exit_mode, None, NodeNotes()
+        if exit_mode is not None:
+            exit_mode()
 
     @property
     def _is_eager(self) -> bool:
+        """Return whether this thread is outside both compiled calls and backward passes."""
         return not cast(MindSporeAutograd, self._monitor.tracker.autograd).compiling and not _compat.in_backward()
 
-    def _around_start(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._undo is None and self._monitor.is_watching and self._is_eager:
-            self._undo = patches.DISPATCH_MODE.apply(self)
+    def _around_forward_start(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Enter the dispatch mode when a differentiated forward pass starts, if the monitor is watching."""
+        if self._exit_mode is None and self._monitor.is_watching and self._is_eager:
+            self._exit_mode = patches.DISPATCH_MODE.apply(self)
         return call(*args, **kwargs)
 
-    def _around_end(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._undo is not None and self._is_eager:
-            nodes = self._nodes
+    def _around_forward_end(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Exit the dispatch mode when the forward pass ends, and hook the autograd nodes of the selected operations."""
+        if self._exit_mode is not None and self._is_eager:
+            node_notes = self._node_notes
             self.leave()
             with self._monitor.tracker.log:
-                for node, note in nodes.behind([one for one in flattened([args[2]]) if is_stored(one)]):
+                for node, note in node_notes.behind([result for result in flattened([args[2]]) if is_stored(result)]):
                     place, saved = note or (self._monitor.nowhere(), [])
                     if place.is_chosen:
                         patches.NODE_HOOK.apply(node, partial(self._on_node, node.name(), place, saved), False)
         return call(*args, **kwargs)
 
-    def _on_node(self, name: str, place: Place, saved: list[Measured], made: Any, given: Any) -> None:
+    def _on_node(self, name: str, place: Place, saved: list[Measured], produced: Any, received: Any) -> None:
+        """Record an autograd node that has just run as a backward operation, with its input and output gradients."""
         monitor = self._monitor
         with monitor.tracker.log:
-            inputs, outputs = (monitor.measure(filter(is_stored, flattened([some]))) for some in (given, made))
+            inputs, outputs = (
+                monitor.measure(filter(is_stored, flattened([gradients]))) for gradients in (received, produced)
+            )
             monitor.add(place, name, (), [*inputs, *saved], outputs, name)
 
     def __ms_dispatch__(self, func: Any, args: Any, kwargs: Any = None) -> Any:
-        monitor, found = self._monitor, None
+        """Run a forward operation, and record the statistics of its inputs and outputs if the monitor selects it."""
+        monitor, note = self._monitor, None
         arguments = args[2] if args and isinstance(args[0], ms.ops.Primitive) else args
         if monitor.is_watching and self._is_eager and "Empty" not in func.name:
             with monitor.tracker.log:
                 tensors = list(filter(is_stored, flattened(arguments)))
-                self._nodes.used(tensors)
+                self._node_notes.used(tensors)
                 place = monitor.place(call_sites_text())
-                read = tensors[func.name.startswith(("InplaceCopy", "InplaceFill", "InplaceZero")) :]
-                found = place, monitor.measure(read if place.is_chosen else ())
+                inputs = tensors[func.name.startswith(("InplaceCopy", "InplaceFill", "InplaceZero")) :]
+                note = place, monitor.measure(inputs if place.is_chosen else ())
         result = func(*args, **kwargs or {})
-        if found is not None:
+        if note is not None:
             with monitor.tracker.log:
                 outputs = list(filter(is_stored, flattened([result])))
                 outputs = outputs[:1] if func.name.startswith(_WITH_WORKSPACE) else outputs
                 for tensor in outputs:
-                    self._nodes.made(memory_of(tensor), found)
-                if found[0].is_chosen:
-                    monitor.add(found[0], func.name, arguments, found[1], monitor.measure(outputs))
+                    self._node_notes.made(memory_of(tensor), note)
+                if note[0].is_chosen:
+                    monitor.add(note[0], func.name, arguments, note[1], monitor.measure(outputs))
         return result

@@ -1,1 +1,1 @@
-"""Seeing batches, loaders and losses."""
+"""Code that observes batches, data loaders and losses."""

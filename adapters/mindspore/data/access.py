@@ -1,4 +1,4 @@
-"""Reading MindSpore's batches and labels, and finding the cells that take them. Graphs hide both."""
+"""Reads MindSpore's batches and labels, and finds the cells that take them. Compiled graphs hide both."""
 
 import threading
 from collections.abc import Callable, Collection, Hashable
@@ -23,35 +23,44 @@ from trainprobe.core.pause import PAUSE
 _ELEMENTS_AT_ONCE = 1 << 21
 
 
-class _Compiling(threading.local):
+class _CompileDepth(threading.local):
+    """How many graph compilations this thread is inside."""
+
     depth = 0
 
 
 class MindSporeData(DataAccess):
+    """Reads MindSpore tensors for the `data`, `loss` and `copies` monitors."""
+
     tensor_type = ms.Tensor
 
     def __init__(self, reader: MindSporeReader, undo: ExitStack) -> None:
-        self._reader, self._compiling = reader, _Compiling()
+        self._reader, self._compiling = reader, _CompileDepth()
         self.measure, self.number = reader.stats_of, self._number
-        self._until_capture = undo.enter_context(ExitStack())
-        self._is_captured = False
+        self._undo_at_capture = undo.enter_context(ExitStack())
+        self._has_used_capture = False
         undo.callback(patches.GRAPH_COMPILE.apply(self._around_compile))
         undo.callback(patches.BYTECODE_CAPTURE.apply(self._around_capture, "__enter__"))
 
     def patch(self, apply: Callable[[], Undo]) -> Undo:
-        """Bytecode capture would compile a patch of a cell's call, so those end for good when it is first used."""
-        if self._is_captured:
+        """Apply a patch that lasts only until bytecode capture is first used, and return a function that undoes it.
+
+        Bytecode capture would compile a patch of a cell's call into its graph.
+        """
+        if self._has_used_capture:
             return lambda: None
-        undo = self._until_capture.enter_context(ExitStack())
+        undo = self._undo_at_capture.enter_context(ExitStack())
         undo.callback(apply())
         return undo.close
 
     def _around_capture(self, call: Callable[..., Any], /, *args: Any) -> Any:
-        self._is_captured = True
-        self._until_capture.close()
+        """Remove for good the patches that `patch` has applied, as bytecode capture begins."""
+        self._has_used_capture = True
+        self._undo_at_capture.close()
         return call(*args)
 
     def _around_compile(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run an intercepted graph compilation, noting meanwhile that this thread is compiling."""
         self._compiling.depth += 1
         try:
             return call(*args, **kwargs)
@@ -59,9 +68,11 @@ class MindSporeData(DataAccess):
             self._compiling.depth -= 1
 
     def field(self, name: str, tensor: Any) -> Field:
+        """Describe one tensor of a batch by its name, shape and dtype."""
         return Field(name, tensor, tuple(tensor.shape), type_name(tensor.dtype))
 
     def values(self, tensor: Any, stride: int = 1) -> Lazy[Any]:
+        """Return every `stride`-th element as a flat NumPy array. Raise ValueError if the tensor has no values."""
         if tensor.has_init or not is_in_memory(tensor):
             raise ValueError("it has no values")
         if self.is_on_host(tensor) and tensor.dtype != ms.bfloat16:
@@ -71,28 +82,41 @@ class MindSporeData(DataAccess):
             return self._reader.kernels.fetch(values.astype(ms.float32) if values.dtype == ms.bfloat16 else values)
 
     def row_sums(self, tensor: Any) -> Lazy[Any]:
+        """Return the float32 sums over all axes but the first, as a NumPy array."""
         with _compat.no_grad():
             return self._reader.kernels.fetch(tensor.reshape(tensor.shape[0], -1).astype(ms.float32).sum(1))
 
     def row_distances(self, matrix: Any) -> Lazy[Any]:
+        """Return each row's distance from the mean row and then each row's norm, or None if there are no values."""
         if matrix.has_init or not is_in_memory(matrix):
             return None
         with _compat.no_grad():
-            rows = max(_ELEMENTS_AT_ONCE // matrix.shape[1], 1)
-            starts = range(0, matrix.shape[0], rows)
-            mean = sum(matrix[at : at + rows].astype(ms.float32).sum(0) for at in starts) / matrix.shape[0]
-            centred = (matrix[at : at + rows].astype(ms.float32) - centre for centre in (mean, 0) for at in starts)
+            block_rows = max(_ELEMENTS_AT_ONCE // matrix.shape[1], 1)
+            starts = range(0, matrix.shape[0], block_rows)
+            mean = (
+                sum(matrix[start : start + block_rows].astype(ms.float32).sum(0) for start in starts) / matrix.shape[0]
+            )
+            centred = (
+                matrix[start : start + block_rows].astype(ms.float32) - centre
+                for centre in (mean, 0)
+                for start in starts
+            )
             return self.copy(ms.ops.cat([block.square().sum(1).sqrt() for block in centred]))
 
     def _number(self, value: Any) -> Lazy[float | None]:
+        """Return the one real number that `value` is or holds, or else None, without recording gradients."""
         with _compat.no_grad():
             return self._reader.number(value)
 
     def is_on_host(self, tensor: Any) -> bool:
+        """Return whether the host reads this tensor, and not a device back end."""
         return self._reader.devices.backend(tensor) is None
 
     def memory_of(self, tensor: Any) -> Hashable:
-        """A device's tensor may have no address until its work has run."""
+        """Return a key for the tensor's memory: its address and version on the host, and otherwise its id.
+
+        A tensor on a device may have no address until the operation that makes it has run.
+        """
         return (
             (_compat.data_ptr(tensor), _compat.version(tensor))
             if self.is_on_host(tensor) and _compat.untyped_storage
@@ -100,47 +124,62 @@ class MindSporeData(DataAccess):
         )
 
     def has_history(self, tensor: Any) -> bool:
+        """Return whether the tensor was computed from something that gets a gradient."""
         node = _compat.grad_node(tensor)
         return node is not None and _compat.sequence_number(node) < LEAF and bool(_compat.requires_grad(tensor))
 
     def gives_gradients(self, module: Any) -> bool:
-        """A cell that is differentiated itself starts the recording only inside its call."""
+        """Return whether a call of the cell, made now, would be differentiated.
+
+        A cell that is itself differentiated starts autograd's recording only inside its call.
+        """
         return bool(_compat.executor.grad_flag() or module.requires_grad)
 
     def is_real_pass(self) -> bool:
+        """Return False while code is compiled or traced, in graph mode, in a backward pass, or in a pause."""
         is_compiled = self._compiling.depth or _compat.is_tracing() or ms.get_context("mode") == ms.GRAPH_MODE
         return not is_compiled and not _compat.in_backward() and not PAUSE.is_on
 
     def quietly(self) -> AbstractContextManager[Any]:
+        """Return a context manager that hides operations from the program's dispatch modes."""
         quiet: AbstractContextManager[Any] = _compat.without_dispatch_modes()
         return quiet
 
 
 class MindSporeModules(ModuleAccess):
+    """Lets the `data` monitor watch and inspect MindSpore cells."""
+
     def __init__(self, access: MindSporeData, monitor: Any) -> None:
         self._access, self._monitor = access, monitor
 
     def watch(self, kinds: Collection[type] | None) -> Callable[[], None]:
+        """Report calls of cells of these classes, or of all, to the monitor. Return a function that undoes this."""
         return self._access.patch(
-            lambda: patches.CELL_CALL.apply(self._around, [ms.nn.Cell] if kinds is None else kinds)
+            lambda: patches.CELL_CALL.apply(self._around_cell, [ms.nn.Cell] if kinds is None else kinds)
         )
 
-    def _around(self, call: Callable[..., Any], cell: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _around_cell(self, call: Callable[..., Any], cell: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Run an intercepted cell call, and report its start and end to the monitor if the cell is watched."""
         if (monitor := self._monitor).watched(cell) is None:
             return call(cell, *args, **kwargs)
         return around_call(monitor.enter, monitor.leave, cell, lambda *a, **k: call(cell, *a, **k), *args, **kwargs)
 
     def inner(self, module: Any) -> Any:
+        """Return None: MindSpore has no compiled wrapper that hides the calls of an inner module."""
         return None
 
     def contents(self, module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return the cell's own dicts of parameters and of children."""
         return FRAMEWORK.contents(module)
 
     def depends_on_mode(self, module: Any) -> bool:
+        """Return whether the cell behaves differently in train and eval mode, as dropout and batch norm do."""
         return FRAMEWORK.depends_on_mode(module)
 
     def forward_of(self, module: Any) -> Any:
+        """Return the cell's forward method, `construct`."""
         return module.construct
 
     def language_of(self, module: Any, access: DataAccess) -> Language:
+        """Describe the language model `module`: its special tokens and how it treats labels."""
         return language_of(FRAMEWORK, module, access.row_distances)

@@ -1,1 +1,1 @@
-"""Where a tensor's elements are, and how they are read there."""
+"""Code that locates a tensor's elements and reads them on their device."""

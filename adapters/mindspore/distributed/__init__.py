@@ -1,1 +1,1 @@
-"""Jobs of several ranks."""
+"""Code for distributed jobs."""

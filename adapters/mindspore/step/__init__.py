@@ -1,1 +1,1 @@
-"""An optimizer's tensors, and how its steps are seen."""
+"""Code that finds an optimizer's tensors and observes its steps."""

@@ -1,4 +1,4 @@
-"""Seeing the steps that MindSpore's loss scalers leave out. The optimizer is not called for them.
+"""Observes the steps that MindSpore's loss scalers skip. The optimizer is not called for those steps.
 
 A scaler's methods may be compiled into the program's graphs, so they are not patched. In PyNative mode its work shows
 in the compiled helpers that it calls, and in a graph only in its scale.
@@ -20,32 +20,39 @@ from trainprobe.core.runtime.recorder import Recorder
 
 
 class Scaling:
+    """Tracks the loss scale of one optimizer's steps, and reports the steps that are skipped for overflow."""
+
     def __init__(
-        self, view: MindSporeOptimizer, recorder: Recorder, passes: BackwardWatch, skip: Callable[..., None]
+        self, view: MindSporeOptimizer, recorder: Recorder, passes: BackwardWatch, record_skip: Callable[..., None]
     ) -> None:
-        self._view, self._recorder, self._passes, self._skip = view, recorder, passes, skip
-        self._in_graphs: list[Any] = []  # the dynamic scalers that a compiled step may use
-        self._has_fallen = False
-        self._own: Any = None  # the scale's tensor, once it has been seen to unscale this optimizer's gradients
+        self._view, self._recorder, self._passes, self._record_skip = view, recorder, passes, record_skip
+        self._graph_scalers: list[Any] = []  # the dynamic scalers that a compiled step may use
+        self._scale_has_fallen = False
+        self._own_scale_tensor: Any = None  # set once it is seen to unscale this optimizer's gradients
         self.reset()
 
     def reset(self) -> None:
+        """Forget the loss scale of the step that has ended."""
         self.scale: Lazy[float | None] = None  # of the step under way
         self._view.divisor = 1.0
-        self._unscaled = False
-        self._noted: Any = None  # the tensor that `scale` was read from
+        self._is_unscaled = False
+        self._last_scale_tensor: Any = None  # the tensor that `scale` was read from
 
     def install(self, undo: ExitStack) -> None:
-        undo.callback(patches.SCALER_HELPERS.apply(self._around_compiled))
-        undo.callback(patches.SCALING_CELL.apply(self._around_cell))
+        """Patch the compiled helpers of `mindspore.amp`, and `TrainOneStepWithLossScaleCell`."""
+        undo.callback(patches.SCALER_HELPERS.apply(self._around_scaler_helper))
+        undo.callback(patches.SCALING_CELL.apply(self._around_scaling_cell))
 
-    def _are_its_gradients(self, tensors: Any) -> bool:
+    def _are_optimizer_gradients(self, tensors: Any) -> bool:
+        """Return whether this step has had a backward pass, and `tensors` have the optimizer's parameters' shapes."""
         return self._passes.count > 0 and self._view.fits(tensors)
 
-    def _value(self) -> float:
+    def _scale_as_float(self) -> float:
+        """Return the step's loss scale, waiting for the device if needed, or 0 if it is unknown."""
         return (self.scale() if callable(self.scale) else self.scale) or 0.0
 
-    def _around_compiled(self, call: Callable[..., Any], executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _around_scaler_helper(self, call: Callable[..., Any], executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Run an intercepted `jit` function. For a loss scaler's helper, note the scale or record an overflow skip."""
         function = executor.fn
         if getattr(function, "__module__", None) != "mindspore.amp" or self._view.stepping or PAUSE.is_on:
             return call(executor, *args, **kwargs)
@@ -55,53 +62,77 @@ class Scaling:
         result = call(executor, *args, **kwargs)
         if function.__name__ == _compat.ALL_FINITE:
             with self._recorder:  # the program is about to wait for the same result
-                if self.scale is not None and self._are_its_gradients(args[0]) and not result:
-                    self._view.divisor = 1.0 if self._unscaled else self._value() or 1.0
-                    self._skip(args[0])
+                if self.scale is not None and self._are_optimizer_gradients(args[0]) and not result:
+                    self._view.divisor = 1.0 if self._is_unscaled else self._scale_as_float() or 1.0
+                    self._record_skip(args[0])
         return result
 
-    def _note_scale(self, tensor: Any, unscaled: Any) -> None:
-        if self._are_its_gradients(unscaled):
-            self._own = tensor
-        elif self._own is None and isinstance(unscaled, tuple | list):  # it is another optimizer's scaler
-            if tensor is self._noted:
+    def _note_scale(self, scale_tensor: Any, unscaled: Any) -> None:
+        """Remember the loss scale in `scale_tensor`, unless it belongs to another optimizer's scaler.
+
+        `unscaled` is what the scaler is unscaling, or None if it is scaling. Record a skipped step if the scale has
+        fallen.
+        """
+        if self._are_optimizer_gradients(unscaled):
+            self._own_scale_tensor = scale_tensor
+        elif self._own_scale_tensor is None and isinstance(unscaled, tuple | list):  # it is another optimizer's scaler
+            if scale_tensor is self._last_scale_tensor:
                 self.reset()
             return
-        elif tensor is not self._own and (self._own is not None or self._passes.count > 0):
+        elif scale_tensor is not self._own_scale_tensor and (
+            self._own_scale_tensor is not None or self._passes.count > 0
+        ):
             return
-        scale = self._view.reader.number(tensor)
+        scale = self._view.reader.number(scale_tensor)
         # A program with its own test for an overflow shows a skip only in the next step's lower scale.
-        if self._passes.count > 0 and tensor is self._noted and (now(scale) or 0) < self._value():
-            self._skip()
-        self._noted, self.scale, self._unscaled = tensor, scale, unscaled is not None and self._passes.count > 0
+        if (
+            self._passes.count > 0
+            and scale_tensor is self._last_scale_tensor
+            and (now(scale) or 0) < self._scale_as_float()
+        ):
+            self._record_skip()
+        self._last_scale_tensor, self.scale, self._is_unscaled = (
+            scale_tensor,
+            scale,
+            unscaled is not None and self._passes.count > 0,
+        )
 
-    def _around_cell(self, call: Callable[..., Any], cell: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _around_scaling_cell(self, call: Callable[..., Any], cell: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Run an intercepted `TrainOneStepWithLossScaleCell`, note its scale, and record a skip if it overflowed."""
         if cell.optimizer is not self._view.instance:
             return call(cell, *args, **kwargs)
-        ended = self._recorder.steps_ended
+        steps_before = self._recorder.steps_ended
         with self._recorder:
             self.scale = self._view.reader.number(cell.scale_sense)
         result = call(cell, *args, **kwargs)
         with self._recorder:
             overflow = result[1] if isinstance(result, tuple) and len(result) > 2 else None
             is_flag = isinstance(overflow, ms.Tensor) and overflow.dtype == ms.bool_ and overflow.size == 1
-            if self._recorder.steps_ended == ended and is_flag and overflow:
-                self._skip()
+            if self._recorder.steps_ended == steps_before and is_flag and overflow:
+                self._record_skip()
         return result
 
     def find_scalers(self) -> None:
-        """For a graph that has just been compiled with the optimizer in it."""
-        self._in_graphs = [one for one in all_objects() if issubclass(type(one), ms.amp.DynamicLossScaler)]
+        """Find every `DynamicLossScaler` in the process, once a graph has been compiled with the optimizer in it."""
+        self._graph_scalers = [
+            candidate for candidate in all_objects() if issubclass(type(candidate), ms.amp.DynamicLossScaler)
+        ]
 
     def scales(self) -> list[float]:
-        return [float(one.scale_value.item()) for one in self._in_graphs]
+        """Return the present scale of each loss scaler that a compiled step may use."""
+        return [float(scaler.scale_value.item()) for scaler in self._graph_scalers]
 
     def graph_ran(self, before: Sequence[float], updated: bool) -> bool:
-        """Whether it has skipped a step. A graph that only accumulates makes no update either."""
+        """Return whether the graph that just ran skipped its step for overflow, given the loss scales before it ran.
+
+        The lack of an update does not show this, since a graph that only accumulates gradients makes none either.
+        """
         fallen = [old for old, new in zip(before, self.scales(), strict=True) if new < old]
-        self._has_fallen |= bool(fallen)
-        if self.scale is None and len(known := fallen or before) == 1:
-            self.scale = known[0]
+        self._scale_has_fallen |= bool(fallen)
+        if self.scale is None and len(candidates := fallen or before) == 1:
+            self.scale = candidates[0]
         # The scale stops falling at 1, where an overflow shows only in the count of good steps.
-        spent = self._has_fallen and any(one.scale_value.item() == 1 and not one.counter for one in self._in_graphs)
-        return not updated and (bool(fallen) or spent)
+        overflowed_at_minimum = self._scale_has_fallen and any(
+            scaler.scale_value.item() == 1 and not scaler.counter for scaler in self._graph_scalers
+        )
+        return not updated and (bool(fallen) or overflowed_at_minimum)
