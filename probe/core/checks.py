@@ -1,4 +1,4 @@
-"""Checking a setting's value against its type. msgspec does that; this only evens out how values are spelled."""
+"""Validates the values of settings. msgspec checks the types; this module normalises how values are written."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Annotated, Any, get_args
@@ -16,6 +16,8 @@ Check = Callable[[Any], Any]  # returns the value as it is stored, or raises Val
 
 
 def of_type(hint: Any) -> Check:
+    """Return a validator for an annotated type. It also accepts NumPy scalars, and whole floats for integers."""
+
     def check(value: Any) -> Any:
         plain = value.item() if isinstance(value, np.generic) else value
         try:
@@ -27,6 +29,8 @@ def of_type(hint: Any) -> Check:
 
 
 def one_of(choices: Collection[str]) -> Check:
+    """Return a validator that accepts one of the strings in `choices`, ignoring case and surrounding spaces."""
+
     def check(value: Any) -> str:
         if not isinstance(value, str) or value.strip().lower() not in choices:
             raise ValueError(f"{value!r} is not one of {', '.join(choices)}. {nearest(str(value), choices)}")
@@ -35,13 +39,13 @@ def one_of(choices: Collection[str]) -> Check:
     return check
 
 
-def some(each: Check, may_be_empty: bool = False) -> Check:
-    """A list, or one value in place of a list. A value that is repeated counts once."""
+def some(check_item: Check, may_be_empty: bool = False) -> Check:
+    """Return a validator that takes a list or a single value, checks each item, and gives a tuple without repeats."""
 
     def check(value: Any) -> tuple[Any, ...]:
-        many = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
-        checked = map(each, value if many else [value])
-        values = tuple({one if isinstance(one, str | int) else (id(one),): one for one in checked}.values())
+        is_list = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+        checked = map(check_item, value if is_list else [value])
+        values = tuple({item if isinstance(item, str | int) else (id(item),): item for item in checked}.values())
         if not values and not may_be_empty:
             raise ValueError("the list is empty, so nothing would be recorded")
         return values

@@ -1,4 +1,4 @@
-"""What earlier attempts have recorded, for the rules that check a resume."""
+"""Reads the rows that a run's earlier attempts recorded, for the rules that check a resume."""
 
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -8,41 +8,52 @@ import pyarrow as pa
 
 from trainprobe.core.schema.tables import TABLES, decoded
 
-Scan = Callable[[str, tuple[int, int] | None], Iterator[pa.Table]]  # a table, and the steps that are wanted of it
+# takes a table's name, and the first and last step to read
+Scan = Callable[[str, tuple[int, int] | None], Iterator[pa.Table]]
 
 
 class EarlierRun:
-    """It reads only when asked, which is in the first steps of a later attempt."""
+    """The stored rows of a run's earlier attempts. They are read on demand, in the first steps after a resume."""
 
     def __init__(self, scan: Scan) -> None:
         self._scan = scan
 
     def rows(self, table: str, optimizer: str, first: int, last: int) -> dict[int, list[Any]]:
-        """By step, in order, as the table's row class. Of a step that was made twice, the later attempt's."""
-        kind, found = TABLES[table].row, dict[int, tuple[int, list[Any]]]()
+        """Return a table's rows for the steps from `first` to `last`, by step in order, as the table's row class.
 
-        def make(row: dict[str, Any]) -> Any:
-            return kind._make(map(row.get, kind._fields)) if issubclass(kind, tuple) else SimpleNamespace(**row)
+        If several attempts recorded a step, the latest attempt's rows are returned.
+        """
+        row_class, by_step = TABLES[table].row, dict[int, tuple[int, list[Any]]]()
+
+        def to_row_object(row: dict[str, Any]) -> Any:
+            return (
+                row_class._make(map(row.get, row_class._fields))
+                if issubclass(row_class, tuple)
+                else SimpleNamespace(**row)
+            )
 
         for chunk in self._scan(table, (first, last)) if last >= max(first, 0) else ():
             steps = chunk["step"].to_pylist()
-            if not (places := [index for index, step in enumerate(steps) if first <= step <= last]):
+            if not (indices := [index for index, step in enumerate(steps) if first <= step <= last]):
                 continue
-            for row in decoded(chunk.slice(places[0], places[-1] - places[0] + 1)).to_pylist():
+            for row in decoded(chunk.slice(indices[0], indices[-1] - indices[0] + 1)).to_pylist():
                 if row["optimizer"] == optimizer and first <= row["step"] <= last:
-                    if row["attempt"] > found.get(row["step"], (-1,))[0]:
-                        found[row["step"]] = row["attempt"], []
-                    found[row["step"]][1].append(make(row))
-        return {step: found[step][1] for step in sorted(found)}
+                    if row["attempt"] > by_step.get(row["step"], (-1,))[0]:
+                        by_step[row["step"]] = row["attempt"], []
+                    by_step[row["step"]][1].append(to_row_object(row))
+        return {step: by_step[step][1] for step in sorted(by_step)}
 
     def steps(self, optimizer: str, first: int, last: int) -> dict[int, Any]:
+        """Return the row of the `steps` table for each step from `first` to `last`, by step."""
         return {step: rows[-1] for step, rows in self.rows("steps", optimizer, first, last).items()}
 
     def last_step(self, optimizer: str) -> int | None:
-        """That of the latest attempt which has one."""
+        """Return the optimizer's last step in the latest attempt that recorded any, or None."""
         last: tuple[int, int] | None = None
         for chunk in self._scan("steps", None):
             columns = (chunk[name].to_pylist() for name in ("optimizer", "attempt", "step"))
-            found = [(attempt, step) for label, attempt, step in zip(*columns, strict=True) if label == optimizer]
-            last = max([*found, *filter(None, [last])], default=None)
+            attempts_and_steps = [
+                (attempt, step) for label, attempt, step in zip(*columns, strict=True) if label == optimizer
+            ]
+            last = max([*attempts_and_steps, *filter(None, [last])], default=None)
         return None if last is None else last[1]

@@ -15,7 +15,7 @@ class SettingsError(ValueError):
     """A setting or config file is wrong. Raised before anything is installed."""
 
     def __init__(self, message: str) -> None:
-        """A webhook's URL is a secret, also where it has been given for another setting or as a key."""
+        """Replace each URL in the message, since a secret webhook URL may have been given as any setting or key."""
         super().__init__(re.sub(r"(?i)https?:/+[^\s'\"]+", "<URL>", message))
 
 
@@ -40,7 +40,7 @@ class RecordingWarning(UserWarning):
 
 
 def printable(text: object) -> str:
-    """`text` with control characters spelled out, so that a terminal shows them and does not obey them."""
+    """Return `text` with control characters escaped, so that a terminal shows them and does not obey them."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
@@ -48,37 +48,41 @@ def warn(message: str) -> None:
     """Warn without ever raising, even under `-W error`: the caller may be inside a training step."""
     message = printable(message)
     try:
-        # With no source line: the one that Python would show is ours, and says nothing to the user.
+        # Show no source line: Python would show one of trainprobe's, which tells the user nothing.
         warnings.warn_explicit(message, RecordingWarning, "trainprobe", 0)
     except Exception:  # noqa: BLE001 - the filter's own error, or a closed stderr
         logging.getLogger("trainprobe").warning("trainprobe: %s", message)
 
 
 def say(line: str) -> None:
+    """Print a line to stderr after the prefix `trainprobe:`. Do nothing if stderr is closed."""
     with contextlib.suppress(OSError, ValueError):  # stderr is closed
         print(f"trainprobe: {line}".rstrip(), file=sys.stderr)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    words = "out of memory|can(no|')t allocate memory|memory (is )?not enough|ALLOC_FAILED|bad_alloc"
-    is_named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-    return is_named or (isinstance(error, RuntimeError) and bool(re.search(words, str(error), re.I)))
+    message_pattern = "out of memory|can(no|')t allocate memory|memory (is )?not enough|ALLOC_FAILED|bad_alloc"
+    has_memory_error_type = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return has_memory_error_type or (
+        isinstance(error, RuntimeError) and bool(re.search(message_pattern, str(error), re.I))
+    )
 
 
 def describe(error: BaseException) -> str:
+    """Return an exception's type and the first line of its message, cut to 300 characters."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that points from a mistyped word to the closest valid one."""
-    folded = {choice.lower(): choice for choice in choices}
-    best = difflib.get_close_matches(word.lower()[:200], folded, n=1, cutoff=0)
-    return f"The nearest is {folded[best[0]]!r}." if best else ""
+    """Return a sentence that suggests the choice closest to a mistyped word, or an empty string if there is none."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    best = difflib.get_close_matches(word.lower()[:200], by_lower_case, n=1, cutoff=0)
+    return f"The nearest is {by_lower_case[best[0]]!r}." if best else ""
 
 
 def raised_at(error: BaseException) -> str:
-    """The end of a sentence, with the outermost line of the traceback that is not ours."""
+    """Return ` at file.py:12` for the traceback's outermost frame outside trainprobe, or an empty string."""
     for frame, line in traceback.walk_tb(error.__traceback__):
         if not str(frame.f_globals.get("__name__")).startswith("trainprobe."):
             return f" at {os.path.basename(frame.f_code.co_filename)}:{line}"

@@ -1,4 +1,4 @@
-"""Which process of which job this is."""
+"""Finds this process's rank, the world size and the job, from `torch.distributed` or the launcher's variables."""
 
 import hashlib
 import os
@@ -28,52 +28,58 @@ _JOB_VARIABLES = (
     "SLURM_STEP_ID",
     "PMIX_NAMESPACE",
 )
-_PATIENCE = timedelta(seconds=10)
-_asked = weakref.WeakKeyDictionary[Any, Counter[str]]()  # by process group
+_ANSWER_TIMEOUT = timedelta(seconds=10)
+# for each process group, how often each question was asked
+_question_counts = weakref.WeakKeyDictionary[Any, Counter[str]]()
 
 
 @dataclass(frozen=True)
 class Launch:
+    """This process's rank within a distributed job. The default is a single process."""
+
     rank: int = 0
     world_size: int | None = 1
     job: str = ""  # equal for the ranks of one launch, though two launches may share it
 
     @property
     def alone(self) -> bool:
+        """Whether the job has only one process."""
         return self.world_size == 1
 
     def agree(self, question: str, answer: Callable[[], str]) -> str | None:
-        """Return what the first rank to ask has answered, or None if the ranks have no store that works.
+        """Make all ranks agree on a value: the first rank to ask computes `answer()`, and every rank returns that.
 
-        No rank waits for another to come. It waits only, and briefly, for one that is working out the answer.
+        Return None if the ranks have no key-value store that works. No rank waits for another to arrive. A rank waits
+        only, and briefly, for the one that is computing the answer.
         """
         world = getattr(getattr(sys.modules.get("torch.distributed"), "group", None), "WORLD", None)
         if self.alone or world is None or not hasattr(world, "get_group_store"):
             return None
-        times = _asked.setdefault(world, Counter())
-        times[question] += 1
-        key = f"trainprobe/{self.job}/{hashlib.sha256(os.fsencode(question)).hexdigest()}/{times[question]}"
+        counts = _question_counts.setdefault(world, Counter())
+        counts[question] += 1
+        key = f"trainprobe/{self.job}/{hashlib.sha256(os.fsencode(question)).hexdigest()}/{counts[question]}"
         try:
             store = world.get_group_store()
             if store.add(f"{key}/asked", 1) == 1:
-                own = ""
+                answer_text = ""
                 try:
-                    own = answer()
+                    answer_text = answer()
                 finally:
-                    store.set(key, own)
-            store.wait([key], _PATIENCE)
+                    store.set(key, answer_text)
+            store.wait([key], _ANSWER_TIMEOUT)
             return str(store.get(key).decode()) or None
         except RuntimeError:
             return None
 
 
 def current_launch() -> Launch:
+    """Return this process's rank, world size and job, from `torch.distributed` or else from the environment."""
     job = hashlib.sha256(repr([os.environ.get(name) for name in _JOB_VARIABLES]).encode()).hexdigest()[:16]
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         return Launch(distributed.get_rank(), distributed.get_world_size(), job)
-    known = [(os.environ.get(rank, ""), os.environ.get(size, "")) for rank, size in _LAUNCHERS]
-    for rank, size in known:
+    ranks_and_sizes = [(os.environ.get(rank, ""), os.environ.get(size, "")) for rank, size in _LAUNCHERS]
+    for rank, size in ranks_and_sizes:
         if rank.isdecimal() and size.isdecimal():
             return Launch(int(rank), int(size), job)
-    return next((Launch(int(rank), None, job) for rank, _ in known[:2] if rank.isdecimal()), Launch(job=job))
+    return next((Launch(int(rank), None, job) for rank, _ in ranks_and_sizes[:2] if rank.isdecimal()), Launch(job=job))

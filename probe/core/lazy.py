@@ -1,4 +1,4 @@
-"""Values that are still on a device, and the work that waits for them, so that no step has to."""
+"""Lazy values, which are still on a device, and the work that is deferred until they reach the host."""
 
 import threading
 from collections import deque
@@ -9,41 +9,48 @@ from trainprobe.core.interrupts import own_faults
 
 T = TypeVar("T")
 U = TypeVar("U")
-Lazy: TypeAlias = T | Callable[[], T]  # to call one before its transfer is done waits for the device
+Lazy: TypeAlias = T | Callable[[], T]  # calling a lazy value before its transfer is done waits for the device
 
 _MOST_TRANSFERS, _MOST_BYTES = 256, 512 << 20
 
 
 def now(value: Lazy[T]) -> T:
+    """Return the actual value of a lazy one. This waits for the device if the value has not reached the host."""
     return value() if callable(value) else value
 
 
 def then(value: Lazy[T], function: Callable[[T], U]) -> Lazy[U]:
-    """`function` of the value: at once if that is known, and else when it is asked for."""
+    """Apply `function` to a value: at once if the value is known, and lazily if it is lazy."""
     return (lambda: function(value())) if callable(value) else function(value)
 
 
 def then_all(function: Callable[..., U], *values: Any) -> Lazy[U]:
-    """`then` for several values. An array that is known now is copied if another has yet to arrive."""
+    """Call `function` with several values: at once if all are known, and lazily if any is lazy.
+
+    In the lazy case, the NumPy arrays among the known values are copied first.
+    """
     if not any(map(callable, values)):
         return function(*values)
-    kept = [value.copy() if hasattr(value, "flags") else value for value in values]
-    return lambda: function(*map(now, kept))
+    snapshots = [value.copy() if hasattr(value, "flags") else value for value in values]
+    return lambda: function(*map(now, snapshots))
 
 
 class Transfer(Protocol):
+    """An asynchronous copy from a device to the host."""
+
     size: int  # in bytes
 
-    def done(self) -> bool: ...
+    def done(self) -> bool:
+        """Return whether the copy has finished, without waiting for it."""
 
     def result(self) -> Any:
-        """The bytes. Waits, unless it is done."""
+        """Return the copied bytes, waiting for the copy if it has not finished."""
 
 
 class Backlog:
-    """Actions in order, each to run once its transfers are done. With none, it runs as soon as those before it have.
+    """A queue of actions that run in order, each once its device-to-host transfers are done.
 
-    Only the program's own threads run them: to ask a CUDA event from another thread would spoil a graph capture.
+    Only the program's own threads run them: querying a CUDA event from another thread would spoil a graph capture.
     """
 
     def __init__(self) -> None:
@@ -53,6 +60,7 @@ class Backlog:
         self._running = False
 
     def add(self, action: Callable[[], None], transfers: Sequence[Transfer] = ()) -> None:
+        """Queue an action to run after its transfers. Run it at once if it has none and the queue is empty."""
         if not transfers and not self.entries:
             action()
             return
@@ -62,7 +70,11 @@ class Backlog:
             self._bytes += transfer.size
 
     def run(self, wait: bool = False, blocking: bool = True) -> None:
-        """A host that is far ahead of its device waits too, which bounds the memory that is held."""
+        """Run the queued actions in order, up to the first whose transfers are not done.
+
+        With `wait=True`, wait for the transfers. Also wait if too many are pending, which bounds the memory that they
+        hold. With `blocking=False`, return at once if another thread is running the queue.
+        """
         if not self.entries or not self._lock.acquire(blocking):
             return
         was_running, self._running = self._running, True
@@ -71,12 +83,12 @@ class Backlog:
                 transfers, action = self.entries[0]
                 is_full = self._transfers > _MOST_TRANSFERS or (self._bytes > _MOST_BYTES and self._transfers > 4)
                 try:
-                    for transfer in transfers:  # even if nobody reads it, its buffer must outlast it
+                    for transfer in transfers:  # a transfer's buffer must outlive the copy, even if nobody reads it
                         if not (wait or is_full or transfer.done()):
                             return
                         transfer.result()
                     action()
-                except own_faults():  # after an interrupt, it is tried again
+                except own_faults():  # after an interrupt, the action stays queued and is tried again
                     self._pop()
                     raise
                 self._pop()
@@ -85,6 +97,7 @@ class Backlog:
             self._lock.release()
 
     def _pop(self) -> None:
+        """Remove the oldest action, and subtract its transfers from the pending totals."""
         for transfer in self.entries.popleft()[0]:
             self._transfers -= 1
             self._bytes -= transfer.size

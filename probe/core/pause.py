@@ -1,4 +1,4 @@
-"""Pausing the recording in one thread, for passes that are no part of the training."""
+"""Pauses recording in one thread, for forward and backward passes that are not part of training."""
 
 import contextlib
 import threading
@@ -6,13 +6,14 @@ from collections.abc import Iterator
 
 
 class _Pause(threading.local):
-    """Whatever counts or records passes asks here first."""
+    """A per-thread flag that says recording is paused. Code that counts or records passes checks it first."""
 
     is_on = False
     spares_modules = False  # whether the monitors that follow module calls still see the pass
 
     @contextlib.contextmanager
     def __call__(self, spares_modules: bool = False) -> Iterator[None]:
+        """Pause recording in this thread for the length of a `with` block."""
         before, self.is_on, self.spares_modules = (self.is_on, self.spares_modules), True, spares_modules
         try:
             yield

@@ -1,17 +1,18 @@
-"""Which part of a whole tensor a rank holds, and sets of ranks as short text."""
+"""Describes which part of a sharded tensor a rank holds, and converts sets of ranks to and from short text."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-IRREGULAR = "coordinate"  # how `shard` starts if the part is no simple slice; such checksums do not add up
+IRREGULAR = "coordinate"  # starts the `shard` column if the part is no simple slice; such checksums do not add up
 Position = tuple[int, int, int, int]
+# the position of a tensor that is not sharded
 AT_HOME: Position = (0, 1 << 56, 0, 0)
 
 
 @dataclass(frozen=True)
 class Shard:
-    """A box within the whole tensor, or the range `span` of that box once it is flattened."""
+    """A rank's part of a tensor: a box within the whole tensor, or the range `span` of that box once flattened."""
 
     placement: str | None
     full_shape: tuple[int, ...]
@@ -23,61 +24,71 @@ class Shard:
 
     @staticmethod
     def whole(shape: Iterable[int], placement: str | None = None) -> "Shard":
+        """Return the shard that covers all of a tensor of this shape."""
         sizes = tuple(shape)
         return Shard(placement, sizes, (0,) * len(sizes), sizes)
 
     def cut(self, start: int, numel: int, placement: str) -> "Shard":
+        """Return the shard that holds `numel` elements of this one's flattened box, from `start` on."""
         span = None if numel == math.prod(self.sizes) else (start, start + numel)
-        return replace(self, span=span, placement=f"{placement}, {self.placement}" if self._is_boxed else placement)
+        return replace(
+            self, span=span, placement=f"{placement}, {self.placement}" if self._is_partial_box else placement
+        )
 
     @property
-    def _is_boxed(self) -> bool:
+    def _is_partial_box(self) -> bool:
+        """Whether the box is smaller than the whole tensor."""
         return self.sizes != self.full_shape
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the part that the rank holds."""
         return self.sizes if self.span is None else (self.span[1] - self.span[0],)
 
     @property
     def text(self) -> str | None:
-        """The NumPy index that takes this part from the whole, or None if it is all of it."""
+        """The NumPy index, as text, that takes this shard from the whole tensor. None if the shard is all of it."""
         flat = "" if self.span is None else f".flatten()[{self.span[0]}:{self.span[1]}]"
-        if not self._is_boxed:
+        if not self._is_partial_box:
             return flat or None
-        edges = zip(self.offsets, self.sizes, self.full_shape, strict=True)
-        box = f"[{', '.join(':' if size == full else f'{at}:{at + size}' for at, size, full in edges)}]"
+        axes = zip(self.offsets, self.sizes, self.full_shape, strict=True)
+        box = f"[{', '.join(':' if size == full else f'{offset}:{offset + size}' for offset, size, full in axes)}]"
         return f"{IRREGULAR} {self.coordinate or self.offsets}{flat}" if self.position is None else box + flat
 
     @property
     def position(self) -> Position | None:
-        """(first, run, stride, skip): element i is element first + q * stride + r of the whole tensor, where q and r
-        are divmod(i + skip, run). None if that cannot say it.
+        """The numbers (first, run, stride, skip) that locate this shard's elements in the flattened whole tensor.
+
+        Element i is at first + q * stride + r, where q and r are divmod(i + skip, run). None if the shard is too
+        irregular for that formula.
         """
         skip = 0 if self.span is None else self.span[0]
-        if not self._is_boxed:
+        if not self._is_partial_box:
             return *AT_HOME[:3], skip
-        inner = max(d for d, size in enumerate(self.sizes) if size != self.full_shape[d])
-        outer = next((d for d in range(inner) if self.sizes[d] > 1), inner)
+        inner = max(axis for axis, size in enumerate(self.sizes) if size != self.full_shape[axis])
+        outer = next((axis for axis in range(inner) if self.sizes[axis] > 1), inner)
         if self.coordinate is not None or self.sizes[outer + 1 : inner] != self.full_shape[outer + 1 : inner]:
             return None
-        first = sum(at * math.prod(self.full_shape[d + 1 :]) for d, at in enumerate(self.offsets))
+        first = sum(offset * math.prod(self.full_shape[axis + 1 :]) for axis, offset in enumerate(self.offsets))
         return first, max(math.prod(self.sizes[inner:]), 1), math.prod(self.full_shape[inner:]), skip
 
 
 def ranks_text(ranks: Iterable[int]) -> str:
-    """`start:stop:step` where that fits, and else a list with commas."""
-    listed = sorted(ranks)
-    if len(listed) > 2 and listed == list(even := range(listed[0], listed[-1] + 1, listed[1] - listed[0])):
+    """Encode ranks as `start:stop:step` if three or more are evenly spaced, and otherwise as a list with commas."""
+    ordered = sorted(ranks)
+    if len(ordered) > 2 and ordered == list(even := range(ordered[0], ordered[-1] + 1, ordered[1] - ordered[0])):
         return f"{even.start}:{even.stop}:{even.step}"
-    return ",".join(map(str, listed))
+    return ",".join(map(str, ordered))
 
 
 def ranks_in(text: str) -> list[int]:
+    """Parse the text that `ranks_text` writes back into a list of ranks."""
     return list(range(*map(int, text.split(":"))) if ":" in text else map(int, filter(None, text.split(","))))
 
 
 def spoken(ranks: Iterable[int]) -> str:
-    listed = sorted(ranks)
-    if len(listed) > 6:
-        return f"{len(listed):,} ranks ({', '.join(map(str, listed[:3]))}, ...)"
-    return f"rank{'s' * (len(listed) > 1)} {', '.join(map(str, listed))}"
+    """Return ranks as a phrase for a message, such as `rank 3`, `ranks 0, 1` or `64 ranks (0, 1, 2, ...)`."""
+    ordered = sorted(ranks)
+    if len(ordered) > 6:
+        return f"{len(ordered):,} ranks ({', '.join(map(str, ordered[:3]))}, ...)"
+    return f"rank{'s' * (len(ordered) > 1)} {', '.join(map(str, ordered))}"

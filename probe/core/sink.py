@@ -1,4 +1,4 @@
-"""Where a session's rows go."""
+"""The interface through which a session stores its rows, gaps and findings."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -11,54 +11,74 @@ from trainprobe.core.schema.steps import MarkRow
 
 
 class StartingState(NamedTuple):
-    """What shows where an optimizer's first step continues from. The functions may wait for a device."""
+    """An optimizer's state before its first step, which shows the step that a resumed run continues from.
 
+    The functions may wait for a device.
+    """
+
+    # the optimizer's own count of updates
     counter: int | None
+    # of all recorded weights
     checksum: Callable[[], int]
+    # the checksum of one or two small weights
     mark: Callable[[], int | None]
     has_state: Callable[[], bool]
 
 
 class Start(NamedTuple):
+    """The number of an optimizer's first step in this attempt, and the attempt that it resumes."""
+
     step: int
-    parent: int | None = None  # the attempt that has left these very weights, if there is one
+    parent: int | None = None  # the attempt that saved exactly these weights, if there is one
     is_sure: bool = True
 
 
 class Sink(Protocol):
-    """Takes a session's rows. No method raises, and only `flush` and `close` wait for long."""
+    """The destination of a session's rows. No method raises, and only `flush` and `close` wait for long."""
 
     vocabulary: Vocabulary
 
     @property
     def writing(self) -> bool:
-        """Whether it may hold rows that the end of the process would lose."""
+        """Whether the sink may hold unwritten rows that would be lost if the process ended."""
 
     def write(self, batch: StepBatch) -> None:
-        """Take a batch once, though an interrupt may have it given twice. No two threads call this at once."""
+        """Store one step's rows, only once even if an interrupt repeats the call. No two threads call this at once."""
 
-    def note(self, gap: Gap) -> None: ...
-    def found(self, finding: Finding) -> None: ...
+    def note(self, gap: Gap) -> None:
+        """Store a gap: steps or tensors that were due but could not be recorded."""
 
-    def audited(self, row: AuditRow) -> None: ...
+    def found(self, finding: Finding) -> None:
+        """Store a finding."""
+
+    def audited(self, row: AuditRow) -> None:
+        """Store the outcome of one part of an audit."""
 
     def called(self, row: CollectiveRow, urgent: bool) -> None:
-        """Store the row without waiting for its step to end. If it is `urgent`, wait a moment for that."""
+        """Store a collective call's row before its step ends. If it is `urgent`, wait briefly for the write."""
 
     def each_round(self, action: Callable[[bool], None]) -> None:
-        """Call it before each write, more often than once a second. It is told if somebody waits for all rows."""
+        """Register a callback to run before each round of writing, which is more often than once a second.
 
-    def changed(self, steps: Mapping[str, int | None], settings: Mapping[str, Any]) -> None: ...
+        Its argument says whether a caller is waiting for all rows to be written.
+        """
+
+    def changed(self, steps: Mapping[str, int | None], settings: Mapping[str, Any]) -> None:
+        """Record that settings changed during the run, and from which step of each optimizer."""
+
     def describe(self, facts: Mapping[str, Any]) -> None:
-        """Add to what is stored of the run's environment."""
+        """Add facts to the stored description of the run's environment."""
 
-    def take_failure(self) -> str | None: ...
-    def marked(self, row: MarkRow) -> None: ...
+    def take_failure(self) -> str | None:
+        """Return the message of a failure to write, if one has occurred, and clear it."""
+
+    def marked(self, row: MarkRow) -> None:
+        """Store a mark: a checksum of a few weights, by which a resumed run finds its step."""
 
     def first_step(self, optimizer: str, given: int | None, state: StartingState) -> int:
-        """Return the number of an optimizer's first step, and put it on record."""
+        """Decide and record the number of an optimizer's first step: `given`, or else what `state` shows."""
 
     def flush(self, is_ending: bool = False) -> None:
-        """If the process `is_ending`, also have the system store the rows."""
+        """Write all pending rows. If the process `is_ending`, also have the operating system put them on disk."""
 
     def close(self, wait: bool = True) -> None: ...

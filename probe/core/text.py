@@ -1,18 +1,21 @@
-"""Text as it is read from files and stored in them."""
+"""Decodes text that is read from files, and makes text safe to store in them."""
 
 import codecs
 import json
 
 
 class TextError(ValueError):
-    """A fault at a known line of a text file."""
+    """An error at a known line of a text file."""
 
     def __init__(self, line: int, cause: str) -> None:
         super().__init__(f"line {line}: {cause}")
 
 
 def decode(data: bytes, allow_torn_end: bool = False) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. Legacy code pages are refused, not guessed."""
+    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. Legacy code pages raise `TextError`.
+
+    With `allow_torn_end`, an incomplete character at the end is dropped.
+    """
     decoder = codecs.getincrementaldecoder(json.detect_encoding(data))()
     try:
         return decoder.decode(data, final=not allow_torn_end).lstrip("\ufeff")
@@ -22,5 +25,5 @@ def decode(data: bytes, allow_torn_end: bool = False) -> str:
 
 
 def storable(text: object) -> str:
-    """`text` as valid Unicode: a lone surrogate, which no file format holds, is spelled out."""
+    """Return `text` as valid Unicode, with each lone surrogate escaped, since no file format can hold one."""
     return str(text).encode("utf-8", "backslashreplace").decode()

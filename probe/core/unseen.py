@@ -1,4 +1,4 @@
-"""Noticing updates that an optimizer has counted, and that no hook of ours saw."""
+"""Detects updates that an optimizer has counted, but that none of trainprobe's hooks saw."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -11,21 +11,28 @@ REASON = "the optimizer has counted updates that were not seen, or was given a l
 
 @dataclass(slots=True)
 class Count:
-    """An optimizer's own count of its updates. Some add more than 1 in a step, so it is compared only between steps."""
+    """A snapshot of an optimizer's own count of its updates.
 
-    updates: Sequence[Lazy[float | None]]  # the highest is the count
+    Some optimizers add more than 1 in a step, so only the change between two steps is used.
+    """
+
+    updates: Sequence[Lazy[float | None]]  # the count is the highest of these
     owners: Sequence[object] = ()  # objects that are replaced along with the state, or None for one not made yet
-    weight: Lazy[int | None] = None  # the checksum of one, where a count may also move without an update
-    shows_loads: bool = False  # whether a checkpoint is sure to change `owners`
+    weight: Lazy[int | None] = None  # a weight's checksum, if the count may also move without an update
+    shows_loads: bool = False  # whether loading a checkpoint is sure to change `owners`
 
 
 def highest(counts: Iterable[float | None]) -> int | None:
-    known = max((count for count in counts if count is not None and math.isfinite(count)), default=None)
-    return None if known is None else int(known)
+    """Return the highest finite count as an integer, or None if there is none."""
+    largest = max((count for count in counts if count is not None and math.isfinite(count)), default=None)
+    return None if largest is None else int(largest)
 
 
 def between(earlier: Count | None, later: Count, updating: bool = True) -> Lazy[int]:
-    """Return how far the count has moved with updates, or else without any."""
+    """Return how many updates the optimizer counted between two snapshots; 0 if its state was replaced.
+
+    With `updating=False`, return instead how far the count moved while the weights stayed the same.
+    """
     if earlier is None or earlier.updates == later.updates or len(earlier.owners) != len(later.owners):
         return 0
     for old, new in zip(earlier.owners, later.owners, strict=True):

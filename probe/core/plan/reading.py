@@ -1,4 +1,4 @@
-"""Reading lists of tensors by recipes, which are made once and checked on each step."""
+"""Reads lists of tensors with recipes: cached plans that are made once and checked on each step."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,23 +10,27 @@ from trainprobe.core.arrays import Int64s
 from trainprobe.core.parameters import ParameterList, TensorGroup
 from trainprobe.core.source import Comparison, Located, Sampling, Signal, TensorReader
 
-_LISTS_KEPT, _SPARE_TENSORS = 12, 4096  # recipes hold memory for samples, so those of so many tensors are kept
+# these limit the tensors that cached recipes cover, since recipes hold memory for samples
+_LISTS_KEPT, _SPARE_TENSORS = 12, 4096
 
 
 class Recipe:
-    """How one list of tensors is read. It holds none of them, and is used again until its check fails."""
+    """A cached plan for reading one list of tensors. It holds no tensor, and is reused while its guard passes."""
 
     __slots__ = ("check", "forms", "is_plain", "key", "list", "places", "unreadable")
 
     def __init__(self, located: Located, places: Int64s, is_plain: bool) -> None:
         self.list, self.check, self.forms, self.is_plain = located.plan, located.check, located.forms, is_plain
         self.places = np.delete(places, list(located.unreadable))
-        self.unreadable = {int(places[position]): why for position, why in located.unreadable.items()}
+        self.unreadable = {int(places[position]): reason for position, reason in located.unreadable.items()}
         self.key = self.places.tobytes() + self.list.numel.tobytes()  # equal for recipes that give the same rows
 
 
 class Reading:
-    """What one step has read of a list of tensors. `stats` is lazy, with a column for each of the recipe's places."""
+    """The statistics and samples that one step has read of a list of tensors.
+
+    `stats` is lazy, and has a column for each of the recipe's places.
+    """
 
     __slots__ = ("recipe", "samples", "sampling", "stats")
 
@@ -35,20 +39,24 @@ class Reading:
 
 
 class Recipes:
-    """The recipes of one parameter list, by scope and places."""
+    """The cache of one parameter list's recipes, by scope and places."""
 
     def __init__(self, params: ParameterList, reader: TensorReader) -> None:
         self._params, self._reader = params, reader
         self._recipes: dict[tuple[str, bytes], Recipe] = {}
-        self._latest_keys: dict[str, tuple[Any, Any]] = defaultdict(lambda: (None, None))  # by scope, with the places
+        # by scope, the latest places and their cache key
+        self._latest_keys: dict[str, tuple[Any, Any]] = defaultdict(lambda: (None, None))
         self._comparisons: dict[tuple[Any, ...], Sequence[Comparison]] = {}
-        self._tensors = 0  # that have been planned since the recipes were last dropped
+        self._planned_tensors = 0  # counted since the cache was last cleared
 
     def read(self, group: TensorGroup, wants_stats: bool = True, sampling: Sampling = Sampling.NONE) -> Reading:
-        """Monitors that ask for the same group share one reading, if that has all they need."""
-        known: Reading | None = group.reading
-        if known is not None and known.sampling >= sampling and (known.stats is not None or not wants_stats):
-            return known
+        """Compute the statistics and samples of a group of tensors, making a new recipe if the cached one is stale.
+
+        Monitors that ask for the same group share one reading, if it has all that they need.
+        """
+        earlier: Reading | None = group.reading
+        if earlier is not None and earlier.sampling >= sampling and (earlier.stats is not None or not wants_stats):
+            return earlier
         scope, tensors, addresses = group.scope, group.tensors, None
         places, key = self._latest_keys[scope]
         if places is not group.places:
@@ -63,29 +71,33 @@ class Recipes:
         if recipe is None or addresses is None:
             shards = self._params.shards_at(group.places) if group.is_by_place else None
             located = self._reader.locate(tensors, shards, are_weights=group.scope == TensorGroup.WEIGHTS)
-            recipe = self._keep(key, Recipe(located, group.places, tensors is group.tensors))
+            recipe = self._cache_recipe(key, Recipe(located, group.places, tensors is group.tensors))
             tensors, addresses = located.tensors, located.addresses
         stats, samples = recipe.list.read(tensors, addresses, group.divisor, wants_stats, sampling)
         group.reading = reading = Reading(recipe, stats, samples, sampling)
         return reading
 
-    def _keep(self, key: tuple[str, bytes], recipe: Recipe) -> Recipe:
-        self._tensors += len(recipe.places) + 1
-        if self._tensors > _LISTS_KEPT * len(self._params.parameters) + _SPARE_TENSORS:
-            self._recipes, self._comparisons, self._tensors = {}, {}, 0
+    def _cache_recipe(self, key: tuple[str, bytes], recipe: Recipe) -> Recipe:
+        """Cache a recipe and return it. Drop the comparisons of the recipe it replaces, or everything if the cache is
+        full.
+        """
+        self._planned_tensors += len(recipe.places) + 1
+        if self._planned_tensors > _LISTS_KEPT * len(self._params.parameters) + _SPARE_TENSORS:
+            self._recipes, self._comparisons, self._planned_tensors = {}, {}, 0
         elif (stale := self._recipes.get(key)) is not None:
             self._comparisons = {key: planned for key, planned in self._comparisons.items() if stale not in key}
         self._recipes[key] = recipe
         return recipe
 
     def comparisons(self, key: tuple[Any, ...]) -> Sequence[Comparison]:
-        """`key` is a signal and then the recipes of its lists. It is worked out for the places that all have."""
+        """Return the cached plans for computing a signal. `key` is the signal, followed by the recipes of its lists."""
         if key not in self._comparisons:
-            self._comparisons[key] = _compare(key[0], key[1:])
+            self._comparisons[key] = _plan_comparisons(key[0], key[1:])
         return self._comparisons[key]
 
 
-def _compare(signal: Signal, recipes: Sequence[Recipe]) -> Sequence[Comparison]:
+def _plan_comparisons(signal: Signal, recipes: Sequence[Recipe]) -> Sequence[Comparison]:
+    """Plan the computation of a signal for the parameters that all the recipes have in common."""
     places, positions = recipes[0].places, []
     for recipe in recipes[1:]:
         places = places[np.isin(places, recipe.places)]

@@ -1,4 +1,4 @@
-"""What the training thread leaves of one step: results as the kernels gave them, with nothing worked out yet."""
+"""The raw record that the training thread makes of one step: the kernels' results, not yet decoded into rows."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,69 +14,78 @@ from trainprobe.core.schema.steps import OpenRow
 from trainprobe.core.schema.tensors import TensorRow
 from trainprobe.core.source import Comparison
 
-WHOLE = -1  # the part of an optimizer that is all of it
+WHOLE = -1  # the part number that stands for the whole optimizer
 UNSTORED_GRAD = ""  # the scope of gradients that count in the global norm, and that filters have left without a row
 
 
 @dataclass(eq=False, slots=True)
 class GradientRead:
-    """One look at the gradients of a part of the optimizer. A later look at the same part replaces it."""
+    """One read of the gradients of a part of the optimizer. A later read of the same part replaces it."""
 
     part: int
-    late: bool  # the update is over
-    is_of_all: bool  # the optimizer's gradients, and not only those of one inner optimizer
-    stats: Lazy[Int64s] | None = None  # only if the program may have cleared them since an earlier look
+    late: bool  # whether it was made after the update
+    is_of_all: bool  # whether it covers all the optimizer's gradients, and not only those of one inner optimizer
+    stats: Lazy[Int64s] | None = None  # set only if the program may have zeroed the gradients since an earlier read
 
     @property
     def cleared(self) -> bool:
+        """Whether the gradients are known to have been all zero, as after `zero_grad`. This may wait for a device."""
         return self.stats is not None and bool((now(self.stats)[schema.ZEROS] == now(self.stats)[schema.NUMEL]).all())
 
 
-def standing(reads: Sequence[GradientRead], waits: bool = True) -> list[GradientRead]:
-    """Return the reads that no later one replaces. Without a wait, one that may yet prove cleared replaces none."""
-    kept: list[GradientRead] = []
-    replaced: set[int] = set()  # the parts
+def unreplaced_reads(reads: Sequence[GradientRead], waits: bool = True) -> list[GradientRead]:
+    """Return the gradient reads that no later read replaces, without those that found only zeroed gradients.
+
+    With `waits=False`, a read whose statistics are still on the device is kept, and replaces no other.
+    """
+    survivors: list[GradientRead] = []
+    replaced_parts: set[int] = set()
     for read in reversed(reads):
-        if not (is_open := callable(read.stats) and not waits) and read.cleared:
+        if not (is_pending := callable(read.stats) and not waits) and read.cleared:
             continue
-        if read.part not in replaced:
-            kept.append(read)
-        if not is_open:
-            replaced |= {WHOLE, read.part}
-    return kept[::-1]
+        if read.part not in replaced_parts:
+            survivors.append(read)
+        if not is_pending:
+            replaced_parts |= {WHOLE, read.part}
+    return survivors[::-1]
 
 
 class StepRecord:
-    """Each result comes with the `GradientRead` that it rests on, if any, and counts only if that one stands."""
+    """The raw results of one step, before they are decoded into rows.
 
-    tensors: Sequence[TensorRow] | None = None  # the new rows of that table, if the step has looked for any
+    Each result is stored with the `GradientRead` that it came from, if any, and is dropped if that read is replaced.
+    """
+
+    tensors: Sequence[TensorRow] | None = None  # the new rows of the table `tensors`, if the step has looked for any
     passes: Lazy[tuple[CallStats, Details]] | None = None
     collective_stats: Lazy[CallStats] = NO_CALL_STATS
     fingerprint: object = None  # it changes when the parameters' layouts do
     resting_checksums = 0, 0  # the sums for the frozen weights that were not read, before and after the update
-    on_arrival: Callable[[], None] | None = None  # for the training thread, once the results are on the host
-    device_seconds: Callable[[], float | None] | None = None  # also for that thread
+    on_arrival: Callable[[], None] | None = None  # called in the training thread, once the results are on the host
+    device_seconds: Callable[[], float | None] | None = None  # also called in the training thread
     has_replaced_reads = False
-    is_last = False  # as in `StepBatch`
+    is_last = False  # whether these are rows of passes that no update will ever follow
 
     def __init__(self, keys: RowKeys | None, optimizer: str, step: int) -> None:
-        """Without `keys` it has only rows of passes that no step has followed yet."""
+        """Start an empty record. Without `keys`, it holds only rows of passes that no step has followed yet."""
         self.keys, self.optimizer, self.step, self.row = keys, optimizer, step, OpenRow()
-        self.columns: dict[str, Any] = {"optimizer": optimizer, "step": step}  # of `steps`
-        # Each is a function and its arguments, which may be lazy. It returns more columns.
+        self.columns: dict[str, Any] = {"optimizer": optimizer, "step": step}  # the step's row in the table `steps`
+        # Deferred columns. Each entry is a function that returns more columns, and its arguments, which may be lazy.
         self.later: list[tuple[Any, ...]] = []
         self.gradient_reads: list[GradientRead] = []
         self.stats: list[tuple[GradientRead | None, str, Recipe, Lazy[Int64s]]] = []  # with the scope
         self.signals: list[tuple[GradientRead | None, Comparison, Lazy[Floats]]] = []
         self.signal_rows: list[tuple[GradientRead | None, Recipe]] = []  # these tensors get a row in `signals`
-        self.rows: list[tuple[GradientRead | None, str | None, Any, str]] = []  # a table or several, rows, monitor
-        self.weights_before: Reading | None = None  # of those that train
+        # the table's name (None if the rows are by table), the rows, and the monitor
+        self.rows: list[tuple[GradientRead | None, str | None, Any, str]] = []
+        self.weights_before: Reading | None = None  # the trainable weights before the update
 
     def results(self) -> tuple[list[Any], ...]:
+        """Return the four lists of results that monitors append to."""
         return self.stats, self.signals, self.signal_rows, self.rows
 
     def settle(self) -> Mapping[str, Any]:
-        """Fill in the columns that were left for later. This waits for the device, unless the results have arrived."""
+        """Compute the deferred columns, and return all the step's columns. This may wait for the device."""
         for function, *values in self.later:
             self.columns.update(function(*[value() if callable(value) else value for value in values]))
         self.later = []

@@ -1,4 +1,4 @@
-"""How an adapter lets the session see one optimizer's steps."""
+"""The base class of the hooks by which an adapter reports one optimizer's steps to the session."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -12,30 +12,35 @@ from trainprobe.core.source import Source
 
 
 class UpdateGate(Protocol):
-    """Is asked just before each update of one optimizer, and may have it left out."""
+    """A check that runs just before each update of one optimizer, and may have the update skipped."""
 
-    has_looked: bool  # in the step under way, as is the next
+    has_looked: bool  # whether `before_update` has run in the step under way
+    # whether the update of the step under way was skipped at its request
     has_left_out: bool
 
     @property
     def is_needed(self) -> bool:
-        """Whether it has work in the step under way or to come."""
+        """Whether the gate has work to do in the step under way, or else in the next."""
 
     @property
     def stops(self) -> bool:
-        """Whether the step under way will end in an exception."""
+        """Whether the step under way will end by raising an exception into the training loop."""
 
-    def before_update(self, scale: Lazy[float | None], unclipped: Lazy[float | None]) -> bool: ...
-    def step_abandoned(self) -> None: ...
+    def before_update(self, scale: Lazy[float | None], unclipped: Lazy[float | None]) -> bool:
+        """Return whether to skip the update, given the loss scale and the gradient norm before clipping."""
+
+    def step_abandoned(self) -> None:
+        """Forget the step under way, which ended without an update."""
 
     def step_ended(self) -> Exception | None:
-        """Return what to raise into the training loop."""
+        """Finish the step, and return the exception to raise into the training loop, if any."""
 
 
 class StepHooks(ABC):
-    """Wrappers, scalers and `probe.step()` put one step inside another.
+    """The hooks that detect one optimizer's steps and report them to its recorder.
 
-    Each level calls `enter` and `leave`, and the outermost pair is the step.
+    Wrappers, loss scalers and `probe.step()` put one step inside another. Each level calls `enter` and `leave`, and the
+    outermost pair is the step.
     """
 
     recorder: Recorder
@@ -49,22 +54,23 @@ class StepHooks(ABC):
 
     @abstractmethod
     def install(self, recorder: Recorder, on_dropped: Callable[[], None]) -> None:
-        """Tell `recorder` of each step, and call `on_dropped` once the program has dropped the optimizer.
+        """Install hooks that tell `recorder` of each step, and call `on_dropped` once the optimizer is
+        garbage-collected.
 
-        What reverses this goes on `recorder.undo`.
+        Put the callbacks that remove the hooks on `recorder.undo`.
         """
 
     @abstractmethod
     def open_by_hand(self) -> None:
-        """A `with probe.step():` block starts."""
+        """Handle the start of a `with probe.step():` block."""
 
     @abstractmethod
     def close_by_hand(self, counts: bool) -> None:
-        """The block ends. It is a step of this optimizer if it `counts`."""
+        """Handle the end of a `with probe.step():` block. `counts` says whether it was a step of this optimizer."""
 
     @abstractmethod
     def describe(self, record: StepRecord) -> Mapping[str, Any]:
-        """Fill in what the adapter knows of a step that is over. Returns values to log."""
+        """Add the columns that the adapter knows to a finished step's record, and return any values to log."""
 
     @abstractmethod
     def reset(self) -> None:
@@ -72,15 +78,17 @@ class StepHooks(ABC):
 
     @abstractmethod
     def mark(self) -> None:
-        """A step has ended, of this optimizer or another in the same thread."""
+        """Note the point from which `busy` looks for new work. Called when any optimizer of this thread ends a step."""
 
     @abstractmethod
     def busy(self) -> bool | None:
-        """Whether work on a next step has begun since `mark`, or None if that cannot be told."""
+        """Return whether a pass for the next step has begun since `mark`, or None if that cannot be told."""
 
     def doubt_of_forward_pass(self) -> Callable[[], bool] | None:
-        """Asked if it is `busy`. If only a forward pass shows that, return what says at the step's end that it was
-        none of the step's, as in a validation.
+        """Return a test of whether the forward pass just seen was a validation's, and not part of the coming step.
+
+        This is called when `busy` is true, and the test is run at the step's end. Return None if more than a forward
+        pass shows that the step has begun.
         """
         return None
 
@@ -89,19 +97,24 @@ class StepHooks(ABC):
         return
 
     def why_unseen(self) -> str | None:
-        """Asked when the probe stops with no step recorded: advice, if there is a sign that steps were made."""
+        """Return advice on why no step was recorded, if there is a sign that steps were made. Called as the probe
+        stops.
+        """
         return None
 
     @property
     def no_gate(self) -> str | None:
-        """Why nothing can be done just before its updates, if that is so."""
+        """The reason why no check can run just before this optimizer's updates, or None if one can."""
         return None
 
     def set_gate(self, gate: UpdateGate) -> None:
         self.gate = gate
 
     def leaves_out(self, scale: Lazy[float | None], unclipped: Lazy[float | None]) -> bool:
-        """Called with the gradients in place, the loss scale, and the norm before any clipping."""
+        """Ask the gate whether to skip the coming update. If so, mark the step as skipped and return True.
+
+        Call this with the gradients in place, passing the loss scale and the gradient norm before clipping.
+        """
         with self.recorder:
             if (
                 self.gate is not None
@@ -115,12 +128,14 @@ class StepHooks(ABC):
         return False
 
     def enter(self, gradients_come_late: bool = False) -> None:
+        """Enter one level of nested step calls. The outermost level begins the step in the recorder."""
         if not self.depth:
             self.updated = self.skipped = False
             self.recorder.begin(gradients_come_late)
         self.depth += 1
 
     def leave(self) -> None:
+        """Leave one level of nested step calls. The outermost ends the step, or abandons it if it reached no update."""
         self.depth -= 1
         if not self.depth and self.updated:
             try:
@@ -137,7 +152,10 @@ class StepHooks(ABC):
 
 
 def in_this_thread(followed: Sequence[StepHooks]) -> list[StepHooks]:
-    """Those whose steps this thread makes. One that has yet to step may be any thread's."""
+    """Return the hooks of the optimizers that the current thread steps.
+
+    Optimizers that have yet to step are included, unless both this thread and another already step one.
+    """
     if len(followed) == 1 and followed[0].recorder.thread in (None, threading.get_ident()):
         return [*followed]
     thread, threads = threading.get_ident(), {hooks.recorder.thread for hooks in followed}

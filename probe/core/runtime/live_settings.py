@@ -15,23 +15,29 @@ from trainprobe.core.source import Source
 
 @dataclass(frozen=True)
 class _Escalation:
+    """A spell of closer recording after a finding: until `last_step`, for the names that start with `focus`."""
+
     optimizer: str
     last_step: int
     focus: tuple[str, ...]
 
 
 class LiveSettings:
-    """A change waits until `apply` is called between two steps, so that no step is recorded in two ways."""
+    """The current settings and schedule of a session, and any change that is pending.
+
+    A change waits until `apply` is called between two steps, so that no step is recorded in two ways.
+    """
 
     def __init__(self, settings: Settings, classes: MonitorClasses, sources: Callable[[], list[Source]]) -> None:
         self._factory, self._sources = MonitorFactory(classes), sources
         self.pacer = Pacer()
-        self.schedule = self._wanted = Schedule(settings, self._factory, pace=self.pacer.pace)
+        self.schedule = self._requested = Schedule(settings, self._factory, pace=self.pacer.pace)
         self.acts_on_findings = _acts_on_findings(settings)
         self.pending = False
         self.lock = threading.RLock()
         self._escalation: _Escalation | None = None
-        self.is_restless = settings.config_file is not None or bool(settings.escalate)  # whether steps must ask
+        # if so, each step must look for changes
+        self.may_change = settings.config_file is not None or bool(settings.escalate)
         self._file = None if settings.config_file is None else ConfigWatch(settings.config_file)
 
     def close(self) -> None:
@@ -39,14 +45,14 @@ class LiveSettings:
             self._file.close()
 
     def request(self, keywords: Mapping[str, Any]) -> None:
-        """Raises SettingsError, and then changes nothing."""
-        wanted, sources = Schedule(self._wanted.settings.changed(keywords), self._factory), self._sources()
-        wanted.check_filters(sources)
-        self._wanted, self.pending, self.is_restless = wanted, True, True
-        self.acts_on_findings = _acts_on_findings(wanted.settings)
+        """Validate new settings and make them pending. If they are wrong, raise `SettingsError` and change nothing."""
+        requested, sources = Schedule(self._requested.settings.changed(keywords), self._factory), self._sources()
+        requested.check_filters(sources)
+        self._requested, self.pending, self.may_change = requested, True, True
+        self.acts_on_findings = _acts_on_findings(requested.settings)
 
     def read_file(self) -> bool:
-        """Returns whether it has been edited."""
+        """Request the settings that were edited in the config file, and return whether there were any valid edits."""
         if self._file is None:
             return False
         try:
@@ -59,22 +65,31 @@ class LiveSettings:
         return bool(edits)
 
     def has_edit_for_this_step(self) -> bool:
-        """The passes of a step that begins are over, so it takes only an edit that leaves them and its timing alone."""
+        """Read the config file, and return whether it has a new edit that can apply to the step that is beginning.
+
+        That step's passes are over, so the edit must change neither how passes are recorded nor which steps are.
+        """
         was_pending = self.pending
-        return self.read_file() and not was_pending and not self.schedule.differs_between_steps(self._wanted)
+        return self.read_file() and not was_pending and not self.schedule.differs_between_steps(self._requested)
 
     def escalate(self, optimizer: str, step: int, suspects: Sequence[str | None]) -> None:
-        """A step has ended. `suspects` has a name for each of its warnings and errors, or None for the whole model."""
-        current, plan = self._escalation, self._wanted.settings.escalate
-        if current is not None and (not plan or (current.optimizer == optimizer and step >= current.last_step)):
+        """After a step, start or extend closer recording around the suspects of its findings, or end it once it
+        expires.
+
+        `suspects` has a name for each warning and error, or None for the whole model.
+        """
+        current, escalate_setting = self._escalation, self._requested.settings.escalate
+        if current is not None and (
+            not escalate_setting or (current.optimizer == optimizer and step >= current.last_step)
+        ):
             self._escalation, self.pending = None, True
-        for name in suspects if plan else ():
-            focus = (*(self._escalation.focus if self._escalation else ()), *self._around(name))
-            self._escalation, self.pending = _Escalation(optimizer, step + plan["steps"], focus), True
+        for name in suspects if escalate_setting else ():
+            focus = (*(self._escalation.focus if self._escalation else ()), *self._prefixes_near(name))
+            self._escalation, self.pending = _Escalation(optimizer, step + escalate_setting["steps"], focus), True
 
     def apply(self) -> dict[str, Any]:
-        """Returns the settings that have changed, for the manifest."""
-        old, new = self.schedule.settings, self._wanted.settings
+        """Put the pending settings and escalation into effect. Return the settings that changed, for the manifest."""
+        old, new = self.schedule.settings, self._requested.settings
         focus = self._escalation.focus if self._escalation and new.escalate else None
         self.schedule = Schedule(new, self._factory, focus, self.pacer.pace)
         self.pending = False
@@ -82,13 +97,19 @@ class LiveSettings:
             key: value for key, value in new.as_json().items() if key in LIVE and getattr(old, key) != getattr(new, key)
         }
         return changed | (
-            {"monitor_settings": own} if "monitors" in changed and (own := new.monitor_settings()) else {}
+            {"monitor_settings": monitor_settings}
+            if "monitors" in changed and (monitor_settings := new.monitor_settings())
+            else {}
         )
 
-    def _around(self, name: str | None) -> list[str]:
-        """Prefixes of the names near a suspect: its block, or its neighbours where the block is the whole model."""
+    def _prefixes_near(self, name: str | None) -> list[str]:
+        """Return the name prefixes to record around a suspect: its parent module, or for a top-level module its
+        neighbours.
+        """
         modules = [module.fqn.name for source in self._sources() for module in source.model.modules()]
-        owner = max((m for m in modules if f"{name}.".startswith(f"{m}.")), key=len, default=None)
+        owner = max(
+            (module_name for module_name in modules if f"{name}.".startswith(f"{module_name}.")), key=len, default=None
+        )
         if name is None or owner is None or owner == modules[0]:
             return [""]
         if block := owner.rpartition(".")[0]:

@@ -1,4 +1,4 @@
-"""The process's use of memory."""
+"""Measures the resident memory of this process."""
 
 import functools
 import os
@@ -9,8 +9,11 @@ import psutil
 
 
 @functools.lru_cache(1)
-def _reader(pid: int) -> Callable[[], int]:
-    """Keep Linux's file open, since psutil, which opens it each time, takes a tenth of a small model's step."""
+def _resident_memory_reader(pid: int) -> Callable[[], int]:
+    """Return a function that reads a process's resident memory in bytes.
+
+    On Linux it keeps the `/proc` file open: psutil opens that each time, which takes a tenth of a small model's step.
+    """
     try:
         file, page = open(f"/proc/{pid}/statm", "rb", buffering=0), os.sysconf("SC_PAGE_SIZE")  # noqa: SIM115
     except OSError:
@@ -22,7 +25,8 @@ def _reader(pid: int) -> Callable[[], int]:
 
 
 def host_memory() -> int | None:
+    """Return this process's resident memory in bytes, or None if it cannot be read."""
     try:
-        return _reader(os.getpid())()
+        return _resident_memory_reader(os.getpid())()
     except (OSError, psutil.Error):
         return None

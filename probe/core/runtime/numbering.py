@@ -1,4 +1,4 @@
-"""The numbers of one optimizer's steps. Steps that were made unseen keep theirs, as gaps."""
+"""Numbers one optimizer's steps. Steps that no hook saw keep their numbers, and are recorded as gaps."""
 
 from collections.abc import Callable
 from functools import cache
@@ -14,6 +14,8 @@ from trainprobe.core.source import Source
 
 
 class StepNumbers:
+    """The step counter of one optimizer, checked against the optimizer's own count of updates."""
+
     def __init__(self, source: Source, live: LiveSettings, sink: Sink, policy: FailurePolicy) -> None:
         self._label, self._optimizer, self._live, self._sink, self._policy = (
             source.label,
@@ -23,42 +25,47 @@ class StepNumbers:
             policy,
         )
         self._given_first = live.schedule.settings.first_step
-        self.next = self._given_first  # of the step under way or to come; if None, the first step settles it
+        self.next = self._given_first  # the number of the step under way or to come; if None, the first step decides it
         self.ended = self._idle_updates = 0
         self.is_ending = False  # whether the step has made its update, and has yet to be counted
-        self.late_checks: list[tuple[Callable[[], int], int | None]] = []  # counts still on a device, and the steps
+        # counts of unseen updates that are still on a device, each with its step
+        self.late_checks: list[tuple[Callable[[], int], int | None]] = []
         self._missed: list[tuple[int, str]] = []
-        self._count: unseen.Count | None = None  # as the last step left it
+        self._count: unseen.Count | None = None  # the optimizer's count after the last step
 
     def coming(self) -> int:
-        """`next`, or before the first step what the optimizer's counter makes of it."""
+        """Return the number of the step under way or to come. Before the first, use the optimizer's own count."""
         return (self._optimizer.counter() or 0) if self.next is None else self.next
 
     def latest(self) -> Lazy[int]:
-        """Between steps, return the number of the last one that was made, seen or not."""
-        known = (self.next or 0) - 1 + sum(count for count, _ in self._missed)
-        return then(unseen.between(self._count, self._optimizer.quick_count()), lambda count: known + count)
+        """Return the number of the last step that was made, whether or not a hook saw it. Call this between steps."""
+        last_known = (self.next or 0) - 1 + sum(count for count, _ in self._missed)
+        return then(unseen.between(self._count, self._optimizer.quick_count()), lambda count: last_known + count)
 
     def note_count(self, is_settled: bool = True) -> None:
-        """Between steps. A count is not settled while another thread's update may land at any moment."""
+        """Take a snapshot of the optimizer's update count between steps, so that unseen updates can be detected.
+
+        Pass `is_settled=False`, which takes none, if another thread's update may land at any moment.
+        """
         self._count = None
         if is_settled and not self._missed:
             self._count = self._optimizer.quick_count()
 
     @property
     def has_counter(self) -> bool:
+        """Whether the optimizer counts its own updates. True if that is not known."""
         return self._count is None or any(count is not None for count in self._count.updates)
 
     def note_idle_update(self) -> None:
-        """The optimizer makes an update of nothing, only to create its state."""
+        """Note an empty update that the optimizer makes only to create its state, which is not a step."""
         self._idle_updates, self._count = self._idle_updates + 1, None
 
     def begin(self, weights: WeightReads) -> bool:
-        """Settle `next`. Return whether unseen steps have come since the last one that was seen."""
-        if self.is_ending:  # an interrupt has come between
+        """Decide the number of the step that begins. Return whether unseen steps were made since the last seen one."""
+        if self.is_ending:  # an interrupt came before the last step was counted
             self.end()
         if self.ended:
-            return self._catch_up()
+            return self._skip_unseen_steps()
         if self._count is not None and self._count.shows_loads:
             self.catch_up_now()
         counter = self._optimizer.counter() if self.next is None else None
@@ -72,33 +79,39 @@ class StepNumbers:
         return False
 
     def abandon(self) -> None:
+        """Give up the step under way. If it was the first, leave the first step's number undecided again."""
         if not self.ended:  # a checkpoint may yet be loaded
             self.next = self._given_first
 
     def end(self) -> None:
+        """Count the step that has ended, and advance past any steps that were missed during it."""
         self.next, self.is_ending = (self.next or 0) + 1, False
         if self._missed:
-            self.next = self._pass_over_missed(self.next)
+            self.next = self._record_missed_steps(self.next)
         self.ended += 1
 
     def miss(self, count: int, reason: str) -> None:
-        """Steps have been made that could not be followed. They count once the step under way has ended."""
+        """Note and warn that `count` steps were not recorded. They are numbered once the current step has ended."""
         self._missed.append((count, reason))
         self._policy.report(reason.partition(",")[0], f"steps are not recorded: {reason}. run.gaps() lists them")
 
     def check_late(self, checks: list[tuple[Callable[[], int], int | None]]) -> None:
+        """Report as missed any unseen updates in these counts, which have now arrived from the device."""
         for count, number in checks:
             if missed := count():
                 self.miss(missed, f"{unseen.REASON}, before step {number}")
 
     def catch_up_now(self) -> bool:
-        """Waits for a count that is on a device."""
+        """Record any unseen steps as gaps, and return whether there were any. This waits for a count on a device."""
         if self.next is None and (count := now(unseen.between(self._count, self._optimizer.quick_count()))):
             self.next = max(self.coming() - count, 0)
-        return self._catch_up(waits=True)
+        return self._skip_unseen_steps(waits=True)
 
-    def _catch_up(self, waits: bool = False) -> bool:
-        """A count that is on a device is known late, and so is its gap."""
+    def _skip_unseen_steps(self, waits: bool = False) -> bool:
+        """Advance past the steps that no hook saw, recording them as gaps. Return whether there were any.
+
+        Without `waits`, a count that is on a device is put in `late_checks`, and its gap is recorded later.
+        """
         earlier, self._count = self._count, self._optimizer.quick_count()
         count, number = unseen.between(earlier, self._count), self.next
         if count and callable(count) and not waits:
@@ -107,15 +120,18 @@ class StepNumbers:
             self.miss(now(count), unseen.REASON)
         if not self._missed:
             return False
-        self.next = self._pass_over_missed(number or 0)
+        self.next = self._record_missed_steps(number or 0)
         return True
 
-    def _pass_over_missed(self, number: int) -> int:
-        records = self._live.schedule.records
+    def _record_missed_steps(self, number: int) -> int:
+        """Store gaps for the missed steps, numbered from `number`, that were due. Return the next step number after
+        them.
+        """
+        is_scheduled = self._live.schedule.records
         while self._missed:
             count, reason = self._missed.pop(0)
             steps = range(number, number + count)
-            if (first := next(filter(records, steps), None)) is not None:
-                self._sink.note(Gap(self._label, first, next(filter(records, reversed(steps))), reason))
+            if (first := next(filter(is_scheduled, steps), None)) is not None:
+                self._sink.note(Gap(self._label, first, next(filter(is_scheduled, reversed(steps))), reason))
             number += count
         return number

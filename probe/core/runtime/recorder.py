@@ -1,4 +1,4 @@
-"""Follows the steps of one optimizer: asks the schedule, runs the monitors, and keeps faults out of the loop."""
+"""Records one optimizer's steps: asks the schedule, runs the monitors, and keeps errors out of the training loop."""
 
 import threading
 import time
@@ -40,33 +40,45 @@ from trainprobe.core.sink import Sink
 from trainprobe.core.source import Source
 
 Describe = Callable[[StepRecord], Mapping[str, Any]]  # adds what an adapter knows of a step, and returns values to log
-_ROWS_OF_A_PARAMETER = 6  # about
+_ROWS_OF_A_PARAMETER = 6  # an estimate, for each recorded step
 _MOST_THREADS = 64
-_OF_GRADIENTS = schema.GRAD, UNSTORED_GRAD
-_stepping: dict["Recorder", None] = {}  # of the whole process
+_GRADIENT_SCOPES = schema.GRAD, UNSTORED_GRAD
+_recorders_in_step: dict["Recorder", None] = {}  # an ordered set, shared by all sessions of the process
 
 
 class StepEvents(Protocol):
-    """What a recorder tells and asks its session."""
+    """The part of a session that its recorders call."""
 
     active: bool
     passes: PassTracker
     records: RecordQueue
     row_opened: Callable[["Recorder"], None]
 
-    def step_begins(self) -> bool: ...
-    def take_edits(self) -> None: ...
-    def continues_training(self, checksum: Callable[[], int]) -> bool: ...
-    def seal(self) -> list[Transfer]: ...
-    def before_checkpoint(self) -> None: ...
-    def step_ended(self, recorder: "Recorder", step: int) -> None: ...
+    def step_begins(self) -> bool:
+        """Return whether the step that is beginning is to be followed."""
+
+    def take_edits(self) -> None:
+        """Apply an edit of the config file, if it can take effect in the step that is beginning."""
+
+    def continues_training(self, checksum: Callable[[], int]) -> bool:
+        """Return whether weights with this checksum were left by an optimizer that the program has dropped."""
+
+    def seal(self) -> list[Transfer]:
+        """Start copying all pending results from the devices to the host, and return the transfers."""
+
+    def before_checkpoint(self) -> None:
+        """Write the finished steps, because the program is about to save a checkpoint."""
+
+    def step_ended(self, recorder: "Recorder", step: int) -> None:
+        """Do the session's work between steps, such as applying new settings."""
 
 
 class Recorder:
-    """An adapter calls `begin`, `gradients` and then `end` or `abandon`. None raises, unless the probe is strict.
+    """Records the steps of one optimizer.
 
-    The adapter runs its own code under `with recorder:`, which gives that code the same protection. Code that runs in
-    every step may instead catch the exception and pass it to `failed`.
+    An adapter calls `begin`, `gradients` and then `end` or `abandon`. None raises, unless the probe is strict. The
+    adapter runs its own code under `with recorder:`, which gives that code the same protection. Code that runs in every
+    step may instead catch the exception and pass it to `failed`.
     """
 
     _plan: StepPlan
@@ -91,36 +103,42 @@ class Recorder:
         self.last_row: OpenRow | None = None  # None also if the last step is a gap, or is not to be stored
         self.thread: int | None = None
         self.in_step, self.passes_begun = False, 0
-        self.is_dropped = False  # by its session
-        self.clock: DeviceClock | None = None  # if it trains on a device
-        self.is_audited = False  # whether the step under way or to come is
-        self.is_guarded = False  # whether each step is judged before its update, recorded or not
+        self.is_dropped = False  # whether its session has stopped following this optimizer
+        self.clock: DeviceClock | None = None  # set if the optimizer trains on a device
+        self.is_audited = False  # whether the step under way or to come is audited
+        self.is_guarded = False  # whether `bad_step` judges each step before its update, recorded or not
         self.overlapped = False  # whether another thread has stepped the same parameters during this step
-        self.record: StepRecord | None = None  # of the step under way, if that is recorded
-        self.last_gradient = self._last_end = time.perf_counter()  # when a backward pass last made one, not yet reduced
+        self.record: StepRecord | None = None  # the record of the step under way, if that step is recorded
+        # `last_gradient` is when a backward pass last made a gradient, before any all-reduce.
+        self.last_gradient = self._last_end = time.perf_counter()
         self.descriptions, self._logger = TensorDescriptions(), ValueLogger(backlog, policy)
-        self.pass_threads: tuple[int, ...] = ()  # in which its latest backward passes have run
+        self.pass_threads: tuple[int, ...] = ()  # the threads in which the latest backward passes ran
         self._resumed = False  # whether the first update is yet to come, and follows those of an earlier optimizer
         self._scheduled = False  # whether the step under way is one to record
+        # the schedule's `basis` at the last recorded step
         self._basis: object = None
-        self._fault: str | None = None
-        self._stopwatch: Stopwatch | None = None  # if the step under way or to come is timed
-        self._plan_for(ParameterList([], []))
+        self._failure_reason: str | None = None
+        self._stopwatch: Stopwatch | None = None  # set if the step under way or to come is timed
+        self._make_plan(ParameterList([], []))
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
+        """Suppress an exception from the block, other than an interrupt, and pass it to `failed`."""
         if error is None or not isinstance(error, Exception) or is_interrupt(error):
             return False
         self.failed(error)
         return True
 
     def failed(self, error: Exception) -> None:
-        """Give up the step under way. This raises if the probe is strict, or if the error is meant for the loop."""
+        """Drop the record of the step under way after an error, and warn.
+
+        This raises if the probe is strict, or if the error is meant for the training loop.
+        """
         if error is self._policy.passing:
             raise error
-        self.record, self._fault = None, self._fault or describe(error)
+        self.record, self._failure_reason = None, self._failure_reason or describe(error)
         if isinstance(error, RecordingError) and self._policy.strict:
             raise error
         step = "" if self.numbers.next is None else f" {self.numbers.next}"
@@ -128,6 +146,7 @@ class Recorder:
 
     @property
     def active(self) -> bool:
+        """Whether the session is still recording."""
         return self._events.active
 
     @property
@@ -143,16 +162,17 @@ class Recorder:
 
     @property
     def may_read_gradients(self) -> bool:
-        """Whether any monitor that is on, or that a finding may switch on, does."""
+        """Whether gradients are read by any monitor that is on, or that a finding may switch on."""
         return any(type(monitor).reads_gradients for monitor in self._live.schedule.possible)
 
     @property
     def has_users_monitors(self) -> bool:
-        return self._live.schedule.has_users and self.due
+        """Whether a user-defined monitor is on, and the step under way or to come may be recorded."""
+        return self._live.schedule.has_user_monitors and self.due
 
     @property
     def next_step(self) -> int | None:
-        """The number of the step under way or to come. None until the first step has settled it."""
+        """The number of the step under way or to come. None until the first step has decided it."""
         return self.numbers.next
 
     @property
@@ -160,10 +180,11 @@ class Recorder:
         return self.numbers.ended
 
     def coming_step(self) -> int:
+        """Return the number of the step under way or to come. Before the first, use the optimizer's own count."""
         return self.numbers.coming()
 
-    def _plan_for(self, params: ParameterList) -> StepPlan:
-        """Make the plan anew. Recipes outlast a change of settings."""
+    def _make_plan(self, params: ParameterList) -> StepPlan:
+        """Build and return a new step plan for these parameters. The recipes are kept if only the settings changed."""
         if not hasattr(self, "_plan") or self._plan.keys.params is not params:
             self._keys = RowKeys(params, self._sink.vocabulary, self.source.reader.kernels.exact)
             self._recipes = Recipes(params, self.source.reader)
@@ -172,12 +193,14 @@ class Recorder:
         return self._plan
 
     def _current_plan(self) -> StepPlan:
+        """Return the step plan, rebuilding it if the parameters or the settings have changed."""
         if self.record is not None:  # a step keeps the plan that it began with
             return self._plan
         params, plan = self.source.optimizer.recorded_parameters(), self._plan
-        return plan if plan.keys.params is params and plan.schedule is self._live.schedule else self._plan_for(params)
+        return plan if plan.keys.params is params and plan.schedule is self._live.schedule else self._make_plan(params)
 
     def begin(self, gradients_come_late: bool = False) -> None:
+        """Begin a step: give it a number and, if it is due, start its record and run the monitors' `before_step`."""
         self.thread, self.in_step, self.record, self.overlapped = threading.get_ident(), True, None, False
         if self.is_dropped or not self._events.step_begins():
             return
@@ -185,11 +208,11 @@ class Recorder:
         try:
             if self._backlog.entries:
                 self._backlog.run()
-            if self._live.is_restless:
+            if self._live.may_change:
                 self._events.take_edits()
-            if _stepping:
-                self._notice_overlap()
-            _stepping[self] = None
+            if _recorders_in_step:
+                self._flag_concurrent_steps()
+            _recorders_in_step[self] = None
             if numbers.begin(self.weights):
                 self.close_row()
                 self.last_row = None
@@ -213,12 +236,18 @@ class Recorder:
         except own_faults() as error:
             self.failed(error)
 
-    def _notice_overlap(self) -> None:
-        for other in list(_stepping):
-            if other.in_step and other.thread != self.thread and not _held(self).isdisjoint(_held(other)):
+    def _flag_concurrent_steps(self) -> None:
+        """Set `overlapped` on this recorder and on any other whose thread is stepping the same parameters right now."""
+        for other in list(_recorders_in_step):
+            if (
+                other.in_step
+                and other.thread != self.thread
+                and not _parameter_ids(self).isdisjoint(_parameter_ids(other))
+            ):
                 self.overlapped = other.overlapped = True
 
     def gradients(self, part: int = WHOLE, within: Flags | None = None, late: bool = False) -> None:
+        """Have the due monitors read the gradients, if the step is recorded. See `StepPlan.gradients`."""
         if self.record is not None and self._plan.due.read_gradients:
             try:
                 self._timed(self._plan.gradients, part, within, late)
@@ -226,6 +255,7 @@ class Recorder:
                 self.failed(error)
 
     def _timed(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Return `work(*arguments)`, adding its time to the step's overhead if that is being measured."""
         if (stopwatch := self._stopwatch) is None:
             return work(*arguments)
         stopwatch.start()
@@ -235,13 +265,17 @@ class Recorder:
             stopwatch.stop()
 
     def without_gradients(self, reason: str) -> None:
+        """Record a gap saying why this step's gradients cannot be read, if a due monitor wants them."""
         if self.record is not None and self._plan.due.read_gradients:
             self.omit("*", f"grad cannot be read: {reason}")
 
     def before_clip(
         self, parameters: Sequence[Any], gradients: Sequence[Any], named: ParameterList
     ) -> Unclipped | None:
-        """Read the gradients of those parameters as they are now, if their step is judged, or `grad` records it."""
+        """Measure the gradients before they are clipped, if the step is judged, audited or recorded by `grad`.
+
+        Return None otherwise, or if a gradient cannot be read.
+        """
         if (
             not (self.is_guarded or self.is_audited)
             and GradMonitor.kind not in self._live.schedule.due(self.numbers.next).kinds
@@ -253,27 +287,28 @@ class Recorder:
         return None if reading.recipe.unreadable else Unclipped(reading, parameters, named)
 
     def gradient_norm(self) -> tuple[float | None, int]:
-        """Return the norm of all gradients that the optimizer takes now, and their count. This waits for the device."""
+        """Return the global norm of the optimizer's current gradients, and their count. This waits for the device."""
         record, keys = self.record, self._current_plan().keys
-        whole = [] if record is None else [read for read in record.gradient_reads[-1:] if read.is_of_all]
-        found = [
+        full_reads = [] if record is None else [read for read in record.gradient_reads[-1:] if read.is_of_all]
+        recipes_and_stats = [
             block[2:]
-            for block in (record.stats if record and whole else ())
-            if block[0] is whole[0] and block[1] in _OF_GRADIENTS
+            for block in (record.stats if record and full_reads else ())
+            if block[0] is full_reads[0] and block[1] in _GRADIENT_SCOPES
         ]
-        if not found:
+        if not recipes_and_stats:
             group = self.source.optimizer.gradients(keys.params)
             reading = self._recipes.read(group.where(keys.held[group.places]))
-            found = [(reading.recipe, reading.stats)]
-        blocks = [now(stats)[:, keys.held[recipe.places]] for recipe, stats in found]
+            recipes_and_stats = [(reading.recipe, reading.stats)]
+        blocks = [now(stats)[:, keys.held[recipe.places]] for recipe, stats in recipes_and_stats]
         return global_norm(blocks), sum(block.shape[1] for block in blocks)
 
     def note_left_out(self) -> None:
+        """Mark in the step's row that its update was skipped by `bad_step`."""
         if self.record is not None:
             self.record.columns["left_out"] = True
 
     def raise_into_loop(self, error: Exception) -> None:
-        """It may well end the program, so the step is written first."""
+        """Write all pending steps, and then raise `error` into the training loop, since it may end the program."""
         self._backlog.run(wait=True)
         self._events.records.catch_up()
         self._sink.flush()
@@ -281,64 +316,74 @@ class Recorder:
         raise error
 
     def read_learning_rates(self) -> None:
-        """Note the rates. A later call wins, since a wrapper or a closure may set them after the step began."""
+        """Add the learning rates to the step's record.
+
+        A later call wins, since a wrapper or a closure may set them after the step began.
+        """
         if self.record is not None:
             self.record.later += ((_rate_columns, self.source.optimizer.learning_rates()),)
 
     def pass_begins(self) -> None:
+        """Count a backward pass that has reached this optimizer's parameters, and note its thread."""
         if self.pass_threads[-1:] != (thread := (threading.get_ident(),)):
             self.pass_threads = self.pass_threads[-_MOST_THREADS:] + thread
         self.passes_begun += 1
 
     def begun_elsewhere(self) -> bool:
-        """Whether work on the first step is under way in another of the program's threads."""
+        """Return whether work on the optimizer's first step is under way in another of the program's threads."""
         worker = self.thread or (None, *self.pass_threads)[-1]
         if self.numbers.ended or worker in (None, threading.get_ident()):
             return False
         # A device's backward pass runs in a thread of the framework's, which says nothing of who asked for it.
-        return any(one.ident == worker and not isinstance(one, threading._DummyThread) for one in threading.enumerate())
+        return any(
+            thread.ident == worker and not isinstance(thread, threading._DummyThread)
+            for thread in threading.enumerate()
+        )
 
     def abandon(self) -> None:
-        """What began was no step after all, or it raised."""
+        """Discard the step under way, because it raised or turned out to be no step."""
         self.in_step, self.record = False, None
         self._events.records.owed.pop((self.source.label, self.numbers.next or 0), None)
-        _stepping.pop(self, None)
+        _recorders_in_step.pop(self, None)
         self._plan.release()
         self.numbers.abandon()
 
     def end(self, skipped: bool, describe_step: Describe) -> None:
+        """End the step: complete and queue its record, or store a gap if that fails, and then deliver findings."""
         began, self.in_step = self.in_step, False
-        _stepping.pop(self, None)
+        _recorders_in_step.pop(self, None)
         if not began or not self._events.active or self.is_dropped:
             return
         number, ended, record = self.numbers.next or 0, time.perf_counter(), self.record
         self.numbers.is_ending = True
-        transfers: Sequence[Transfer] | None = None  # once all has been read
+        transfers: Sequence[Transfer] | None = None  # set once the record is complete
         try:
             try:
                 self.numbers.note_count(is_settled=not self.overlapped)
                 if record is not None:
-                    transfers = self._timed(self._capture, record, skipped, ended, describe_step)
+                    transfers = self._timed(self._complete_record, record, skipped, ended, describe_step)
             except BaseException as error:
                 if is_interrupt(error) and self.active:  # the update is made, and may be the one that matters
                     self.numbers.note_count(is_settled=not self.overlapped)
-                    transfers = None if record is None else self._capture(record, skipped, ended, describe_step)
+                    transfers = None if record is None else self._complete_record(record, skipped, ended, describe_step)
                 raise
         except own_faults() as error:
             self.failed(error)
         finally:
             if transfers is None and self._scheduled:
-                self._events.records.give_up(self.source.label, number, self._fault or "it was interrupted")
-            self._hand_over(None if transfers is None else record, transfers or (), skipped, ended)
+                self._events.records.give_up(self.source.label, number, self._failure_reason or "it was interrupted")
+            self._queue_record_and_advance(None if transfers is None else record, transfers or (), skipped, ended)
         if self._findings.undelivered:
             self._findings.deliver()
 
-    def _hand_over(self, record: StepRecord | None, transfers: Sequence[Transfer], skipped: bool, ended: float) -> None:
-        """Queue the record of the step that has ended, and get ready for the next."""
+    def _queue_record_and_advance(
+        self, record: StepRecord | None, transfers: Sequence[Transfer], skipped: bool, ended: float
+    ) -> None:
+        """Queue the record of the step that has ended, advance the step number, and notify the session."""
         numbers, duration_s, self._last_end = self.numbers, ended - self._last_end, ended
         number, previous, self.last_row = numbers.next or 0, self.last_row, None if record is None else record.row
         numbers.end()
-        self.record = self._fault = None
+        self.record = self._failure_reason = None
         self._plan.release()
         try:
             if not self._scheduled and self._live.schedule.covers(number):
@@ -349,13 +394,13 @@ class Recorder:
                 if previous is not None:
                     self._backlog.add(previous.close)
                 if record is not None:
-                    self._backlog.add(partial(self._publish, record), transfers)
+                    self._backlog.add(partial(self._enqueue_arrived, record), transfers)
             if (record is None or record.weights_before is None) and not numbers.has_counter:
                 self.unrecorded.mark(number, self.weights.lazy_mark())
             if numbers.late_checks:
                 checks, numbers.late_checks = numbers.late_checks, []
                 self._backlog.add(partial(numbers.check_late, checks), self._events.seal())
-            self._keep_pace(record, duration_s)
+            self._report_overhead(record, duration_s)
         except own_faults() as error:
             self.failed(error)
         try:
@@ -363,7 +408,8 @@ class Recorder:
         except own_faults() as error:
             self.failed(error)
 
-    def _keep_pace(self, record: StepRecord | None, duration_s: float) -> None:
+    def _report_overhead(self, record: StepRecord | None, duration_s: float) -> None:
+        """Give the pacer the step's duration and overhead, and set up a stopwatch if the next step is timed."""
         schedule, stopwatch, reader, log = (
             self._live.schedule,
             self._stopwatch,
@@ -384,25 +430,32 @@ class Recorder:
         self._stopwatch, log.seconds = (Stopwatch(reader.timer()), 0.0) if is_timed else (None, None)
 
     def miss(self, count: int, reason: str) -> None:
+        """Report that `count` steps were made but could not be recorded, so that they become gaps."""
         self.numbers.miss(count, reason)
 
     def before_checkpoint(self) -> None:
+        """Mark the step and weights that the program is about to checkpoint, and write the finished steps."""
         if self.numbers.ended and not self.in_step and self.active and not self.source.reader.capturing():
             with self:
                 self.unrecorded.checkpoint(self.numbers.latest(), self.weights.lazy_mark())
                 self._events.before_checkpoint()
 
     def finish(self) -> None:
-        """The probe stops, perhaps after steps that it has not seen."""
+        """Record as gaps any steps that were made unseen since the last seen one. Called as the probe stops."""
         if not self.in_step:
             self.numbers.catch_up_now()
 
     def close_row(self) -> None:
+        """Mark the last step's row as taking no more logged values, once the pending ones have arrived."""
         if self.last_row is not None:
             self._backlog.add(self.last_row.close)
 
-    def _capture(self, record: StepRecord, skipped: bool, ended: float, describe_step: Describe) -> Sequence[Transfer]:
-        """Read all that the step has left, and return what its results have to wait for."""
+    def _complete_record(
+        self, record: StepRecord, skipped: bool, ended: float, describe_step: Describe
+    ) -> Sequence[Transfer]:
+        """Fill in the step's timings and run the monitors' `after_step`. Return the transfers that the record waits
+        for.
+        """
         plan, schedule, passes = self._plan, self._live.schedule, self._events.passes
         if reconfigured := self._basis not in (None, schedule.basis):
             self.descriptions.forget()
@@ -428,7 +481,8 @@ class Recorder:
         self._basis = schedule.basis
         return self._events.seal()
 
-    def _publish(self, record: StepRecord) -> None:
+    def _enqueue_arrived(self, record: StepRecord) -> None:
+        """Add the last columns to a record whose results have reached the host, and queue it for decoding."""
         if record.device_seconds is not None:
             record.columns["device_s"] = record.device_seconds()
         if self._resumed:
@@ -437,22 +491,27 @@ class Recorder:
         self._events.records.put(record, rows, self._live.acts_on_findings or record.passes is not None)
 
     def _log(self, record: StepRecord, values: Mapping[str, Any]) -> None:
+        """Add named values to the `logged` column of the record's row."""
         self._logger.put(record.row, self._logger.numbers(values, self.source.reader.kernels))
 
     def omit(self, name: str, reason: str) -> None:
+        """Record a gap for a tensor that cannot be read in this step, and warn. The name `*` stands for all."""
         step = self.numbers.next or 0
         self._sink.note(Gap(self.source.label, step, step, reason, name))
         self._policy.report(reason.partition(": ")[2], f"{name}: {reason}. run.gaps() lists such tensors")
 
     def monitor_failed(self, kind: str, error: Exception) -> None:
+        """Record a gap for a monitor that raised in this step, and warn."""
         step, (reason, message) = self.numbers.next or 0, monitor_fault(kind, error)
         self._sink.note(Gap(self.source.label, step, step, reason, "*"))
         self._policy.report((kind, type(error).__name__), message, error)
 
 
 def _rate_columns(rates: list[float | None]) -> dict[str, Any]:
+    """Return the columns `group_lrs` and `lr` for the parameter groups' learning rates."""
     return {"group_lrs": rates, "lr": rates[0] if rates else None}
 
 
-def _held(recorder: Recorder) -> set[int]:
+def _parameter_ids(recorder: Recorder) -> set[int]:
+    """Return the `id` of each parameter that the recorder's optimizer holds."""
     return {id(parameter) for group in recorder.source.optimizer.groups() for parameter in group}

@@ -1,4 +1,4 @@
-"""One recording: the optimizers that it follows, from their joining to its end."""
+"""A session is one recording: it follows a set of optimizers from when they are attached until it stops."""
 
 import contextlib
 import os
@@ -34,27 +34,34 @@ from trainprobe.core.secrets import safe_settings
 from trainprobe.core.sink import Sink
 from trainprobe.core.source import Source
 
-# Checkpoints that are fewer steps apart than this get only that share of the run's time for their flushes.
+# Checkpoints that are fewer than this many steps apart may spend only this share of the run's time on flushes.
 _CHECKPOINT_FLUSH_STEPS, _CHECKPOINT_FLUSH_SHARE = 10, 0.05
-_STEPS_TO_MEET_A_DEVICE = 2
+_DEVICE_DETECTION_STEPS = 2
 
 
 class Extension(Protocol):
-    """Works on a session's optimizers from above, as running their steps again does."""
+    """A feature from a higher layer, such as replaying steps, that is plugged into a session."""
 
-    def join(self, hooks: StepHooks) -> None: ...
+    def join(self, hooks: StepHooks) -> None:
+        """Start working on an optimizer that was added to the session."""
+
     def step_ended(self, recorder: Recorder, step: int, is_skipped: bool) -> None: ...
     def close(self) -> None: ...
 
 
 class EndListener(Protocol):
-    def stopping(self) -> None: ...
+    """An object that is told when a session ends."""
+
+    def stopping(self) -> None:
+        """Handle the session's stop, or the loss of its last optimizer."""
 
     def terminated(self) -> None:
-        """SIGTERM has come. This may be called from any thread."""
+        """Handle SIGTERM. This may be called from any thread."""
 
 
 class Session:
+    """One recording. It owns a recorder for each optimizer, and the settings, queues and sink that they share."""
+
     def __init__(
         self,
         settings: Settings,
@@ -65,15 +72,15 @@ class Session:
         stays_open: bool = False,
         extend: "Callable[[Session, MonitorContext], Extension] | None" = None,
     ) -> None:
-        """Unless it `stays_open` for more optimizers, a session ends when the program has dropped them all."""
+        """Set up a session. Unless it `stays_open`, it ends when the program has dropped all its optimizers."""
         self.followed: list[StepHooks] = []  # replaced, never changed: other threads may be reading it
         self.active = False
         self.end_listener: EndListener | None = None
         self._sink, self._policy, self._stays_open = sink, policy, stays_open
-        self._next_checkpoint_flush = 0, 0.0  # the count of steps and the time from which one is due
+        self._next_checkpoint_flush = 0, 0.0  # the count of steps, and the time, from which the next flush is due
         self._orphaned = False  # whether it has ended because the program dropped its optimizers
         self._pid, self._lock, self._backlog = os.getpid(), threading.RLock(), Backlog()
-        self._last_rows: deque[OpenRow] = deque(maxlen=64)  # of the optimizers that are gone
+        self._last_rows: deque[OpenRow] = deque(maxlen=64)  # the last rows of the optimizers that were dropped
         self._live = LiveSettings(settings, classes, self.sources)
         self._router = LogRouter(lambda: self.followed, self._backlog, policy)
         self.row_opened: Callable[[Recorder], None] = self._router.step_ended
@@ -88,56 +95,64 @@ class Session:
         self._extension = None if extend is None else extend(self, context)
 
     def sources(self) -> list[Source]:
+        """Return the `Source` of each optimizer that the session follows."""
         return [hooks.source for hooks in self.followed]
 
     def start(self, followed: Sequence[StepHooks]) -> None:
+        """Start recording these optimizers, and register the exit hooks. Undo everything if that fails."""
         self.active = True
         try:
             for hooks in followed:
                 self.add(hooks)
             process.register(self)
         except BaseException:
-            self._release()
+            self._uninstall_all()
             self._sink.close()
             raise
 
     def add(self, hooks: StepHooks) -> None:
+        """Start following an optimizer: create its recorder and install its hooks."""
         hooks.recorder = recorder = Recorder(
             hooks.source, self, self._live, self._sink, self._backlog, self._policy, self._findings
         )
         with self._lock:
-            self._follow([*self.followed, hooks])
+            self._set_followed([*self.followed, hooks])
             recorder.undo.callback(hooks.source.reader.kernels.close)
             hooks.install(recorder, lambda: self.remove(hooks))
             recorder.numbers.note_count()
             if self._extension is not None:
                 self._extension.join(hooks)
-            self._arm()
+            self._arm_continuous_monitors()
 
-    def _follow(self, followed: list[StepHooks]) -> None:
+    def _set_followed(self, followed: list[StepHooks]) -> None:
+        """Replace the list of followed optimizers, and have the continuous monitors armed again."""
         self.followed, self._between.recorders = followed, [hooks.recorder for hooks in followed]
         self._continuous.is_settled = False
 
     def _describe_again(self, optimizer: str) -> None:
+        """Have an optimizer's next recorded step write all its `tensors` and `modules` rows again."""
         for recorder in self._between.recorders:
             if recorder.source.label == optimizer:
                 recorder.descriptions.forget()
 
     def remove(self, hooks: StepHooks, keeps_rows: bool = True) -> None:
-        """May run in any thread, from the garbage collector, so it waits for no other thread."""
+        """Stop following an optimizer. If it was the last, end the session unless that stays open.
+
+        The garbage collector may call this in any thread, so it waits for no other thread.
+        """
         recorder = hooks.recorder
         if self._stays_open:
             recorder.close_row()
         with recorder:
             self._between.store([recorder] * keeps_rows, is_last=True)
-        self._follow([other for other in self.followed if other is not hooks])
+        self._set_followed([other for other in self.followed if other is not hooks])
         recorder.is_dropped = True
         recorder.undo.close()
         if recorder.last_row is not None and recorder.steps_ended > 1:
             self._last_rows.append(recorder.last_row)
         if not self.followed:
-            self._rescue(recorder)
-            self._stop_watching()
+            self._store_nonfinite_passes(recorder)
+            self._close_monitors_and_extension()
         if not self.followed and not self._stays_open and self.active:
             self._live.close()
             if self.end_listener is not None:
@@ -151,7 +166,7 @@ class Session:
             self.records.when_stored(partial(self._sink.close, wait=False))
 
     def stop(self) -> None:
-        """Undo everything, in reverse, and wait for the rows to be written."""
+        """End the recording: remove all hooks in reverse order, and wait for the rows to be written."""
         if self._forked:
             return
         if self.end_listener is not None:
@@ -168,7 +183,7 @@ class Session:
                     with recorder:
                         self._backlog.run(wait=True)
                         self._router.settle()
-                    self._rescue(recorder)
+                    self._store_nonfinite_passes(recorder)
                     with recorder:
                         self._between.store(recorders, is_last=True)
                 for recorder in recorders:
@@ -176,7 +191,7 @@ class Session:
                         recorder.finish()
             except RecordingError as error:
                 failure = error
-            self._release()
+            self._uninstall_all()
         try:
             self.records.close()
             self._findings.finish()
@@ -194,8 +209,11 @@ class Session:
         if self._policy.strict and (message := self._sink.take_failure()):
             raise RecordingError(message)
 
-    def _rescue(self, recorder: Recorder) -> None:
-        """A loop that meets a NaN often stops before the update. Its last passes are the ones that matter."""
+    def _store_nonfinite_passes(self, recorder: Recorder) -> None:
+        """Store the statistics of passes that no step followed, if they hold a NaN or end in an Inf.
+
+        A loop that meets a NaN often stops before the update, and its last passes are the ones that matter.
+        """
         with self.passes.log:
             rows, details = now(self.passes.take(None, None, lambda *_: None))
             if len(rows) and (rows.stats[schema.NANS].any() or rows.stats[schema.INFS, -1]):
@@ -203,24 +221,26 @@ class Session:
                 record.passes, record.is_last = (rows, details), True
                 self.records.put(record, 0, is_urgent=True)
 
-    def _release(self) -> None:
+    def _uninstall_all(self) -> None:
+        """Deactivate the session, and remove the config watch, the monitors and every optimizer's hooks."""
         self.active = False
         followed = self.followed
-        self._follow([])
+        self._set_followed([])
         with ExitStack() as undo:
             for hooks in followed:
                 undo.push(hooks.recorder.undo)
-            undo.callback(self._stop_watching)
+            undo.callback(self._close_monitors_and_extension)
             undo.callback(self._live.close)
 
-    def _stop_watching(self) -> None:
+    def _close_monitors_and_extension(self) -> None:
         self._continuous.close()
         if self._extension is not None:
             self._extension.close()
 
-    # What the probe asks.
+    # Called by the probe.
 
     def log(self, values: Any, named: Mapping[str, Any]) -> None:
+        """Log the values that `probe.log` was given as a mapping and as keywords. Warn if they cannot be stored."""
         if values is not None and not isinstance(values, Mapping):
             given = type(values).__name__
             self._policy.report("log", f"log() takes keywords or a dict, as in log(loss=loss), not a {given}")
@@ -235,15 +255,16 @@ class Session:
             )
 
     def configure(self, keywords: Mapping[str, Any]) -> None:
+        """Change settings during the run: at once if no work on a step has begun, and otherwise after that step."""
         with self._live.lock:
             self._live.request(keywords)
-            if not self.passes.log.begun and not any(one.recorder.in_step or one.busy() for one in self.followed):
+            if not self.passes.log.begun and not any(hooks.recorder.in_step or hooks.busy() for hooks in self.followed):
                 self._apply_settings()
 
     @contextlib.contextmanager
     def by_hand(self) -> Iterator[None]:
-        """One step, of the optimizers that are seen to step within it, or else of all."""
-        ours = in_this_thread(self.followed) or self.followed
+        """Treat the `with` block as one step of the optimizers that are seen to update within it, or else of all."""
+        candidates = in_this_thread(self.followed) or self.followed
         counted: list[StepHooks] = []
 
         def close(hooks: StepHooks) -> None:
@@ -251,67 +272,77 @@ class Session:
                 hooks.close_by_hand(hooks in counted)
 
         with ExitStack() as closing:  # each is closed even if `on_finding` raises from another
-            for hooks in reversed(ours):
+            for hooks in reversed(candidates):
                 with hooks.recorder:
                     hooks.open_by_hand()
                     closing.callback(close, hooks)
             try:
                 yield
-                counted += ours
+                counted += candidates
             finally:
-                counted[:] = [hooks for hooks in ours if hooks.updated] or counted
+                counted[:] = [hooks for hooks in candidates if hooks.updated] or counted
 
     def flush(self) -> None:
+        """Wait for the device, and then decode, check and write all finished steps."""
         self._backlog.run(wait=True)
         self.records.catch_up()
         self._sink.flush()
 
-    # What a trainer's callback asks.
+    # Called by a trainer's callback.
 
     @property
     def steps_ended(self) -> int:
+        """The number of steps that have ended, summed over the optimizers."""
         return sum(hooks.recorder.steps_ended for hooks in self.followed)
 
     def report(self, trainer_step: int | None, values: Mapping[str, Any]) -> None:
+        """Add a trainer's step number and values to the rows of the steps that have ended since its last report."""
         self._router.report(trainer_step, values)
 
     def describe_trainer(self, settings: Mapping[str, Any]) -> None:
-        with contextlib.suppress(Exception):  # they are only a note, and may be any objects
+        """Store a trainer's settings, without secrets, in the description of the run's environment."""
+        with contextlib.suppress(Exception):  # the settings are only informative, and may be any objects
             self._sink.describe({"trainer": safe_settings(settings)})
 
     def supply(self, values_of: Callable[[str], Mapping[str, Any]]) -> None:
-        """As each optimizer's step ends, log what `values_of` gives for its label."""
+        """Register a function whose values are logged at the end of each step. It is given the optimizer's label."""
         self._router.supplier = values_of
 
     def undo_at_stop(self, undo: Callable[[], None]) -> None:
+        """Run `undo` when the first optimizer stops being followed, or at once if there is none."""
         if self.followed:
             self.followed[0].recorder.undo.callback(undo)
         else:
             undo()
 
-    # What the end of the process asks.
+    # Called when the process ends.
 
     @property
     def writing(self) -> bool:
+        """Whether the sink may hold unwritten rows."""
         return self._sink.writing
 
     def terminated(self, from_training_thread: bool) -> None:
+        """Handle SIGTERM: tell the end listener, and write the steps that are finished."""
         if self.end_listener is not None and self.active:
             with contextlib.suppress(Exception):
                 self.end_listener.terminated()
         self.flush_arrived(from_training_thread)
 
     def flush_arrived(self, asks_the_device: bool, is_ending: bool = True) -> None:
-        """Write the steps that a device has finished. It may hang in a later one."""
+        """Write the steps whose results are on the host, without waiting for a device, which may hang in a later step.
+
+        With `asks_the_device`, first check which further transfers have finished.
+        """
         if asks_the_device:
             with contextlib.suppress(Exception):
                 self._backlog.run(blocking=False)
         self._sink.flush(is_ending)
 
-    # What recorders tell and ask.
+    # Called by the recorders.
 
     def step_begins(self) -> bool:
-        """Return whether the step is to be followed."""
+        """Return whether the step that is beginning is to be followed. If strict, raise any failure to write."""
         if not self.active:
             if self._forked and not self._stays_open:
                 self._policy.report("fork", "steps in a forked process are not recorded: call attach() in that process")
@@ -321,19 +352,20 @@ class Session:
         return True
 
     def take_edits(self) -> None:
+        """Apply an edit of the config file, if it can take effect in the step that is beginning."""
         with self._live.lock:
             if self._live.has_edit_for_this_step():
                 self._apply_settings()
 
     def continues_training(self, checksum: Callable[[], int]) -> bool:
-        """Whether the program has made an optimizer for these weights in place of one that it has dropped."""
+        """Return whether weights with this checksum were left by an optimizer that the program has dropped."""
         if not self._last_rows:
             return False
         self.records.catch_up()
         return checksum() in [row.row.checksum_post for row in list(self._last_rows) if row.is_decoded]
 
     def before_checkpoint(self) -> None:
-        """Write the steps that a device has finished, unless the program asks for its state too often for that."""
+        """Write the finished steps before a checkpoint, unless the program saves its state too often to afford that."""
         steps, seconds = self._next_checkpoint_flush
         if not self._forked and ((began := time.monotonic()) >= seconds or self.steps_ended >= steps):
             self._backlog.run(blocking=False)
@@ -342,23 +374,24 @@ class Session:
             self._next_checkpoint_flush = self.steps_ended + _CHECKPOINT_FLUSH_STEPS, seconds
 
     def seal(self) -> list[Transfer]:
-        """Start the copy of all that has been asked of a device."""
+        """Start copying all pending results from the devices to the host, and return the transfers."""
         transfers: list[Transfer] = []
         for hooks in self.followed:
             transfers += hooks.source.reader.kernels.seal()
         return transfers
 
     def step_ended(self, recorder: Recorder, step: int) -> None:
+        """Do the work between steps: collect device results, apply new settings, notify monitors and the extension."""
         self._continuous.step_ended(recorder.source.label)
-        if recorder.clock is None and recorder.numbers.ended <= _STEPS_TO_MEET_A_DEVICE:
-            self._time_on_device(recorder)
+        if recorder.clock is None and recorder.numbers.ended <= _DEVICE_DETECTION_STEPS:
+            self._start_device_clock(recorder)
         if self._backlog.entries:
             self._backlog.run()
-        if self._live.is_restless or not self._continuous.is_settled:
+        if self._live.may_change or not self._continuous.is_settled:
             with self._live.lock:
                 self._live.read_file()
                 self._live.escalate(recorder.source.label, step, self._findings.take_suspects())
-                self._apply_settings() if self._live.pending else self._arm()
+                self._apply_settings() if self._live.pending else self._arm_continuous_monitors()
         for hooks in in_this_thread(self.followed) if self.followed[1:] else self.followed:
             hooks.mark()
         process.SIGNALS.install()
@@ -368,23 +401,27 @@ class Session:
             is_skipped = any(hooks.skipped for hooks in self.followed if hooks.recorder is recorder)
             self._extension.step_ended(recorder, step, is_skipped)
 
-    def _time_on_device(self, recorder: Recorder) -> None:
+    def _start_device_clock(self, recorder: Recorder) -> None:
+        """Give the recorder a `DeviceClock` if its tensors are on a device."""
         if recorder.source.reader.timer() is not None:
             recorder.clock = DeviceClock(recorder.source.reader)
             self._between.clocks = [other.clock for other in self._between.recorders if other.clock is not None]
 
     def _apply_settings(self) -> None:
+        """Put the pending settings into effect, record what changed, and arm the monitors again."""
         if changed := self._live.apply():
             self._sink.changed({hooks.source.label: hooks.recorder.next_step for hooks in self.followed}, changed)
-        self._arm()
+        self._arm_continuous_monitors()
 
-    def _arm(self) -> None:
+    def _arm_continuous_monitors(self) -> None:
         self._continuous.arm(self._live.schedule, [hooks.recorder.next_step for hooks in self.followed])
 
     def _coming_step(self) -> tuple[str, int]:
+        """Return the first optimizer's label, and the number of its next step."""
         first = self.followed[0]
         return first.source.label, first.recorder.coming_step()
 
     @property
     def _forked(self) -> bool:
+        """Whether this process is a fork of the one that created the session."""
         return os.getpid() != self._pid

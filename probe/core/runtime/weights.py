@@ -1,4 +1,4 @@
-"""Reading an optimizer's weights outside any monitor, to tell which step has left them."""
+"""Takes checksums of an optimizer's weights outside any monitor, to tell which step produced those weights."""
 
 import math
 from collections.abc import Callable
@@ -18,43 +18,56 @@ _LARGEST_MARKED = 1 << 20  # elements
 
 
 class WeightReads:
-    """A checksum is over all recorded weights. A mark is over one or two small ones, and cheap enough for any step."""
+    """Takes checksums and marks of an optimizer's weights.
+
+    A checksum covers all recorded weights. A mark is the checksum of one or two small ones, and is cheap enough for any
+    step.
+    """
 
     def __init__(self, source: Source, plan: Callable[[], StepPlan]) -> None:
         self._source, self._plan = source, plan
         self._marked: tuple[ParameterList | None, Flags] = None, np.empty(0, bool)
 
     def _read(self, plan: StepPlan, wanted: Flags) -> Reading:
+        """Compute the statistics of the weights whose entry in the mask `wanted` is true."""
         weights = TensorGroup.present(TensorGroup.WEIGHTS, self._source.optimizer.weights(plan.keys.params))
         return plan.recipes.read(weights.where(wanted[weights.places]))
 
     def read(self) -> Reading:
+        """Compute the statistics of the weights that the `param` monitor's filters select."""
         plan = self._plan()
         return self._read(plan, plan.keys.selected(plan.schedule.selection_of(ParamMonitor.kind)))
 
     def checksum(self) -> int:
-        """Return that of the recorded weights as they are now. This waits for the device."""
+        """Return the checksum of the recorded weights as they are now. This waits for the device."""
         return weights_checksum(now(self.read().stats))
 
     def have_changed(self, earlier: Reading) -> bool:
-        """Return whether those weights are no longer as they were read. This waits for the device."""
+        """Return whether the weights in an earlier reading have changed since. This waits for the device."""
         plan = self._plan()
         later = self._read(plan, plan.keys.flags(earlier.recipe.places))
         return weights_checksum(now(earlier.stats)) != weights_checksum(now(later.stats))
 
     def lazy_mark(self) -> Lazy[int] | None:
-        """Use the smallest vector and the smallest matrix that train. In few bits, a vector alone may never move."""
+        """Return the lazy checksum of the smallest trainable vector and matrix, or None if neither is small enough.
+
+        In low precision, a vector alone may never change.
+        """
         plan, reader = self._plan(), self._source.reader
         if self._marked[0] is not (params := plan.keys.params):
-            trains = np.flatnonzero(np.frombuffer(reader.trainable(params.parameters), bool) & plan.keys.held)
-            shapes = {place: reader.layout(params.parameters[place])["shape"] for place in trains.tolist()}
+            trainable = np.flatnonzero(np.frombuffer(reader.trainable(params.parameters), bool) & plan.keys.held)
+            shapes = {place: reader.layout(params.parameters[place])["shape"] for place in trainable.tolist()}
             by_size = sorted(shapes, key=lambda place: -math.prod(shapes[place]))
-            smallest = {len(shapes[at]) > 1: at for at in by_size if 0 < math.prod(shapes[at]) <= _LARGEST_MARKED}
+            smallest = {
+                len(shapes[place]) > 1: place for place in by_size if 0 < math.prod(shapes[place]) <= _LARGEST_MARKED
+            }
             self._marked = params, plan.keys.flags(np.array(list(smallest.values()), np.int64))
         return then(self._read(plan, self._marked[1]).stats, weights_checksum) if self._marked[1].any() else None
 
     def mark(self) -> int | None:
+        """Return the checksum of one or two small trainable weights, or None. This waits for the device."""
         return None if (mark := self.lazy_mark()) is None else now(mark)
 
     def has_state(self) -> bool:
+        """Return whether the optimizer has any state tensors, such as moments."""
         return any(group.tensors for group in self._source.optimizer.state(self._plan().keys.params))

@@ -4,7 +4,8 @@ from typing import Annotated, NamedTuple
 
 from trainprobe.core.schema.table import table
 
-FAILED, PASSED, NOT_CHECKED = OUTCOMES = "failed", "passed", "not checked"  # of several parts, the earliest here counts
+# when several parts are combined, the earliest in this list wins
+FAILED, PASSED, NOT_CHECKED = OUTCOMES = "failed", "passed", "not checked"
 EXPERIMENTS = (
     *("again", "slope", "precision", "compiled", "isolation", "splitting", "generation", "update"),
     *("evaluation", "state_dict", "registration"),

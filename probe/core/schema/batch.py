@@ -1,4 +1,4 @@
-"""What one step produces. Rows of `stats` and `signals` stay in arrays from the kernel to the file."""
+"""The decoded rows of one step. Rows of `stats` and `signals` stay in arrays from the kernel to the file."""
 
 import threading
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,12 +13,12 @@ from trainprobe.core.schema.steps import OpenRow, StepRow
 from trainprobe.core.schema.tensors import TensorRow
 from trainprobe.core.text import storable
 
-Details = Mapping[str, Sequence[Any]]  # for some of the smaller tables, their rows
+Details = Mapping[str, Sequence[Any]]  # the rows of the smaller tables, by table name
 CALL_KEYS = ("vpp_stage", "name", "scope", "micro_step", "call", "item")  # the rows of an array of keys
 
 
 class Labels:
-    """Numbers for the strings of one column, so that rows need hold no string."""
+    """Assigns integer codes to the strings of one column, so that rows need hold no string."""
 
     def __init__(self) -> None:
         self.texts: list[str] = []
@@ -26,6 +26,7 @@ class Labels:
         self._lock = threading.RLock()
 
     def code(self, text: str) -> int:
+        """Return the integer code of a string, assigning the next one if the string is new."""
         if text not in self._codes:
             with self._lock:
                 if text not in self._codes:
@@ -39,6 +40,8 @@ class Labels:
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """The string codes of each dictionary-encoded column."""
+
     optimizers: Labels = field(default_factory=Labels)
     names: Labels = field(default_factory=Labels)
     scopes: Labels = field(default_factory=Labels)
@@ -57,7 +60,7 @@ class CallStats:
 
     @staticmethod
     def of(keys: Sequence[tuple[int, ...]], stats: Sequence[Int64s]) -> "CallStats":
-        """From one entry for each row."""
+        """Build the arrays from one key tuple and one vector of statistics for each row."""
         return CallStats(
             np.array(keys, np.int32).reshape(-1, len(CALL_KEYS)).T.copy(),
             np.array(stats, np.int64).reshape(-1, len(schema.STAT_VALUES)).T.copy(),
@@ -65,7 +68,7 @@ class CallStats:
 
 
 def stat_values(stats: Int64s) -> list[list[Any]]:
-    """A list of Python values for each of `schema.STAT_VALUES`, with None for null."""
+    """Convert an array of statistics to a Python list for each of `schema.STAT_VALUES`, with None for null."""
     columns: list[list[Any]] = stats.tolist()
     floats = stats[schema.MIN : schema.NANS].view(np.float64)
     columns[schema.MIN : schema.NANS] = np.where(np.isnan(floats), None, floats).tolist()  # type: ignore[call-overload]
@@ -78,7 +81,7 @@ NO_SIGNALS = NO_CALL_STATS.keys[:2], np.empty((len(schema.SIGNAL_VALUES), 0)), n
 
 @dataclass(slots=True)
 class StepBatch:
-    """Each array has one column for each row of its table."""
+    """All decoded rows of one step. Each array has one column for each row of its table."""
 
     open_row: OpenRow
     tensors: Sequence[TensorRow]
@@ -89,21 +92,24 @@ class StepBatch:
     sampled: Int64s
     pass_stats: CallStats = NO_CALL_STATS
     details: Details = field(default_factory=dict)
-    collective_stats: CallStats = NO_CALL_STATS  # no rule of one rank reads these
-    unfinished: bool = False  # no update has come yet, so there are only rows of its passes
-    is_last: bool = False  # nor will one
+    collective_stats: CallStats = NO_CALL_STATS  # read only by the rules that compare ranks
+    unfinished: bool = False  # whether no update has come yet, so that there are only rows of passes
+    is_last: bool = False  # whether no update will ever come
 
     @staticmethod
     def of_passes(row: OpenRow, pass_stats: CallStats, details: Details, is_last: bool = True) -> "StepBatch":
+        """Build a batch that holds only the rows of passes that no update has followed."""
         keys, stats = NO_CALL_STATS.keys[:3], NO_CALL_STATS.stats
         return StepBatch(row, (), keys, stats, *NO_SIGNALS, pass_stats, details, unfinished=True, is_last=is_last)
 
     @property
     def row(self) -> StepRow:
+        """The step's row in the table `steps`."""
         return self.open_row.row
 
     @property
     def nbytes(self) -> int:
+        """An estimate of the memory that the batch takes."""
         rows = self.stats.shape[1] + self.pass_stats.stats.shape[1] + self.collective_stats.stats.shape[1]
         size = 2048 + 96 * rows + 64 * self.sampled.size + 512 * sum(map(len, self.details.values()))
         for row in self.details.get("batches", ()):
@@ -113,7 +119,7 @@ class StepBatch:
 
 @dataclass(frozen=True)
 class Gap:
-    """Steps that were due but are missing, whole or (with `name`) for one tensor."""
+    """A range of steps that were due but are missing, either entirely or (with `name`) for one tensor."""
 
     optimizer: str
     first_step: int

@@ -1,12 +1,12 @@
-"""The tables that only the monitors which are off by default fill."""
+"""The tables of the monitors that are off by default."""
 
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
 from trainprobe.core.schema.table import INT32, Name, Stage, table
 
-_UNDER = "The share of elements that are not 0, and that a cast to this type would round to 0."
-_OVER = "The share that are finite, and that a cast to this type would round out of range."
+_UNDERFLOW_MEANING = "The share of elements that are not 0, and that a cast to this type would round to 0."
+_OVERFLOW_MEANING = "The share that are finite, and that a cast to this type would round out of range."
 FORWARD, BACKWARD = "forward", "backward"  # the phases of an operation
 
 
@@ -22,12 +22,12 @@ class HistogramRow(NamedTuple):
     first_exponent: Annotated[int, "That of the first bin. The bins -150 and 128 take all beyond them too.", INT32]
     positive: Annotated[Sequence[int], "Entry i counts the elements from 2^(`first_exponent` + i) up to twice that."]
     negative: Annotated[Sequence[int], "The same for the magnitudes of negative elements."]
-    fp16_underflow: Annotated[float | None, _UNDER]
-    fp16_overflow: Annotated[float | None, _OVER]
-    e4m3_underflow: Annotated[float | None, _UNDER]
-    e4m3_overflow: Annotated[float | None, _OVER]
-    e5m2_underflow: Annotated[float | None, _UNDER]
-    e5m2_overflow: Annotated[float | None, _OVER]
+    fp16_underflow: Annotated[float | None, _UNDERFLOW_MEANING]
+    fp16_overflow: Annotated[float | None, _OVERFLOW_MEANING]
+    e4m3_underflow: Annotated[float | None, _UNDERFLOW_MEANING]
+    e4m3_overflow: Annotated[float | None, _OVERFLOW_MEANING]
+    e5m2_underflow: Annotated[float | None, _UNDERFLOW_MEANING]
+    e5m2_overflow: Annotated[float | None, _OVERFLOW_MEANING]
 
 
 @table("spectra", "vpp_stage", "name")

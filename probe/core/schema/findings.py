@@ -34,33 +34,43 @@ class Finding:
 
     @property
     def label(self) -> str:
+        """The severity and the rule's id, such as `error [bad_step]`."""
         return printable(f"{self.severity} [{self.rule}]")
 
     @property
     def line(self) -> str:
+        """The finding's location and message as one printable line."""
         return self.placed()
 
     def placed(self, optimizers: bool = False) -> str:
-        """Where and what, fit for a terminal. Among several `optimizers`, the first is named too."""
-        places = [f"rank {self.rank}"] * (self.rank > 0)
-        places += [f"optimizer {self.optimizer}"] * (optimizers or self.optimizer != "0")
-        places += [f"step {self.step}", *[f"stage {self.vpp_stage}"] * bool(self.vpp_stage), *filter(None, [self.name])]
-        return printable(f"{', '.join(places)}: {self.message}")
+        """Return the finding's rank, optimizer, step and tensor, followed by its message, as one printable line.
+
+        The first optimizer is named only with `optimizers=True`, which is for runs that have several.
+        """
+        location = [f"rank {self.rank}"] * (self.rank > 0)
+        location += [f"optimizer {self.optimizer}"] * (optimizers or self.optimizer != "0")
+        location += [
+            f"step {self.step}",
+            *[f"stage {self.vpp_stage}"] * bool(self.vpp_stage),
+            *filter(None, [self.name]),
+        ]
+        return printable(f"{', '.join(location)}: {self.message}")
 
     def __str__(self) -> str:
         return f"{self.label} {self.line}"
 
 
 def finding_from(row: dict[str, Any]) -> Finding:
-    """A row of the table. Arrow gives its figures as a list of pairs."""
+    """Build a `Finding` from a row of the table `findings`, in which Arrow gives the figures as a list of pairs."""
     row = row | {"figures": dict(row["figures"] or ())}
     return Finding(**row)
 
 
 def quoted_source(line: str) -> str:
-    """Return a line of the user's code as a message shows it. It has no backtick, so that its end can be found."""
+    """Format a line of the user's code for a message. Its backticks are replaced, so that its end can be found."""
     return f" (`{text}`)" if (text := line.strip()[:160].replace("`", "'")) else ""
 
 
 def without_source(message: str) -> str:
+    """Return a message without the lines of the user's code that `quoted_source` put in it."""
     return re.sub(r"(?<=\d) \(`[^`]*`\)", "", message)

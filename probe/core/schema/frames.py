@@ -1,4 +1,4 @@
-"""Arrow tables as the pandas DataFrames that users get."""
+"""Converts Arrow tables to the pandas DataFrames that users get."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from trainprobe.core.schema.tables import TABLES, decoded
 
 
 def to_frame(table: pa.Table, name: str) -> pd.DataFrame:
+    """Convert the Arrow table `name` to a DataFrame, with nullable dtypes and a column for each logged key."""
     columns: dict[str, pd.Series[Any]] = {}
     table, declared = decoded(table), TABLES[name].columns
     for field, column in zip(table.schema, table.columns, strict=True):
@@ -18,9 +19,9 @@ def to_frame(table: pa.Table, name: str) -> pd.DataFrame:
             columns[field.name] = pd.Series(column.to_pylist(), dtype="boolean")
         elif pa.types.is_integer(field.type) and (nullable or column.null_count):  # an import may lack any value
             values = column.fill_null(0).to_numpy()
-            columns[field.name] = pd.Series(pd.arrays.IntegerArray(values.copy(), _nulls(column)))
+            columns[field.name] = pd.Series(pd.arrays.IntegerArray(values.copy(), _null_mask(column)))
         elif (name == "steps" or field.name == "value") and pa.types.is_floating(field.type):
-            columns[field.name] = _floats(column.fill_null(0.0).to_numpy().copy(), _nulls(column))
+            columns[field.name] = _nullable_floats(column.fill_null(0.0).to_numpy().copy(), _null_mask(column))
         elif pa.types.is_list(field.type):
             columns[field.name] = pd.Series(column.to_pylist(), dtype=object)
         elif not pa.types.is_map(field.type):
@@ -28,21 +29,21 @@ def to_frame(table: pa.Table, name: str) -> pd.DataFrame:
         elif field.name != "logged":
             columns[field.name] = pd.Series([dict(pairs or ()) for pairs in column.to_pylist()], dtype=object)
     if name == "steps":
-        _add_logged(columns, table["logged"].combine_chunks())
+        _add_logged_columns(columns, table["logged"].combine_chunks())
     return pd.DataFrame(columns)
 
 
-def _nulls(column: pa.ChunkedArray) -> np.typing.NDArray[np.bool_]:
+def _null_mask(column: pa.ChunkedArray) -> np.typing.NDArray[np.bool_]:
     return np.array(column.is_null().to_numpy(), bool)
 
 
-def _floats(values: np.typing.NDArray[np.float64], nulls: np.typing.NDArray[np.bool_]) -> "pd.Series[float]":
-    """A loss can be NaN, which is not the same as not logged. Only a masked array keeps the two apart."""
+def _nullable_floats(values: np.typing.NDArray[np.float64], nulls: np.typing.NDArray[np.bool_]) -> "pd.Series[float]":
+    """Return a float Series that keeps NaN apart from null, since a NaN loss differs from one that was not logged."""
     return pd.Series(pd.arrays.FloatingArray(values, nulls))
 
 
-def _add_logged(columns: dict[str, "pd.Series[float]"], logged: pa.MapArray) -> None:
-    """Give each logged key a column, with `logged.` in front if the name is taken."""
+def _add_logged_columns(columns: dict[str, "pd.Series[float]"], logged: pa.MapArray) -> None:
+    """Add a column for each logged key, with `logged.` in front if the name is taken."""
     if not len(logged):
         return
     offsets = logged.offsets.to_numpy()
@@ -56,4 +57,4 @@ def _add_logged(columns: dict[str, "pd.Series[float]"], logged: pa.MapArray) -> 
         label = key
         while label in columns or (label != key and label in names):
             label = f"logged.{label}"
-        columns[label] = _floats(column, nulls)
+        columns[label] = _nullable_floats(column, nulls)

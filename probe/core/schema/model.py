@@ -1,4 +1,4 @@
-"""The tables of what a model has beside its parameters, and of the copies that the program has of those."""
+"""The tables of a model's modules and buffers, and of the program's copies of its weights, such as an EMA."""
 
 from collections.abc import Mapping
 from typing import Annotated, NamedTuple

@@ -1,4 +1,4 @@
-"""The table `steps`."""
+"""The tables `steps` and `marks`."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -90,6 +90,7 @@ class StepRow(NamedTuple):
 
     @property
     def raw_grad_norm(self) -> float | None:
+        """The gradient norm before clipping if clipping was seen, and otherwise `grad_norm`."""
         return self.grad_norm if self.grad_norm_before_clip is None else self.grad_norm_before_clip
 
 
@@ -103,39 +104,48 @@ class MarkRow(NamedTuple):
 
 
 class OpenRow:
-    """Holds a step's row. Values may be logged to it until its optimizer's next step ends, decoded or not."""
+    """A mutable holder of a step's row. Values may be logged to it, decoded or not, until the next step ends."""
 
     _lock = threading.RLock()
-    row: StepRow  # once it is decoded. It is replaced, never changed: the writer's thread reads it
+    row: StepRow  # set once it is decoded. It is replaced, never changed: the writer's thread reads it
     is_decoded = is_written = closed = False
-    store: "Callable[[OpenRow], None] | None" = None  # if it is stored only once it has a value, and has none yet
+    # for an unrecorded step, stores the row when its first value is logged
+    store: "Callable[[OpenRow], None] | None" = None
     reported = False  # whether a trainer has given its own number for the step
-    _early: Mapping[str, Any] = {}  # what was set before it was decoded
+    _pending_columns: Mapping[str, Any] = {}  # the columns that were set before the row was decoded
 
     @staticmethod
     def of(row: StepRow) -> "OpenRow":
-        made = OpenRow()
-        made.open(row)
-        return made
+        """Return a holder of a row that is already decoded."""
+        open_row = OpenRow()
+        open_row.open(row)
+        return open_row
 
     def open(self, row: StepRow) -> None:
+        """Take the decoded row, and apply the columns that were set before. A second call does nothing."""
         with self._lock:
             if not self.is_decoded:  # after an interrupt, a step may be decoded twice
-                self.row, self.is_decoded = row._replace(**self._early) if self._early else row, True
+                self.row, self.is_decoded = (
+                    row._replace(**self._pending_columns) if self._pending_columns else row,
+                    True,
+                )
 
     def set(self, **columns: Any) -> None:
+        """Set columns of the row, or keep them for later if it is not decoded yet."""
         with self._lock:
             if self.is_decoded:
                 self.row = self.row._replace(**columns)
             else:
-                self._early = {**self._early, **columns}
+                self._pending_columns = {**self._pending_columns, **columns}
 
     @property
     def logged(self) -> Mapping[str, float]:
-        logged: Mapping[str, float] = self.row.logged if self.is_decoded else self._early.get("logged", {})
+        """The values logged to this step so far, other than the loss."""
+        logged: Mapping[str, float] = self.row.logged if self.is_decoded else self._pending_columns.get("logged", {})
         return logged
 
     def log(self, values: Mapping[str, float]) -> None:
+        """Add logged values to the row. The key `loss` goes to its own column."""
         columns: dict[str, Any] = {"loss": values["loss"], "loss_logged": True} if "loss" in values else {}
         with self._lock:
             columns["logged"] = {**self.logged, **values}
@@ -143,4 +153,5 @@ class OpenRow:
             self.set(**columns)
 
     def close(self) -> None:
+        """Mark the row as final: no more values will be logged to it."""
         self.closed = True

@@ -1,4 +1,4 @@
-"""A table's declaration. Its columns are the fields of a row class that are annotated with their meaning.
+"""Declares tables. A table's columns are the fields of its row class that are annotated with their meaning.
 
 A new column goes last, so that the files of earlier releases hold a prefix of the columns.
 """
@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 import pyarrow as pa
 
 Row = TypeVar("Row", bound=type)
-INT32 = pa.int32()  # after the meaning of an integer column that is not 64 bits wide
+INT32 = pa.int32()  # follows the meaning in the annotation of an integer column that is 32 bits wide
 STEP_KEYS = ("attempt", "rank", "optimizer", "step")
 _TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string()}
 
@@ -32,7 +32,11 @@ _STEP_COLUMNS = (
 
 
 class Table:
-    """`keys` tell apart the rows of one step. `rank` is in no `schema`, since on disk it is the name of a folder."""
+    """The declaration of one table: its row class, its columns and its Arrow schema.
+
+    `keys` are the columns that tell apart the rows of one step. `schema` lacks `rank`, which on disk is the name of a
+    folder.
+    """
 
     def __init__(self, name: str, row: Any, keys: tuple[str, ...], is_for_rules: bool) -> None:
         self.name, self.row, self.keys, self.is_for_rules = name, row, keys, is_for_rules
@@ -48,7 +52,10 @@ DECLARED: dict[str, Table] = {}
 
 
 def table(name: str, *keys: str, is_for_rules: bool = False) -> Callable[[Row], Row]:
-    """Declare a row class to be that table. If it `is_for_rules`, they find its rows in `StepBatch.details`."""
+    """Return a decorator that declares a row class as the table `name`, with `keys` as its key columns.
+
+    With `is_for_rules`, rules find the table's rows in `StepBatch.details`.
+    """
 
     def declare(row: Row) -> Row:
         DECLARED[name] = Table(name, row, keys, is_for_rules)
@@ -58,10 +65,12 @@ def table(name: str, *keys: str, is_for_rules: bool = False) -> Callable[[Row], 
 
 
 def _column(name: str, hint: Any, meaning: str, kind: pa.DataType | None = None) -> Column:
+    """Build a column from a field's type hint and meaning. `kind` overrides the Arrow type."""
     return Column(name, kind or _arrow_type(hint), NoneType in get_args(hint), meaning)
 
 
 def _arrow_type(hint: Any) -> pa.DataType:
+    """Return the Arrow type for a Python type hint."""
     arguments = get_args(hint)
     if NoneType in arguments:
         return _arrow_type(arguments[0])
