@@ -1,4 +1,4 @@
-"""Where each framework keeps its tensors, and how its steps are seen.
+"""The adapters, which find each framework's tensors and detect its optimizer steps.
 
 Only this package imports a framework, and only one that the process has already loaded.
 """

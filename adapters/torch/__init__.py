@@ -42,6 +42,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    """Import the monitors on first use, and return the monitor class called `name`."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.monitors"), name)

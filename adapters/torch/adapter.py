@@ -1,4 +1,4 @@
-"""What PyTorch supplies to a session."""
+"""The PyTorch adapter, which gives a session its monitors, step hooks and replayer."""
 
 from typing import Any
 
@@ -20,7 +20,8 @@ from trainprobe.adapters.torch.step.wrappers import unwrapped
 from trainprobe.core.runtime.hooks import StepHooks
 
 
-def _hooks_of(optimizer: Any, label: str, catalog: Catalog, exact: bool) -> list[StepHooks]:
+def _create_step_hooks(optimizer: Any, label: str, catalog: Catalog, exact: bool) -> list[StepHooks]:
+    """Create the hooks that detect an optimizer's steps. In a distributed job they read this rank's shards."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return [TorchHooks(TorchOptimizer(optimizer, label, catalog, TorchReader(exact)))]
     engines = [module for module in catalog.all_modules() if type(module).__module__.startswith("deepspeed.runtime")]
@@ -30,4 +31,4 @@ def _hooks_of(optimizer: Any, label: str, catalog: Catalog, exact: bool) -> list
     return [TorchHooks(view) if view.engine is None else EngineHooks(view, view.engine)]
 
 
-ADAPTER = Adapter(FRAMEWORK, MONITORS, _hooks_of, TorchReplayer, TorchPlatform())
+ADAPTER = Adapter(FRAMEWORK, MONITORS, _create_step_hooks, TorchReplayer, TorchPlatform())

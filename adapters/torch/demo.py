@@ -12,11 +12,14 @@ class DetachedGate(nn.Linear):
     """A gated layer with a stray detach. It gives the right results and the wrong gradients."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Apply the linear layer, and gate the result by the sigmoid of its detached self."""
         hidden = super().forward(x)
         return hidden * hidden.detach().sigmoid()
 
 
 class Block(nn.Module):
+    """A pre-norm transformer block, with causal self-attention and an MLP."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -34,6 +37,8 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
+    """A small causal language model over `alphabet` tokens."""
+
     def __init__(
         self, alphabet: int, width: int = WIDTH, blocks: int = BLOCKS, heads: int = HEADS, context: int = CONTEXT
     ) -> None:
@@ -44,11 +49,14 @@ class Transformer(nn.Module):
         self.head = nn.Linear(width, alphabet, bias=False)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Return the next-token logits at each position."""
         logits: torch.Tensor = self.head(self.blocks(self.tokens(tokens) + self.positions.weight[: tokens.shape[1]]))
         return logits
 
 
 class Training:
+    """The demo's model and optimizer, with an optional deliberate `fault`."""
+
     def __init__(self, alphabet: int, fault: str | None) -> None:
         torch.manual_seed(0)
         self.model, self._fault, self._steps = Transformer(alphabet), fault, 0
@@ -66,11 +74,13 @@ class Training:
             self.model.tokens.register_forward_hook(lambda module, inputs, output: output.detach())
 
     def loss(self, inputs: torch.Tensor, targets: torch.Tensor, counted: torch.Tensor) -> torch.Tensor:
+        """Return the cross-entropy, averaged over each sequence's `counted` tokens and then over the batch."""
         logits = self.model(inputs).float()
         losses = functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(counted)
         return ((losses * counted).sum(1) / counted.sum(1)).mean()
 
     def step(self, inputs: Int64s, targets: Int64s) -> float:
+        """Train on one batch, and return its loss."""
         counted = counted_tokens(inputs.shape, self._fault, self._steps)
         loss = self.loss(*map(torch.from_numpy, (inputs, targets, counted)))
         if self._fault != "grads_not_cleared":

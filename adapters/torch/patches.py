@@ -21,13 +21,16 @@ _HOOK_CALLER = _compat.STEP_WRAPPER, sys.modules[torch.optim.Optimizer.__module_
 
 
 def scaler_classes() -> list[type]:
-    """Some have a `step` or `unscale_` of their own, which does not call that of their base."""
-    found = (getattr(sys.modules.get(module), name, None) for module, name in _compat.OTHER_SCALERS)
-    return [_compat.GradScaler, *filter(None, found)]
+    """Return `GradScaler` and the other loss scaler classes that have been imported.
+
+    Some have a `step` or `unscale_` of their own, which does not call that of their base.
+    """
+    others = (getattr(sys.modules.get(module), name, None) for module, name in _compat.OTHER_SCALERS)
+    return [_compat.GradScaler, *filter(None, others)]
 
 
 def hooked_steps(frame: FrameType | None) -> int:
-    """How many calls of an optimizer's `step` with hooks are on this stack."""
+    """Return how many calls of a hook-running optimizer `step` are on the stack that ends at `frame`."""
     count = 0
     while frame is not None:
         count += (frame.f_code.co_name, frame.f_code.co_filename) == _HOOK_CALLER
@@ -36,12 +39,13 @@ def hooked_steps(frame: FrameType | None) -> int:
 
 
 def calls_its_hooks(optimizer: Any) -> bool:
-    """Not once an old compiler has unwrapped its `step`."""
+    """Return whether the optimizer's `step` still runs its hooks. An old `torch.compile` unwraps it for good."""
     step = type(optimizer).step
     return _compat.KEEPS_STEP_HOOKS or (step.__code__.co_name, step.__code__.co_filename) == _HOOK_CALLER
 
 
-def _step_hooks(optimizer: Any, before: Callable[..., Any], after: Callable[..., Any] | None = None) -> Undo:
+def _add_step_hooks(optimizer: Any, before: Callable[..., Any], after: Callable[..., Any] | None = None) -> Undo:
+    """Register hooks before and after an optimizer's `step`, and return a function that removes them."""
     if not _compat.KEEPS_STEP_HOOKS and hasattr(step := type(optimizer).step, "__wrapped__"):
         step.__signature__ = inspect.signature(step)
         del step.__wrapped__  # so that it cannot be unwrapped. This lasts, and changes nothing else
@@ -49,7 +53,7 @@ def _step_hooks(optimizer: Any, before: Callable[..., Any], after: Callable[...,
     handles += [] if after is None else [optimizer.register_step_post_hook(after)]
 
     def undo() -> None:
-        """A step may be going through its hooks, and would raise if one went. Then they are only emptied."""
+        """Remove the hooks, or replace them with no-ops if a step is running, which would raise if one were removed."""
         stepping = any(map(hooked_steps, sys._current_frames().values()))
         for handle in handles:
             if not stepping:
@@ -60,11 +64,15 @@ def _step_hooks(optimizer: Any, before: Callable[..., Any], after: Callable[...,
     return undo
 
 
-def _gradient_hooks(parameter: Any, before: Callable[..., Any] | None, after: Callable[..., Any] | None = None) -> Undo:
+def _add_gradient_hooks(
+    parameter: Any, before: Callable[..., Any] | None, after: Callable[..., Any] | None = None
+) -> Undo:
+    """Register hooks before and after a parameter's gradient is accumulated, and return what removes them."""
     handles = [] if before is None else [parameter.register_hook(torch.utils.hooks.unserializable_hook(before))]
     handles += [] if after is None else [parameter.register_post_accumulate_grad_hook(after)]
 
     def undo() -> None:
+        """Remove the hooks, and the parameter's hook tables if they are then empty."""
         for handle in handles:
             handle.remove()
         _compat.drop_empty_hook_tables(parameter)
@@ -72,43 +80,52 @@ def _gradient_hooks(parameter: Any, before: Callable[..., Any] | None, after: Ca
     return undo
 
 
-def _of_scalers(name: str) -> Callable[..., Undo]:
+def _scaler_method_installer(name: str) -> Callable[..., Undo]:
+    """Return an installer that wraps the method `name` of every loss scaler class that defines it."""
     return calls_of(lambda: [(kind, name) for kind in scaler_classes() if name in vars(kind)])
 
 
-def _clippers() -> list[tuple[Any, str]]:
-    """The program may have imported one by name. From 2.6, `clip_grad_norm_` calls another that can be patched."""
-    found = [(clip_grad, _compat.CLIP_WITH_NORM), (torch.nn.utils, "clip_grads_with_norm_")]
-    found = [(module, name) for module, name in found if hasattr(module, name)]
-    for name in ["clip_grad_value_"] if found else ["clip_grad_value_", "clip_grad_norm_"]:
-        modules = (one for one in list(sys.modules.values()) if type(one) is ModuleType)
-        found += [(module, name) for module in modules if vars(module).get(name) is getattr(clip_grad, name)]
-    return found
+def _clipping_functions() -> list[tuple[Any, str]]:
+    """Return the (module, name) of each reference to a gradient clipping function that has to be patched.
+
+    The program may have imported one by name. From 2.6, `clip_grad_norm_` calls another that can be patched.
+    """
+    targets = [(clip_grad, _compat.CLIP_WITH_NORM), (torch.nn.utils, "clip_grads_with_norm_")]
+    targets = [(module, name) for module, name in targets if hasattr(module, name)]
+    for name in ["clip_grad_value_"] if targets else ["clip_grad_value_", "clip_grad_norm_"]:
+        modules = (module for module in list(sys.modules.values()) if type(module) is ModuleType)
+        targets += [(module, name) for module in modules if vars(module).get(name) is getattr(clip_grad, name)]
+    return targets
 
 
-def _module_calls(kind: type, descriptor: Any) -> Undo:
+def _set_call_descriptor(kind: type, descriptor: Any) -> Undo:
+    """Put the call descriptor on the module class `kind`, and return a function that removes it."""
     setattr(kind, _compat.COMPILED_CALL, descriptor)
     if kind is torch.nn.Module:
         return partial(setattr, kind, _compat.COMPILED_CALL, None)
     return partial(delattr, kind, _compat.COMPILED_CALL)
 
 
-def _function_mode(mode: Any) -> Undo:
+def _push_function_mode(mode: Any) -> Undo:
+    """Push a torch function mode, and return a function that pops it."""
     _compat.push_function_mode(mode)
     return cast(Undo, _compat.pop_function_mode)
 
 
-def _lowest_function_mode(mode: Any) -> Undo:
+def _insert_lowest_function_mode(mode: Any) -> Undo:
+    """Put a torch function mode below the program's own, and return a function that removes it."""
     _compat.insert_function_mode(mode)
     return partial(_compat.remove_function_mode, mode)
 
 
-def _lowest_dispatch_mode(mode: Any) -> Undo:
+def _insert_lowest_dispatch_mode(mode: Any) -> Undo:
+    """Put a dispatch mode below the program's own, and return a function that removes it."""
     _compat.lowest_dispatch_mode(mode, True)
     return partial(_compat.lowest_dispatch_mode, mode, False)
 
 
-def _dispatcher_kernels(namespace: str, kernels: Mapping[str, Callable[..., Any]]) -> Undo:
+def _register_dispatcher_kernels(namespace: str, kernels: Mapping[str, Callable[..., Any]]) -> Undo:
+    """Register a kernel that intercepts each named operator in `namespace`, and return what removes them."""
     library = torch.library.Library(namespace, "IMPL")
     for name, kernel in kernels.items():
         library.impl(name, kernel, _compat.DISPATCH_KEY.name, with_keyset=True)
@@ -119,7 +136,7 @@ STEP_HOOKS = Patch(
     "Step hooks on the optimizer",
     _ALWAYS,
     "They see each step. Hooks are not pickled, and schedulers ignore them.",
-    _step_hooks,
+    _add_step_hooks,
 )
 STATE_DICT_HOOK = Patch(
     "A hook on the optimizer's `state_dict`",
@@ -137,17 +154,22 @@ BACKWARD_HOOKS = Patch(
     "Gradient hooks on up to eight parameters",
     _ALWAYS,
     "They count backward passes. A hook on every parameter would cost as much as all the rest.",
-    _gradient_hooks,
+    _add_gradient_hooks,
 )
-SCALER_STEP = Patch("`GradScaler.step`", _ALWAYS, "A skipped step never reaches the optimizer.", _of_scalers("step"))
+SCALER_STEP = Patch(
+    "`GradScaler.step`", _ALWAYS, "A skipped step never reaches the optimizer.", _scaler_method_installer("step")
+)
 SCALER_UNSCALE = Patch(
-    "`GradScaler.unscale_`", _ALWAYS, "It shows whether clipping came before unscaling.", _of_scalers("unscale_")
+    "`GradScaler.unscale_`",
+    _ALWAYS,
+    "It shows whether clipping came before unscaling.",
+    _scaler_method_installer("unscale_"),
 )
 CLIPPING = Patch(
     "`clip_grad_norm_`, `clip_grads_with_norm_`, `clip_grad_value_`",
     _ALWAYS,
     "Clipping hides the true norm, and spreads one NaN over all gradients.",
-    calls_of(_clippers),
+    calls_of(_clipping_functions),
 )
 ENGINE_STEP = Patch(
     "`step` of DeepSpeed's and Megatron's optimizers",
@@ -159,7 +181,7 @@ MODULE_CALLS = Patch(
     "A descriptor on the call path of `nn.Module`, or only of the model's class",
     f"`data`, `activation`, `local_grad`, `attention`, `router`, `op`, {_REPLAYS}",
     "It sees module calls. Forward hooks are pickled, are compiled, and turn fused paths off.",
-    _module_calls,
+    _set_call_descriptor,
 )
 LOADER_NEXT = Patch(
     "`__next__` of `DataLoader`'s iterators",
@@ -190,7 +212,7 @@ LOCAL_GRAD_HOOK = Patch(
     "A gradient hook on each chosen parameter",
     "`local_grad`",
     "It sees one pass's gradient before it is added.",
-    _gradient_hooks,
+    _add_gradient_hooks,
 )
 NODE_HOOK = Patch(
     "Hooks on the nodes of one pass's autograd graph",
@@ -202,19 +224,19 @@ ATTENTION_MODE = Patch(
     "A function mode, during the model's forward pass",
     "`attention`",
     "It sees softmax and fused attention, however they were imported.",
-    _function_mode,
+    _push_function_mode,
 )
 TAPE_MODE = Patch(
     "A function mode, from the model's result to the backward pass",
     _REPLAYS,
     "It keeps the operations that make the loss, so that they can run again.",
-    _lowest_function_mode,
+    _insert_lowest_function_mode,
 )
 OPERATIONS_MODE = Patch(
     "A dispatch mode, from the model's call to the end of the backward pass",
     "`op`",
     "It sees each operation.",
-    _lowest_dispatch_mode,
+    _insert_lowest_dispatch_mode,
 )
 TENSOR_BACKWARD = Patch(
     "`Tensor.backward`",
@@ -247,10 +269,16 @@ SCHEDULER_STEP = Patch(
     calls_of(lambda: step_methods(torch.optim.lr_scheduler.LRScheduler)),
 )
 SCALER_UPDATE = Patch(
-    "`GradScaler.update`", "`bad_step`", "An update that was left out does not change the scale.", _of_scalers("update")
+    "`GradScaler.update`",
+    "`bad_step`",
+    "An update that was left out does not change the scale.",
+    _scaler_method_installer("update"),
 )
 COLLECTIVE_KERNELS = Patch(
-    "Dispatcher kernels for the `c10d` operators", "`collective`", "DDP calls them from C++.", _dispatcher_kernels
+    "Dispatcher kernels for the `c10d` operators",
+    "`collective`",
+    "DDP calls them from C++.",
+    _register_dispatcher_kernels,
 )
 WORK_WAIT = Patch(
     "`Work.wait`",

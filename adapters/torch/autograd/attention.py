@@ -25,63 +25,85 @@ _WATCHED = {_FUSED, _MULTI_HEAD, *_SOFTMAXES}
 _HAVE_FAST_PATHS = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
 
 
-class _Mode(TorchFunctionMode):
+class _AttentionMode(TorchFunctionMode):
+    """A torch function mode that hands softmax and attention calls to an `AttentionWatch`."""
+
     def __init__(self, watch: "AttentionWatch") -> None:
         super().__init__()
         self.watch = watch
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run a watched function through the watch, and any other function directly."""
         if not _compat.is_compiling() and func in _WATCHED:
             return self.watch.run(func, *args, **kwargs or {})
         return func(*args, **kwargs or {})
 
 
-_compat.never_compile(_Mode.__torch_function__)
+_compat.never_compile(_AttentionMode.__torch_function__)
 
 
 class AttentionWatch:
+    """Intercepts attention in forward passes, and gives its largest logit and entropy to the attention monitor."""
+
     def __init__(self, monitor: AttentionMonitor) -> None:
         self._monitor, self._autograd, self._log = monitor, monitor.tracker.autograd, monitor.tracker.log
-        self._mode = _Mode(self)
+        self._mode = _AttentionMode(self)
         self.run = self._autograd.hook(self._run)
-        # A mode is off inside the function that it is handling, so this one gets a copy that calls us.
-        seen = {"softmax": partial(self._run, functional.softmax), _FUSED.__name__: partial(self._run, _FUSED)}
+        # A mode is off inside the function that it is handling, so `multi_head_attention_forward` is copied, with
+        # globals that send its softmax and fused attention to `_run`.
+        replacements = {"softmax": partial(self._run, functional.softmax), _FUSED.__name__: partial(self._run, _FUSED)}
         self._multi_head = types.FunctionType(
-            _MULTI_HEAD.__code__, vars(functional) | seen, None, _MULTI_HEAD.__defaults__
+            _MULTI_HEAD.__code__, vars(functional) | replacements, None, _MULTI_HEAD.__defaults__
         )
 
     def enter(self, frame: Frame) -> None:
-        """The mode is on for the outermost call, except where it would turn a fast path off and so change results."""
+        """Turn the function mode on for an outermost module call.
+
+        It stays off inside a module whose fused fast path it would disable, since that would change results.
+        """
         module = frame.module.module()
-        fast = isinstance(module, _HAVE_FAST_PATHS) and not module.training
-        fast = fast and not (torch.is_grad_enabled() and all(p.requires_grad for p in module.parameters()))
-        if fast and frame.module in self._monitor.modules:
+        may_use_fast_path = isinstance(module, _HAVE_FAST_PATHS) and not module.training
+        may_use_fast_path = may_use_fast_path and not (
+            torch.is_grad_enabled() and all(p.requires_grad for p in module.parameters())
+        )
+        if may_use_fast_path and frame.module in self._monitor.modules:
             self._log.omit(
                 frame.module.fqn.name, "attention cannot be read: in eval mode with no gradients, it may run fused"
             )
-        if fast and _compat.top_function_mode() is self._mode:
+        if may_use_fast_path and _compat.top_function_mode() is self._mode:
             _compat.pop_function_mode()
             frame.undo = partial(patches.ATTENTION_MODE.apply, self._mode)
-        elif not fast and not frame.again and self._monitor.tracker.depth == 1:
+        elif not may_use_fast_path and not frame.again and self._monitor.tracker.depth == 1:
             frame.undo = patches.ATTENTION_MODE.apply(self._mode)
 
     def _run(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a softmax or attention function, record its attention statistics, and return its result."""
         if func is _MULTI_HEAD:
             tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
-            plain = set(map(type, tensors)) <= {torch.Tensor, torch.nn.Parameter}
-            return (self._multi_head if plain else func)(*args, **kwargs)
-        result = func(*args, **kwargs)  # first, so that a wrong call raises as it would have
+            are_plain = set(map(type, tensors)) <= {torch.Tensor, torch.nn.Parameter}
+            return (self._multi_head if are_plain else func)(*args, **kwargs)
+        result = func(*args, **kwargs)  # call it first, so that a wrong call raises as it normally would
         with self._log, self._autograd.quietly():
-            (self._fused if func is _FUSED else self._softmax)(*args, **kwargs)
+            (self._record_fused if func is _FUSED else self._record_softmax)(*args, **kwargs)
         return result
 
-    def _softmax(self, input: Any, dim: int | None = None, *_: Any, **named: Any) -> None:
-        if named.get("axis", dim) in (-1, input.ndim - 1) and (call := self._monitor.attending(input.ndim)) is not None:
+    def _record_softmax(self, input: Any, dim: int | None = None, *_: Any, **kwargs: Any) -> None:
+        """Record attention statistics from the input of a softmax over the last axis, in a watched module."""
+        if (
+            kwargs.get("axis", dim) in (-1, input.ndim - 1)
+            and (call := self._monitor.attending(input.ndim)) is not None
+        ):
             logits = self._autograd.array(input)
-            found = sums(torch, logits.shape, lambda index: _widened(logits[index]), _masked(logits), _most(logits))
-            self._monitor.add(call, logits.shape[-1], found)
+            totals = sums(
+                torch,
+                logits.shape,
+                lambda index: _at_least_float32(logits[index]),
+                _mask_threshold(logits),
+                _logits_per_block(logits),
+            )
+            self._monitor.add(call, logits.shape[-1], totals)
 
-    def _fused(
+    def _record_fused(
         self,
         query: Any,
         key: Any,
@@ -92,6 +114,7 @@ class AttentionWatch:
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> None:
+        """Recompute a `scaled_dot_product_attention` call's logits in blocks, and record their statistics."""
         if (call := self._monitor.attending()) is None:
             return
         query, key = self._autograd.array(query), self._autograd.array(key)
@@ -115,31 +138,45 @@ class AttentionWatch:
         factor = query.shape[-1] ** -0.5 if scale is None else scale
 
         def logits_of(index: Index) -> Any:
+            """Return the scaled and masked attention logits of the block of queries at `index`."""
             rows = index[-1]
-            seen = max(min(rows.stop + offset, keys), 1) if is_causal else keys
-            logits = (_widened(query[index]) * factor) @ _widened(key[index[:-1]][..., :seen, :]).mT
+            visible_keys = max(min(rows.stop + offset, keys), 1) if is_causal else keys
+            logits = (_at_least_float32(query[index]) * factor) @ _at_least_float32(
+                key[index[:-1]][..., :visible_keys, :]
+            ).mT
             if mask is not None:
-                part = mask[index][..., :seen]
-                logits = logits.masked_fill_(~part, -math.inf) if part.dtype == torch.bool else logits.add_(part)
+                mask_block = mask[index][..., :visible_keys]
+                logits = (
+                    logits.masked_fill_(~mask_block, -math.inf)
+                    if mask_block.dtype == torch.bool
+                    else logits.add_(mask_block)
+                )
             if is_causal:
-                ahead = torch.ones(logits.shape[-2:], dtype=torch.bool, device=logits.device).triu_(
+                is_future = torch.ones(logits.shape[-2:], dtype=torch.bool, device=logits.device).triu_(
                     rows.start + offset + 1
                 )
-                logits.masked_fill_(ahead, -math.inf)
+                logits.masked_fill_(is_future, -math.inf)
             return logits
 
-        masked = _masked(query if mask is None or mask.dtype == torch.bool else mask)
-        self._monitor.add(call, keys, sums(torch, (*batch, queries, keys), logits_of, masked, _most(query)))
+        threshold = _mask_threshold(query if mask is None or mask.dtype == torch.bool else mask)
+        self._monitor.add(
+            call, keys, sums(torch, (*batch, queries, keys), logits_of, threshold, _logits_per_block(query))
+        )
 
 
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
+def _at_least_float32(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor as float32, unless it is float64."""
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
-def _masked(tensor: torch.Tensor) -> float:
-    """A mask is often the type's lowest value in place of -Inf."""
+def _mask_threshold(tensor: torch.Tensor) -> float:
+    """Return the logit at or below which a position counts as masked.
+
+    A mask often holds the dtype's lowest value in place of -Inf.
+    """
     return max(torch.finfo(tensor.dtype).min / 2, -1e30)
 
 
-def _most(tensor: torch.Tensor) -> int:
-    return BLOCK_LOGITS if tensor.is_cpu else 16 * BLOCK_LOGITS  # a device pays for each launch
+def _logits_per_block(tensor: torch.Tensor) -> int:
+    """Return how many logits to process at once on the tensor's device."""
+    return BLOCK_LOGITS if tensor.is_cpu else 16 * BLOCK_LOGITS  # on a device, each kernel launch has a cost

@@ -1,1 +1,1 @@
-"""Seeing batches, loaders and losses."""
+"""Reads PyTorch's batches, DataLoaders and losses."""

@@ -1,4 +1,4 @@
-"""Seeing what a PyTorch program sends backward."""
+"""Intercepts the losses that a PyTorch program calls `backward` on."""
 
 import weakref
 from collections.abc import Callable
@@ -18,10 +18,12 @@ from trainprobe.core.monitors.loss import LossMonitor
 
 
 def watch_losses(monitor: LossMonitor) -> Undo:
-    return _watching.add(monitor)
+    """Tell `monitor` of each loss that is sent backward, and return a function that stops this."""
+    return _subscribers.add(monitor)
 
 
-def _inspect(loss: Any) -> LossTerm:
+def _inspect_if_supported(loss: Any) -> LossTerm:
+    """Return the loss's kind and labels, or an empty description if this PyTorch version does not show them."""
     try:
         return inspect(loss)
     except Unsupported:  # its row has no kind, and the rules that need one are listed as not checked
@@ -29,7 +31,8 @@ def _inspect(loss: Any) -> LossTerm:
 
 
 @_compat.disable
-def _tell(tensors: Any, grad_tensors: Any = None, *_: Any, **__: Any) -> None:
+def _notify_monitors(tensors: Any, grad_tensors: Any = None, *_: Any, **__: Any) -> None:
+    """Pass the losses and initial gradients of a `torch.autograd.backward` call to each loss monitor that is due."""
     if type(tensors) is torch.Tensor and grad_tensors is None:
         losses, seeds, are_losses = [tensors], [None], tensors.requires_grad
     else:
@@ -38,27 +41,32 @@ def _tell(tensors: Any, grad_tensors: Any = None, *_: Any, **__: Any) -> None:
         are_losses = 0 < len(seeds) == len(losses) and all(
             isinstance(loss, torch.Tensor) and loss.requires_grad for loss in losses
         )
-    for monitor in _watching.all if are_losses else ():
+    for monitor in _subscribers.all if are_losses else ():
         if monitor.due:
-            monitor.on_backward(losses, seeds, partial(_inspect, losses[0]))
+            monitor.on_backward(losses, seeds, partial(_inspect_if_supported, losses[0]))
 
 
-def _around(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _around_backward(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Notify the loss monitors, then run `torch.autograd.backward`."""
     if (args or "tensors" in kwargs) and not _compat.is_traced_by_dynamo():
-        _tell(*args, **kwargs)
+        _notify_monitors(*args, **kwargs)
     return call(*args, **kwargs)
 
 
 def live_scalers() -> list[Callable[[], Any]]:
-    """Held weakly. A patch of `scale` would split a compiled function's graph."""
-    kinds = tuple(patches.scaler_classes())
-    return [weakref.ref(one) for one in all_objects() if issubclass(type(one), kinds)]
+    """Search the heap for `GradScaler`s, and return weak references to them.
+
+    Finding them by a patch of `scale` would cause a graph break in a compiled function.
+    """
+    scaler_classes = tuple(patches.scaler_classes())
+    return [weakref.ref(candidate) for candidate in all_objects() if issubclass(type(candidate), scaler_classes)]
 
 
 def _install(undo: ExitStack) -> None:
-    _compat.never_compile(_around)
-    undo.callback(patches.BACKWARD.apply(_around))
+    """Patch `torch.autograd.backward` to notify the loss monitors, until `undo` is closed."""
+    _compat.never_compile(_around_backward)
+    undo.callback(patches.BACKWARD.apply(_around_backward))
     _compat.never_compile(torch.autograd.backward)
 
 
-_watching = Subscribers[LossMonitor](_install)
+_subscribers = Subscribers[LossMonitor](_install)

@@ -1,4 +1,4 @@
-"""Where a PyTorch tensor's elements are."""
+"""Finds a PyTorch tensor's elements in memory, and checks that they are safe to read."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from trainprobe.kernels.cpu.table import Form
 
 TYPE_NAMES = {getattr(torch, name): name for name in table.KINDS if hasattr(torch, name)}
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
-_OF_NUMPY = {
+_NUMPY_TYPESTRS = {
     table.KINDS[name]: np.dtype(name).str
     for name in ("int64", "int32", "int16", "int8", "uint8", "bool", "float16", "float32", "float64")
 }
@@ -26,11 +26,14 @@ PLAIN_FORMATS = 0, 2, 30
 
 @lru_cache(4096)
 def _form(dtype: Any, device: Any, shape: Any, strides: Any, cpu_is_host: bool) -> tuple[Form, int, int] | None:
-    """Return it with the size of an element, and the bytes of its storage that the tensor reaches over."""
+    """Return the `Form` of such a tensor, its element size, and how many bytes of storage it spans.
+
+    Return None for a dtype that the kernels cannot read.
+    """
     if dtype not in TYPE_NAMES:
         return None
-    where, kind = None if cpu_is_host and device.type == "cpu" else device, table.KINDS[TYPE_NAMES[dtype]]
-    form = Form(where, kind, math.prod(shape), table.strided(shape, strides))
+    kernel_device, kind = None if cpu_is_host and device.type == "cpu" else device, table.KINDS[TYPE_NAMES[dtype]]
+    form = Form(kernel_device, kind, math.prod(shape), table.strided(shape, strides))
     return form, dtype.itemsize, table.span(shape, strides) * dtype.itemsize
 
 
@@ -39,14 +42,14 @@ def described(cpu_is_host: bool, tensor: Any) -> tuple[Form, int] | None:
     if type(tensor) not in PLAIN_TYPES or tensor.is_nested or tensor.is_neg():
         return None
     try:
-        address, held = tensor.data_ptr(), tensor.untyped_storage().nbytes()
+        address, storage_bytes = tensor.data_ptr(), tensor.untyped_storage().nbytes()
     except RuntimeError:  # it has no storage, as a sparse tensor has none
         return None
-    if (found := _form(tensor.dtype, tensor.device, tensor.shape, tensor.stride(), cpu_is_host)) is None:
+    if (form_and_sizes := _form(tensor.dtype, tensor.device, tensor.shape, tensor.stride(), cpu_is_host)) is None:
         return None
-    (form, size, reach), offset = found, tensor.storage_offset()
+    (form, itemsize, span_bytes), offset = form_and_sizes, tensor.storage_offset()
     # A meta or zero tensor has a storage of the right size at address 0.
-    if (reach and (address in (0, offset * size) or held < offset * size + reach)) or (
+    if (span_bytes and (address in (0, offset * itemsize) or storage_bytes < offset * itemsize + span_bytes)) or (
         tensor.dtype.is_complex and tensor.is_conj()
     ):
         return None
@@ -56,7 +59,10 @@ def described(cpu_is_host: bool, tensor: Any) -> tuple[Form, int] | None:
 
 
 class LayoutCheck:
-    """Tells in three passes of native code that tensors are like those it was made from. It holds none of them."""
+    """Checks, in three passes of native code, that tensors still have the layouts of those it was made from.
+
+    It holds no reference to any tensor.
+    """
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._are_alike = _compat.tensor_guards(tensors)
@@ -65,6 +71,7 @@ class LayoutCheck:
         self._formats = list(map(_compat.npu_format, tensors)) if on_npu else None
 
     def __call__(self, tensors: Sequence[Any]) -> list[int] | None:
+        """Return the tensors' addresses if their layouts and storage sizes are unchanged, and otherwise None."""
         with _compat.without_function_modes():  # a mode such as set_default_device would add microseconds to each call
             if (
                 self._are_alike(*tensors)
@@ -82,17 +89,20 @@ def flat_view(tensor: Any) -> Any:
 
     `Tensor.numpy` would mark the program's storage as one that can never be resized.
     """
-    if (found := described(True, tensor)) is None:
+    if (description := described(True, tensor)) is None:
         return None
-    (device, kind, numel, layout), address = found
-    if device is not None or layout or kind not in _OF_NUMPY:
+    (device, kind, numel, layout), address = description
+    if device is not None or layout or kind not in _NUMPY_TYPESTRS:
         return None
-    interface = {"data": (address, False), "shape": (numel,), "typestr": _OF_NUMPY[kind], "version": 3}
-    return np.asarray(SimpleNamespace(__array_interface__=interface)) if numel else np.empty(0, _OF_NUMPY[kind])
+    interface = {"data": (address, False), "shape": (numel,), "typestr": _NUMPY_TYPESTRS[kind], "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface)) if numel else np.empty(0, _NUMPY_TYPESTRS[kind])
 
 
 def is_in_memory(tensor: torch.Tensor) -> bool:
-    """Whether it is dense and its storage holds all of it. PyTorch's own operations do not check, and would crash."""
+    """Return whether the tensor is dense and its storage holds all of it.
+
+    PyTorch's own operations do not check this, and would crash.
+    """
     if not _compat.has_storage(tensor) or tensor.is_nested or tensor.is_meta or _compat.is_zero_tensor(tensor):
         return False
     span = tensor.numel() if tensor.is_contiguous() else table.span(tensor.shape, tensor.stride())
@@ -100,7 +110,7 @@ def is_in_memory(tensor: torch.Tensor) -> bool:
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
-    """Whether a subclass makes up its values, from other tensors or from nothing."""
+    """Return whether the tensor is of a subclass that computes its values, through `__torch_dispatch__`."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
@@ -112,7 +122,10 @@ class Unreadable:
 
 
 def values_of(tensor: Any) -> torch.Tensor:
-    """This rank's values, on their device, as a dense or sparse tensor that is safe to read. Raises if it has none."""
+    """Return this rank's values, on their device, as a dense or sparse tensor that is safe to read.
+
+    Raise ValueError or TypeError if the tensor has none.
+    """
     if isinstance(tensor, Unreadable):
         raise ValueError(tensor.reason)
     with torch.no_grad():
@@ -133,7 +146,7 @@ def values_of(tensor: Any) -> torch.Tensor:
 
 
 def require_memory(tensor: torch.Tensor) -> torch.Tensor:
-    """Raises if an operation on it would read past the end of a storage."""
+    """Return the tensor, or raise ValueError if an operation on it would read past the end of a storage."""
     if is_wrapper(tensor):
         for name in tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ():
             if isinstance(inner := getattr(tensor, name), torch.Tensor):
@@ -147,17 +160,21 @@ def require_memory(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def host_copy(tensor: Any) -> tuple[Form, int, Any]:
-    """Return the form, address and owner of its values in host memory. They are copied only if they must be."""
+    """Return the form and address of the tensor's values in host memory, and the object that keeps them alive.
+
+    The values are copied only if they must be.
+    """
     tensor = values_of(tensor).cpu()
     kind = table.kind_of(_type_name(tensor))
     if tensor.layout != torch.strided:
-        return _sparse(tensor, kind)
+        return _sparse_host_copy(tensor, kind)
     if tensor.numel() and not tensor.data_ptr():
         raise ValueError("it has no memory")
     return Form(None, kind, tensor.numel(), table.strided(tensor.shape, tensor.stride())), tensor.data_ptr(), tensor
 
 
-def _sparse(tensor: torch.Tensor, kind: int) -> tuple[Form, int, Any]:
+def _sparse_host_copy(tensor: torch.Tensor, kind: int) -> tuple[Form, int, Any]:
+    """Return the form, address and owners of a sparse CPU tensor's values, coalesced and with flat indices."""
     if tensor.layout != torch.sparse_coo:
         tensor = tensor.to_sparse_coo()
     tensor = tensor.coalesce()  # a copy: the optimizer still gets the tensor as it was
@@ -178,10 +195,12 @@ def local_part(tensor: Any) -> Any:
 
 
 def _type_name(tensor: torch.Tensor) -> str:
+    """Return the name of the tensor's dtype, such as "float32"."""
     return str(tensor.dtype).removeprefix("torch.")
 
 
 def layout_of(tensor: Any) -> dict[str, Any]:
+    """Return the shape, strides, dtype and device of this rank's part of a tensor, and whether it is trainable."""
     local = local_part(tensor)
     shapeless = torch.nn.parameter.is_lazy(local) or local.is_nested
     return {

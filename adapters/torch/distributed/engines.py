@@ -11,14 +11,18 @@ ENGINES: tuple[type[TrainingEngine], ...] = Zero, Zero3, HalfPrecision, Megatron
 
 
 def engine_of(optimizer: Any) -> TrainingEngine | None:
-    return next((kind(optimizer) for kind in ENGINES if isinstance(optimizer, kind.loaded_classes())), None)
+    """Return the `TrainingEngine` for a DeepSpeed or Megatron optimizer, and None for any other."""
+    return next(
+        (engine_class(optimizer) for engine_class in ENGINES if isinstance(optimizer, engine_class.loaded_classes())),
+        None,
+    )
 
 
 def outermost(optimizer: Any) -> Any:
-    """The engine's optimizer around one that the program made and handed over, or else that one itself."""
-    classes = tuple(one for kind in ENGINES for one in kind.loaded_classes())
+    """Return the outermost DeepSpeed or Megatron optimizer that wraps `optimizer`, or else `optimizer` itself."""
+    classes = tuple(optimizer_class for engine_class in ENGINES for optimizer_class in engine_class.loaded_classes())
     if optimizer is None or not classes or isinstance(optimizer, classes):
         return optimizer
     engines = (engine_of(other) for other in all_objects([optimizer]) if issubclass(type(other), classes))
-    around = [engine for engine in engines if engine and any(one is optimizer for one in engine.inner())]
-    return max(around, key=lambda engine: len(engine.inner())).optimizer if around else optimizer
+    wrapping = [engine for engine in engines if engine and any(inner is optimizer for inner in engine.inner())]
+    return max(wrapping, key=lambda engine: len(engine.inner())).optimizer if wrapping else optimizer

@@ -12,6 +12,7 @@ from trainprobe.core.pause import PAUSE
 
 
 def _unrecorded(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run `call` with recording paused."""
     with PAUSE():
         return call(*args, **kwargs)
 
@@ -20,7 +21,10 @@ HIDING_SHAPE_INFERENCE = Subscribers[object](lambda undo: undo.callback(patches.
 
 
 def is_idle_update(optimizer: Any) -> bool:
-    """`torch.distributed.checkpoint` creates the state by a step with zeros for the gradients and the rates."""
+    """Return whether the coming update has zero for all learning rates and gradients.
+
+    `torch.distributed.checkpoint` makes such an update only to create the optimizer's state.
+    """
     groups = own_groups(optimizer)
     if not groups or any(group.get("lr") != 0 for group in groups):
         return False

@@ -1,4 +1,4 @@
-"""Seeing what `GradScaler` and the clipping functions do to gradients on their way to the optimizer."""
+"""Follows what `GradScaler` and the clipping functions do to gradients on their way to the optimizer."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -22,35 +22,45 @@ from trainprobe.kernels.device.backend import Scale
 
 
 class StepCalls(Protocol):
-    calls: int  # of the optimizer's `step`
+    """The part of the step hooks that `Scaling` uses."""
 
-    def skip(self) -> None: ...
-    def gradients_changed(self) -> None: ...
+    calls: int  # how many times the optimizer's `step` has been called
+
+    def skip(self) -> None:
+        """Record a step that the loss scaler has skipped."""
+
+    def gradients_changed(self) -> None:
+        """Note that clipping has changed the gradients."""
 
 
 class Scaling:
+    """Tracks the loss scale, overflows and gradient clipping of one optimizer's step."""
+
     def __init__(self, view: TorchOptimizer, recorder: Recorder, hooks: StepCalls) -> None:
         self._view, self._reader, self._recorder, self.hooks = view, view.reader, recorder, hooks
         self.reset()
-        recorder.undo.callback(_watching.add(self))
+        recorder.undo.callback(_subscribers.add(self))
 
     def reset(self) -> None:
+        """Forget the last step's loss scale, overflows and clipping."""
         self._view.divisor, self._view.unscales_in_place = 1.0, False
         self._scale: Lazy[float | None] = None
         self._overflows: list[Lazy[float | None]] = []
-        self._given: Any = None  # the scaler, if it was an argument of the step
-        self.scaler: Any = None  # that makes the step under way
+        self._passed_scaler: Any = None  # the scaler, if it was an argument of the step
+        self.scaler: Any = None  # the scaler that runs the step under way
         self._unclipped: Unclipped | None = None
         self._clipped = self._clipped_while_scaled = self._clipped_between_passes = False
 
     def pass_begins(self) -> None:
+        """Forget any clipping as a new backward pass begins, but note that it came between two passes."""
         self._clipped_between_passes |= self._clipped
         self._unclipped, self._clipped, self._clipped_while_scaled = None, False, False
 
     def before_update(self, optimizer: Any, scaler: Any) -> None:
-        """A fused optimizer is called even for a step to be skipped, and unscales the gradients itself.
+        """Note the loss scale and the overflow flag of a fused optimizer, which unscales the gradients itself.
 
-        It gets the scale and the overflow as attributes, or else the `scaler` as an argument, and then checks itself.
+        Such an optimizer is called even for a step to be skipped. It gets the scale and the overflow as attributes, or
+        else it gets the `scaler` as an argument and checks for overflow itself.
         """
         scale, overflow = map(getattr(optimizer, "__dict__", {}).get, ("grad_scale", "found_inf"))
         if overflow is None and scaler is None:
@@ -59,8 +69,8 @@ class Scaling:
             self._overflows.append(self._reader.number(overflow))
             self._view.unscales_in_place = True
         elif issubclass(type(scaler), tuple(patches.scaler_classes())) and scaler.is_enabled():
-            self._given, self._scale = scaler, self._reader.number(_compat.scale_tensor(scaler))
-            unscaled = any(state["stage"].name == "UNSCALED" for state in self._states_in(scaler))
+            self._passed_scaler, self._scale = scaler, self._reader.number(_compat.scale_tensor(scaler))
+            unscaled = any(state["stage"].name == "UNSCALED" for state in self._scaler_states(scaler))
             scale = None if unscaled else _compat.scale_tensor(scaler)
         else:
             return
@@ -69,20 +79,22 @@ class Scaling:
         self._clipped_while_scaled |= self._clipped and scale is not None
 
     def overflow_flags(self, optimizer: Any, scaler: Any) -> OverflowFlags:
-        """Return a way to the same flags that reads none of them yet."""
+        """Return a function that gives a fused optimizer's `found_inf` tensors. None of them is read yet."""
         if isinstance(overflow := getattr(optimizer, "__dict__", {}).get("found_inf"), torch.Tensor):
             return partial(iter, [overflow])
         if scaler is None or not issubclass(type(scaler), tuple(patches.scaler_classes())) or not scaler.is_enabled():
             return tuple
-        states = self._states_in(scaler)
+        states = self._scaler_states(scaler)
         return lambda: [flag for state in states for flag in state["found_inf_per_device"].values()]
 
-    def _states_in(self, scaler: Any) -> list[dict[str, Any]]:
+    def _scaler_states(self, scaler: Any) -> list[dict[str, Any]]:
+        """Return the state that the scaler keeps for this optimizer and for those inside it."""
         states = _compat.scaler_states(scaler)
-        return [states[id(one)] for one in self._view.optimizers() if id(one) in states]
+        return [states[id(optimizer)] for optimizer in self._view.optimizers() if id(optimizer) in states]
 
     def describe(self, record: StepRecord) -> None:
-        for state in () if self._given is None else self._states_in(self._given):
+        """Add the loss scale, the clipping and any skip for an overflow to the step's record."""
+        for state in () if self._passed_scaler is None else self._scaler_states(self._passed_scaler):
             self._overflows += map(self._reader.number, state["found_inf_per_device"].values())
         if self._overflows and not record.columns["skipped"]:
             record.later += ((_overflow_column, *self._overflows),)
@@ -92,27 +104,34 @@ class Scaling:
             record.later += ((_scale_columns, self._scale, self._unclipped, self._clipped, self._clipped_while_scaled),)
 
     def _is_due(self) -> bool:
+        """Return whether the coming step is recorded, judged or audited, and no graph is being captured."""
         return (
             self._recorder.due or self._recorder.is_guarded or self._recorder.is_audited
         ) and not self._reader.capturing()
 
     def scale_and_norm(self) -> tuple[Lazy[float | None], Lazy[float | None]]:
-        """The loss scale, and the unscaled norm before clipping."""
-        scale, unclipped, too_soon = self._scale, self._unclipped, self._clipped_while_scaled
+        """Return the loss scale, and the unscaled gradient norm before clipping, both lazily."""
+        scale, unclipped, clipped_while_scaled = self._scale, self._unclipped, self._clipped_while_scaled
 
         def norm() -> float | None:
-            return None if unclipped is None else unclipped.norm(now(scale) if too_soon else 1.0)
+            """Return the unscaled gradient norm before clipping, or None if it was not measured."""
+            return None if unclipped is None else unclipped.norm(now(scale) if clipped_while_scaled else 1.0)
 
         return scale, norm
 
     def follows(self, scaler: Any, optimizer: Any) -> bool:
-        return bool(scaler.is_enabled()) and any(one is unwrapped(optimizer) for one in self._view.optimizers())
+        """Return whether the scaler is enabled, and `optimizer` is one that this object tracks."""
+        return bool(scaler.is_enabled()) and any(tracked is unwrapped(optimizer) for tracked in self._view.optimizers())
 
     def before_unscale(self) -> None:
+        """Note whether the gradients were clipped before `unscale_`, while they were still scaled."""
         self._clipped_while_scaled = self._clipped
 
     def before_scaler_step(self, scaler: Any) -> Callable[[], None]:
-        """Returns what to call after it, to mark the step as skipped if the optimizer was not called."""
+        """Note the loss scale before `GradScaler.step`, and return a function to call after it.
+
+        That function records a skipped step if the optimizer was not called.
+        """
         hooks, calls = self.hooks, self.hooks.calls
         with self._recorder:
             scale, self.scaler = _compat.scale_tensor(scaler), scaler
@@ -121,6 +140,7 @@ class Scaling:
         return lambda: hooks.skip() if hooks.calls == calls else None
 
     def before_clip(self, clipped: list[Any]) -> None:
+        """Measure this optimizer's gradients before they are first clipped, if `clipped` has any of its parameters."""
         try:
             if self._clipped or not self._is_due():
                 return
@@ -133,16 +153,21 @@ class Scaling:
 
 
 def _overflow_column(*overflows: float | None) -> dict[str, Any]:
+    """Return the column `skipped`, which is true if any overflow flag is set."""
     return {"skipped": any(overflows)}
 
 
-def _scale_columns(scale: float | None, unclipped: Unclipped | None, clipped: bool, too_soon: bool) -> dict[str, Any]:
-    columns = {} if unclipped is None else unclipped.columns(scale if too_soon else 1.0)
-    return columns | {"loss_scale": scale, "clipped_while_scaled": too_soon if clipped and scale else None}
+def _scale_columns(
+    scale: float | None, unclipped: Unclipped | None, clipped: bool, clipped_while_scaled: bool
+) -> dict[str, Any]:
+    """Return the step's columns for the loss scale, the gradients before clipping, and clipping while scaled."""
+    columns = {} if unclipped is None else unclipped.columns(scale if clipped_while_scaled else 1.0)
+    return columns | {"loss_scale": scale, "clipped_while_scaled": clipped_while_scaled if clipped and scale else None}
 
 
 def _around_unscale(call: Callable[..., Any], scaler: Any, optimizer: Any) -> Any:
-    for scaling in () if _compat.is_compiling() else _watching.all:
+    """Notify the trackers of this optimizer, then run `GradScaler.unscale_`."""
+    for scaling in () if _compat.is_compiling() else _subscribers.all:
         if scaling.follows(scaler, optimizer):
             scaling.before_unscale()
     return call(scaler, optimizer)
@@ -150,12 +175,14 @@ def _around_unscale(call: Callable[..., Any], scaler: Any, optimizer: Any) -> An
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _before_scaler_step(scaler: Any, optimizer: Any) -> list[Callable[[], None]]:
-    ours = (scaling for scaling in _watching.all if scaling.follows(scaler, optimizer))
-    return [torch.compiler.disable(scaling.before_scaler_step(scaler)) for scaling in ours]
+    """Notify the trackers of this optimizer that `GradScaler.step` begins, and return what to call after it."""
+    trackers = (scaling for scaling in _subscribers.all if scaling.follows(scaler, optimizer))
+    return [torch.compiler.disable(scaling.before_scaler_step(scaler)) for scaling in trackers]
 
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
 def _around_scaler_step(call: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run `GradScaler.step`, and record a skipped step if it does not call the optimizer."""
     afterwards = _before_scaler_step(scaler, optimizer)
     result = call(scaler, optimizer, *args, **kwargs)
     for action in afterwards:
@@ -164,21 +191,23 @@ def _around_scaler_step(call: Callable[..., Any], scaler: Any, optimizer: Any, *
 
 
 def _around_clip(call: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run a gradient clipping function, and notify the trackers before and after it."""
     if _compat.is_traced_by_dynamo():
         return call(parameters, *args, **kwargs)
     parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-    for scaling in (watching := _watching.all):
+    for scaling in (trackers := _subscribers.all):
         scaling.before_clip(parameters)
     result = call(parameters, *args, **kwargs)
-    for scaling in watching:
+    for scaling in trackers:
         scaling.hooks.gradients_changed()
     return result
 
 
 def _install(undo: ExitStack) -> None:
+    """Patch `GradScaler` and the clipping functions, until `undo` is closed."""
     undo.callback(patches.SCALER_STEP.apply(_around_scaler_step))
     undo.callback(patches.SCALER_UNSCALE.apply(_around_unscale))
     undo.callback(patches.CLIPPING.apply(_around_clip))
 
 
-_watching = Subscribers[Scaling](_install)
+_subscribers = Subscribers[Scaling](_install)

@@ -1,4 +1,4 @@
-"""Leaving a PyTorch optimizer's update out, with all that would have followed from it.
+"""Skips a PyTorch optimizer's update, and the scheduler and loss scale changes that would follow it.
 
 A hook cannot cancel a step. But an optimizer passes over each parameter that has no gradient.
 """
@@ -17,49 +17,62 @@ from trainprobe.adapters.torch.step.wrappers import own_groups, unwrapped
 
 
 class Skipping:
+    """Skips an optimizer's update by hiding its gradients for the duration of `step`."""
+
     def __init__(self, view: TorchOptimizer, undo: ExitStack) -> None:
         self._view = view
-        self._aside: list[tuple[Any, Any]] = []
-        self._counters: list[tuple[Any, dict[str, Any]]] = []  # some optimizers count in their groups
-        self._hold = SchedulerHold(lambda given: any(unwrapped(given) is one for one in view.optimizers()))
-        self._scaler: Callable[[], Any] = lambda: None  # that is to stay as it is at its next update
+        self._hidden_gradients: list[tuple[Any, Any]] = []
+        # Some optimizers count steps in their parameter groups, so the numbers there are restored afterwards.
+        self._saved_group_numbers: list[tuple[Any, dict[str, Any]]] = []
+        self._hold = SchedulerHold(lambda given: any(unwrapped(given) is optimizer for optimizer in view.optimizers()))
+        self._frozen_scaler: Callable[[], Any] = lambda: None  # the scaler whose next `update` is to change nothing
         _compat.never_compile(self._hold.around_step)
-        _compat.never_compile(self._around_update)
+        _compat.never_compile(self._around_scaler_update)
         undo.callback(patches.SCHEDULER_STEP.apply(self._hold.around_step))
-        undo.callback(patches.SCALER_UPDATE.apply(self._around_update))
+        undo.callback(patches.SCALER_UPDATE.apply(self._around_scaler_update))
 
     def begin(self, scaler: Any) -> None:
-        self._aside += [(held, held.grad) for held in self._view.held() if held.is_leaf and held.grad is not None]
-        if not self._counters:
+        """Hide the gradients, so that the coming update does nothing, and freeze `scaler` for its next update."""
+        self._hidden_gradients += [
+            (tensor, tensor.grad) for tensor in self._view.held() if tensor.is_leaf and tensor.grad is not None
+        ]
+        if not self._saved_group_numbers:
             groups = (group for optimizer in self._view.optimizers() for group in own_groups(optimizer))
-            self._counters = [
+            self._saved_group_numbers = [
                 (group, {k: v for k, v in group.items() if isinstance(v, int | float)}) for group in groups
             ]
-        for parameter, _ in self._aside:
+        for parameter, _ in self._hidden_gradients:
             parameter.grad = None
-        self._scaler = (lambda: None) if scaler is None else weakref.ref(scaler)
+        self._frozen_scaler = (lambda: None) if scaler is None else weakref.ref(scaler)
 
     def step_ended(self, left_out: bool, wipes: bool) -> None:
+        """Restore the groups' numbers and the gradients, and hold the schedulers back if the update was `left_out`."""
         self._hold.step_ended(left_out)
-        while self._counters:
-            group, numbers = self._counters.pop()
+        while self._saved_group_numbers:
+            group, numbers = self._saved_group_numbers.pop()
             group.update(numbers)
-        self.hand_back(wipes)
+        self.restore_gradients(wipes)
 
-    def hand_back(self, wipes: bool) -> None:
-        """Return the gradients to their parameters. Those that are not wiped show the program what stopped it."""
-        aside, self._aside = self._aside, []
-        for parameter, gradient in aside:
+    def restore_gradients(self, wipes: bool) -> None:
+        """Put the hidden gradients back on their parameters, zeroed if `wipes`.
+
+        Gradients that are not zeroed show the program what stopped it.
+        """
+        hidden, self._hidden_gradients = self._hidden_gradients, []
+        for parameter, gradient in hidden:
             parameter.grad = gradient
             if wipes:
                 gradient.detach().zero_()
 
-    def _around_update(self, call: Callable[..., Any], scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if scaler is not self._scaler():
+    def _around_scaler_update(self, call: Callable[..., Any], scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Run `GradScaler.update`. After a skipped update, restore the scale and the growth tracker."""
+        if scaler is not self._frozen_scaler():
             return call(scaler, *args, **kwargs)
-        self._scaler = lambda: None
-        kept = [(one, one.clone()) for one in _compat.scaler_progress(scaler) if isinstance(one, torch.Tensor)]
+        self._frozen_scaler = lambda: None
+        saved = [
+            (tensor, tensor.clone()) for tensor in _compat.scaler_progress(scaler) if isinstance(tensor, torch.Tensor)
+        ]
         result = call(scaler, *args, **kwargs)
-        for tensor, before in kept:
+        for tensor, before in saved:
             tensor.copy_(before)
         return result
