@@ -60,13 +60,13 @@ def _added(workload, monitor, steps):
     """The time in each way into trainprobe from the passes and the update, and all of the writer thread's."""
     watch, hidden, times = Stopwatch(), TorchAutograd.hook, []
 
-    def hook(self, function):  # `_run` makes the model's own call, and then `_fused`
+    def hook(self, function):  # `_run` makes the model's own call, and then `_record_fused`
         is_ours = getattr(function, "__name__", "") != "_run"
         return watch.timing(hidden(self, function)) if is_ours else hidden(self, function)
 
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         stack.enter_context(patch.object(TorchAutograd, "hook", hook))
-        for owner, name in ((TorchHooks, "_before"), (TorchHooks, "_after_hook"), (AttentionWatch, "_fused")):
+        for owner, name in ((TorchHooks, "_before"), (TorchHooks, "_after_hook"), (AttentionWatch, "_record_fused")):
             stack.enter_context(patch.object(owner, name, watch.timing(getattr(owner, name))))
         with trainprobe.attach(workload.model, workload.optimizer, out=folder, monitors=monitor, strict=True) as probe:
             workload.step(), probe.flush()
