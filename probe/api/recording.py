@@ -20,7 +20,7 @@ from trainprobe.exporters.store.attempts import default_folder
 from trainprobe.exporters.store.incidents import IncidentFolder
 from trainprobe.exporters.store.resume import earlier_run
 from trainprobe.exporters.store.writer import RunWriter
-from trainprobe.replay.guard import Incidents
+from trainprobe.replay.judge import Incidents
 from trainprobe.replay.session import ReplayPlan, Replays
 from trainprobe.replay.trial import trial_of_this_process
 from trainprobe.rules.catalogue import RuleSet

@@ -1,4 +1,4 @@
-"""Why a pass was not run again."""
+"""The error that says why a pass could not be replayed."""
 
 from trainprobe.core.errors import describe
 
@@ -8,4 +8,5 @@ class ReplayError(Exception):
 
 
 def reason_of(error: Exception) -> str:
+    """Return the clause that explains why a replay did not run, for a `ReplayError` or any other exception."""
     return str(error) if isinstance(error, ReplayError) else f"that raised {describe(error)}"

@@ -1,4 +1,4 @@
-"""What running a pass again needs of a framework."""
+"""The interfaces that each framework implements so that a step's passes can be replayed and saved."""
 
 import math
 from abc import ABC, abstractmethod
@@ -18,8 +18,8 @@ from trainprobe.replay.audit.witness import Sightings
 from trainprobe.replay.ranks import Ranks, Terms
 from trainprobe.replay.trace import Origin, Trace
 
-MOST_KEPT_BYTES = 1 << 30  # of copies of one step's batches
-MOST_PASSES = 1024  # of one step
+MOST_KEPT_BYTES = 1 << 30  # for the copies of one step's batches
+MOST_PASSES = 1024  # in one step
 NO_PASS = "no forward and backward pass was seen"
 
 
@@ -29,23 +29,26 @@ class Pass:
 
     loss: Lazy[float | None] = None  # with any loss scale in it
     draw: Lazy[Draw | None] = None
-    rows: int = 0  # the samples of its batch, if they can be told apart
-    axis: int = 0  # of those in the model's input
+    rows: int = 0  # the number of samples in its batch, if they can be told apart
+    axis: int = 0  # the axis of the samples in the model's input
     is_axis_guessed: bool = False
-    reached: Collection[str] = ()  # the labels of the optimizers that it gave gradients, where that has shown
+    reached: Collection[str] = ()  # the labels of the optimizers that got gradients from it, where known
     is_left_out: bool = False
     may_be_dropped: bool = False  # whether the program may have thrown its gradients away unseen
     obstacle: str | None = None  # why it cannot run again
     doubt: str | None = None  # why a replay may differ even on sound hardware
-    sightings: Sightings | None = None  # in a step that is audited
+    sightings: Sightings | None = None  # sketches of its results, in a step that is audited
 
     def drawn_row(self, row: int) -> int | None:
-        """Where that row was in the loader's batch, if that shows: the program may have reordered them."""
+        """Return the position in the DataLoader's batch of a row of the model's batch, or None if it is unknown.
+
+        The program may have reordered the rows.
+        """
         return None
 
 
 class Outcome(NamedTuple):
-    """Of a replay, with no loss scale."""
+    """The loss and gradient norm of a replay, both without the loss scale, and the origin of any NaN or Inf."""
 
     loss: float | None
     norm: float  # of the gradients
@@ -58,18 +61,18 @@ class Outcome(NamedTuple):
 
 
 class TensorFiles(ABC):
-    """Saving a framework's state in an incident, and bringing it back."""
+    """Saves a framework's tensors to an incident's files, and loads them back."""
 
     name: str
     tensor_type: type
 
     @abstractmethod
     def size_of(self, tensor: Any) -> int:
-        """In bytes, of the whole where it is a shard."""
+        """Return the tensor's size in bytes. For a shard, return the size of the whole tensor."""
 
     @abstractmethod
     def on_host(self, tensors: dict[str, Any], keeps: bool) -> dict[str, Any]:
-        """Whole copies. Every rank calls it, and those that do not keep them get none."""
+        """Return whole copies of the tensors on the CPU, or none unless `keeps`. Every rank must call this."""
 
     @abstractmethod
     def write(self, path: Path, tensors: dict[str, Any]) -> None: ...
@@ -79,11 +82,14 @@ class TensorFiles(ABC):
 
     @abstractmethod
     def restore(self, state: dict[str, Any], model: Any, optimizer: Any) -> None:
-        """`state` is as `Replayer.state` gave it. Raises ValueError if it does not fit, before anything changes."""
+        """Load a state that `Replayer.state` returned into the model, the optimizer and the random generators.
+
+        Raise ValueError before anything changes if the state does not fit.
+        """
 
 
 class Replayer(ABC):
-    """Keeps the passes of one session since its last step."""
+    """Keeps the forward and backward passes of one session since its last step, and replays them."""
 
     files: TensorFiles
 
@@ -92,12 +98,19 @@ class Replayer(ABC):
 
     @abstractmethod
     def passes(self) -> Sequence[Pass]:
-        """Return those behind the updates that this thread is about to make."""
+        """Return the passes whose gradients this thread's coming updates will use."""
 
     def passes_of(self, sources: Sequence[Source]) -> list[Pass]:
-        """Leave out those that reached only other optimizers. Optimizers that share a pass get the same object."""
+        """Return the kept passes, without those that gave gradients only to optimizers other than `sources`.
+
+        Optimizers that share a pass get the same object.
+        """
         labels = {source.label for source in sources}
-        return [kept for kept in self.passes() if not kept.reached or not labels.isdisjoint(kept.reached)]
+        return [
+            step_pass
+            for step_pass in self.passes()
+            if not step_pass.reached or not labels.isdisjoint(step_pass.reached)
+        ]
 
     @abstractmethod
     def step_ended(self) -> None: ...
@@ -105,53 +118,53 @@ class Replayer(ABC):
     @abstractmethod
     def run(
         self,
-        one: Pass,
+        step_pass: Pass,
         sources: Sequence[Source],
         scale: float = 1.0,
         trace: Trace | None = None,
         rows: Sequence[int] | None = None,
     ) -> Outcome:
-        """Run it eagerly, and leave the program as it was. With `rows`, those samples stand in for the batch's."""
+        """Replay a pass eagerly, and leave the program as it was. With `rows`, the batch is made of those rows."""
 
     @abstractmethod
     def forget(self, source: Source, rewinds_random_state: bool) -> None:
-        """Undo what the passes of that optimizer did to the model's buffers."""
+        """Undo what the optimizer's passes did to the model's buffers and, if asked, to the random state."""
 
     @abstractmethod
-    def batch(self, one: Pass) -> tuple[tuple[Any, ...], dict[str, Any], list[Any]]:
-        """The model's arguments and keywords, and the other tensors that the loss took."""
+    def batch(self, step_pass: Pass) -> tuple[tuple[Any, ...], dict[str, Any], list[Any]]:
+        """Return a pass's batch: the model's args and kwargs, and the other tensors that the loss took."""
 
     @abstractmethod
     def state(self, source: Source) -> dict[str, Any]:
-        """Weights, optimizer state and random state, as they were before the passes."""
+        """Return the weights, optimizer state and random state as they were before the step's passes."""
 
     @abstractmethod
     def witness(self, undo: ExitStack) -> None:
-        """Also keep sketches of what the program's own passes compute, for an audit."""
+        """Start keeping sketches of what the program's own passes compute, for an audit, until `undo` closes."""
 
     @abstractmethod
     def subject(self, source: Source) -> Subject:
-        """Return the model with that optimizer's passes. Raises ReplayError if they cannot run again."""
+        """Return the optimizer's model and passes, for an audit. Raise ReplayError if they cannot be replayed."""
 
     @abstractmethod
     def update_check(self, source: Source) -> UpdateCheck:
-        """Note what the coming update rests on. Raises NotChecked if its formula is not known."""
+        """Return a check of the optimizer's coming update. Raise NotChecked if its formula is not known."""
 
     def gradients_were_changed(self) -> bool:
-        """Since the last backward pass, as far as that shows."""
+        """Return whether the program is seen to have changed the gradients since the last backward pass."""
         return False
 
     @abstractmethod
     def device(self, source: Source) -> str: ...
 
     def ranks(self, source: Source, warn: Callable[[str], None], terms: Terms) -> Ranks:
-        """Meet the other ranks. Each asks at its first step."""
+        """Connect to the ranks that share this optimizer's updates. Each rank calls this at its first step."""
         return Ranks()
 
 
 def outcome(
     loss: float | None, norms: Sequence[tuple[QualifiedName, float]], origin: Origin | None, scale: float
 ) -> Outcome:
-    """From the norm of each parameter's gradient. Only the loss still has the scale in it."""
+    """Build an `Outcome` from a scaled loss and the unscaled norm of each parameter's gradient."""
     largest = max(norms, key=lambda pair: math.inf if math.isnan(pair[1]) else pair[1], default=(None, 0.0))[0]
     return Outcome(None if loss is None else loss / scale, math.hypot(*(n for _, n in norms)), largest, origin)

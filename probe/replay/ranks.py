@@ -10,7 +10,7 @@ from trainprobe.core.interrupts import is_interrupt
 from trainprobe.replay.errors import ReplayError
 
 # How long a rank waits for the others, as a share of the timeout of the program's own collectives.
-IN_A_STEP = 0.5  # a rank that has gone on without us is waiting in one of those, and must not reach its timeout
+IN_A_STEP = 0.5  # a rank that has gone on without us waits in one of the program's collectives, and must not time out
 IN_AN_INCIDENT = 1.0
 WHILE_SAVING = math.inf
 
@@ -24,75 +24,83 @@ class Terms(NamedTuple):
 
 
 class Ranks:
-    """The ranks that make one update together. This base is a rank that decides by itself."""
+    """The ranks that make one update together. This base class is a single rank that decides by itself."""
 
     size, index = 1, 0
     in_lockstep = False  # a pass has collectives, so that each rank must run as many as the others
-    shards, replicas = False, 1  # whether each has only a part of the gradient, and how many have that part
+    shards, replicas = False, 1  # whether gradients are sharded, and how many ranks hold each shard
 
     def __init__(self, has_strangers: bool = False, obstacle: str | None = None) -> None:
-        self.has_strangers = has_strangers  # whether there are other ranks, which this one cannot ask
-        self.obstacle = obstacle  # why the others would not leave an update out
+        self.has_strangers = has_strangers  # whether there are other ranks that this one cannot reach
+        self.obstacle = obstacle  # why the ranks cannot skip an update together
 
     @property
     def judges_loss(self) -> bool:
-        """Not where an update may be left out, and the others would never learn of this rank's loss."""
+        """Whether this rank's loss counts in judging a step.
+
+        It does not if the update could be skipped here while other ranks, which cannot see this loss, make theirs.
+        """
         return not self.has_strangers or self.obstacle is not None
 
     def sum(self, values: Sequence[float], patience: float = IN_AN_INCIDENT) -> list[float]:
-        """Add up all ranks' values. If one does not answer, this rank leaves and gets its own."""
+        """All-reduce the values. If a rank does not answer, leave the group and return this rank's own."""
         return list(values)
 
     def share(self, value: Any) -> list[Any]:
-        """Return each rank's value, which JSON can hold."""
+        """All-gather a JSON-serialisable value, and return each rank's."""
         return [value]
 
     def any(self, flag: bool, patience: float = IN_AN_INCIDENT) -> bool:
+        """Return whether `flag` is true on any rank."""
         return self.sum([flag], patience)[0] > 0
 
     def leave(self, reason: str | None = None) -> None:
-        """Decide alone from here on, and tell the others not to wait. There is no `reason` when the probe stops."""
+        """Decide alone from here on, and tell the other ranks not to wait. `reason` is None when the probe stops."""
 
 
 class FailedElsewhere(ReplayError):
+    """The replay has failed on another rank."""
+
     def __init__(self) -> None:
         super().__init__("that failed on another rank")
 
 
 class CollectiveGate:
-    """Stands around one replay in lockstep. No rank enters a collective that a rank whose replay has raised will miss.
+    """Wraps one lockstep replay, so that no rank enters a collective that a failed rank will never reach.
 
     The ranks add up how many have failed and how many are still running: before each collective, and at the end.
     """
 
     def __init__(self, ranks: Ranks, is_needed: bool) -> None:
-        self._ranks, self._is_needed, self._is_shut = ranks, is_needed, False
+        self._ranks, self._is_needed, self._has_failed = ranks, is_needed, False
 
     def __enter__(self) -> "CollectiveGate":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Wait until all ranks have finished the replay, or tell them that it has failed on this rank."""
         if error is None:
-            while self._meet(is_running=False):
+            while self._sync(is_running=False):
                 pass
-        elif self._is_needed and not self._is_shut and not is_interrupt(error):
+        elif self._is_needed and not self._has_failed and not is_interrupt(error):
             self._ranks.sum([True, False])
 
     def before_collective(self) -> None:
-        self._meet(is_running=True)
+        """Wait for the other ranks, and raise FailedElsewhere if the replay has failed on one of them."""
+        self._sync(is_running=True)
 
-    def _meet(self, is_running: bool) -> bool:
-        """Return whether any rank is still running."""
-        failed, running = self._ranks.sum([False, is_running]) if self._is_needed and not self._is_shut else (0, 0)
-        self._is_shut |= self._is_needed and (failed > 0 or self._ranks.size == 1)
-        if self._is_shut:
+    def _sync(self, is_running: bool) -> bool:
+        """Exchange status with the other ranks, and return whether any is still running. Raise if one has failed."""
+        failed, running = self._ranks.sum([False, is_running]) if self._is_needed and not self._has_failed else (0, 0)
+        self._has_failed |= self._is_needed and (failed > 0 or self._ranks.size == 1)
+        if self._has_failed:
             raise FailedElsewhere
         return running > 0
 
 
 @contextlib.contextmanager
 def leaving_on_failure(ranks: Ranks) -> Iterator[None]:
-    """An exception takes this rank past sums that the others will wait for."""
+    """Leave the group of ranks if the block raises, since this rank then misses all-reduces that others wait for."""
     try:
         yield
     except BaseException as error:

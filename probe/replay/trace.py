@@ -20,21 +20,26 @@ Lines = tuple[Line, ...]  # innermost first: perhaps one in a library, and then 
 AS_ASKED = "as the program asked"
 
 
-class Seen(NamedTuple):
-    memory: Hashable  # the same for its views
+class TensorSummary(NamedTuple):
+    """What the tracer knows of one tensor: its memory, its extreme value, and its counts of NaN and Inf."""
+
+    memory: Hashable  # identifies the storage, so it is the same for all views
     peak: float  # NaN if it has one, else Inf if it has one, else -Inf if it has one, else its largest magnitude
     nans: int = 0
     infs: int = 0
 
     @staticmethod
-    def of(memory: Hashable, least: float, most: float, count: Callable[[], tuple[int, int]]) -> "Seen":
-        """Describe a tensor by its extremes. `count` gives its numbers of NaN and Inf, and is called only if needed."""
+    def of(memory: Hashable, least: float, most: float, count: Callable[[], tuple[int, int]]) -> "TensorSummary":
+        """Summarise a tensor from its minimum and maximum.
+
+        `count` counts its NaN and Inf, and is called only if needed.
+        """
         peak = most if not most < math.inf else least if least == -math.inf else max(most, -least)
-        return Seen(memory, peak) if math.isfinite(peak) else Seen(memory, peak, *count())
+        return TensorSummary(memory, peak) if math.isfinite(peak) else TensorSummary(memory, peak, *count())
 
 
 class Site(NamedTuple):
-    """A backward operation has the module and the lines of its forward one."""
+    """Where an operation ran. A backward operation has the module and the source lines of its forward one."""
 
     operation: str
     phase: str
@@ -42,27 +47,34 @@ class Site(NamedTuple):
     lines: Lines
 
 
-def nowhere(operation: str) -> Site:
+def unknown_site(operation: str) -> Site:
+    """Return the site of a forward operation whose module and source lines are unknown."""
     return Site(operation, FORWARD, None, ())
 
 
 @dataclass(frozen=True)
 class Origin:
+    """The operation at which a NaN or Inf was made, or at which it entered the pass."""
+
     site: Site
-    result: Seen
+    result: TensorSummary
     order: int
     how: str = "from finite inputs"
-    holder: str | None = None  # words for the tensor that had it before the pass. Then `site` is its first use
+    holder: str | None = None  # words for the tensor that had it before the pass, whose first use is then `site`
     is_mask: bool = False
     is_foreign: bool = False  # it came in a tensor that is not known, such as one from another rank
 
     @property
     def made(self) -> str:
+        """The word for the bad value: "NaN" or "Inf"."""
         return "NaN" if math.isnan(self.result.peak) else "Inf"
 
 
 class Trace:
-    """A replay asks it for the origin of a result. `trace_nonfinite` has it `tell` of each origin at once."""
+    """Tracks the origin of each NaN or Inf among the operations of a pass.
+
+    A replay asks for the origin of a result afterwards. `trace_nonfinite` sets `tell`, to hear of each origin at once.
+    """
 
     tell: Callable[[Origin], None] | None = None
 
@@ -73,15 +85,15 @@ class Trace:
         self._origins: dict[Hashable, Origin] = {}
         self._holders: dict[Hashable, str] = {}
 
-    def know(self, memory: Hashable, words: str) -> None:
-        """Of a tensor that is there before the pass."""
+    def name_tensor(self, memory: Hashable, words: str) -> None:
+        """Give words, such as "the batch", for a tensor that exists before the pass, in case it holds NaN or Inf."""
         self._holders[memory] = words
 
-    def saw(
+    def add_operation(
         self,
         site: Callable[[], Site],
-        inputs: Callable[[], Iterable[Seen]],
-        outputs: Sequence[Seen],
+        inputs: Callable[[], Iterable[TensorSummary]],
+        outputs: Sequence[TensorSummary],
         arguments: Iterable[object] = (),
     ) -> Origin | None:
         """Follow one operation, and return the origin of any NaN or Inf in its results.
@@ -90,23 +102,32 @@ class Trace:
         """
         self.count += 1
         if self._keeps_peaks and outputs:
-            self.peaks.append((site(), max((seen.peak for seen in outputs if math.isfinite(seen.peak)), default=0.0)))
-        for output in (seen for seen in outputs if not math.isfinite(seen.peak)):
+            self.peaks.append(
+                (site(), max((summary.peak for summary in outputs if math.isfinite(summary.peak)), default=0.0))
+            )
+        for output in (summary for summary in outputs if not math.isfinite(summary.peak)):
             literal = next(
                 (value for value in arguments if isinstance(value, float) and not math.isfinite(value)), None
             )
-            self._origins[output.memory] = self._origin(site(), list(inputs()), output, literal)
+            self._origins[output.memory] = self._find_origin(site(), list(inputs()), output, literal)
         return self.origin_of(outputs)
 
-    def origin_of(self, results: Iterable[Seen]) -> Origin | None:
-        found = (self._origins.get(one.memory) for one in results if not math.isfinite(one.peak))
-        return min(filter(None, found), key=lambda origin: (origin.is_foreign, origin.order), default=None)
+    def origin_of(self, results: Iterable[TensorSummary]) -> Origin | None:
+        """Return the earliest origin of NaN or Inf in the tensors, preferring one that is not foreign, or None."""
+        origins = (self._origins.get(summary.memory) for summary in results if not math.isfinite(summary.peak))
+        return min(filter(None, origins), key=lambda origin: (origin.is_foreign, origin.order), default=None)
 
-    def _origin(self, site: Site, inputs: list[Seen], output: Seen, literal: float | None) -> Origin:
+    def _find_origin(
+        self, site: Site, inputs: list[TensorSummary], output: TensorSummary, literal: float | None
+    ) -> Origin:
+        """Return the origin of an operation's non-finite output: inherited from an input, or the operation itself.
+
+        `literal` is a NaN or Inf that the program passed as an argument.
+        """
         is_nan = math.isnan(output.peak)
-        spoilt = [seen for seen in inputs if not math.isfinite(seen.peak)]
-        spoilt = [seen for seen in spoilt if math.isnan(seen.peak)] or spoilt
-        origins = [self._origins.get(seen.memory) or self._came(site, seen) for seen in spoilt]
+        nonfinite = [summary for summary in inputs if not math.isfinite(summary.peak)]
+        nonfinite = [summary for summary in nonfinite if math.isnan(summary.peak)] or nonfinite
+        origins = [self._origins.get(summary.memory) or self._origin_outside(site, summary) for summary in nonfinite]
         if causes := [origin for origin in origins if not origin.is_mask]:
             return min(causes, key=lambda origin: (origin.is_foreign, origin.order))
         if origins and not is_nan:
@@ -117,13 +138,14 @@ class Trace:
             return Origin(site, output, self.count, AS_ASKED, is_mask=not is_nan)
         return Origin(site, output, self.count)
 
-    def _came(self, site: Site, given: Seen) -> Origin:
-        holder = self._holders.get(given.memory)
+    def _origin_outside(self, site: Site, summary: TensorSummary) -> Origin:
+        """Return the origin for a non-finite input that no traced operation has made. -Inf is taken to be a mask."""
+        holder = self._holders.get(summary.memory)
         words = holder or "a tensor from outside the pass"
-        return Origin(site, given, self.count, "", words, given.peak == -math.inf, holder is None)
+        return Origin(site, summary, self.count, "", words, summary.peak == -math.inf, holder is None)
 
 
 def place_of(lines: Lines) -> str:
-    """Return a clause that names the lines and quotes them, or nothing if there are none."""
+    """Return a clause that names and quotes the source lines, or "" if there are none."""
     quoted = [f"{os.path.basename(file)}:{line}{quoted_source(linecache.getline(file, line))}" for file, line in lines]
     return f", at {', called at '.join(quoted)}" if quoted else ""

@@ -1,4 +1,4 @@
-"""Nests of tuples, lists, dicts and dataclasses with tensors in them: copying one, and storing one without pickle."""
+"""Nested tuples, lists, dicts and dataclasses that hold tensors: copying them, and storing them without pickle."""
 
 import copy
 from collections import UserDict
@@ -13,6 +13,7 @@ _SCALARS = (bool, int, float, str, type(None))
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
+    """Return the items of a dict, a dataclass or a PyTorch Geometric graph, or None for any other value."""
     if isinstance(value, dict | UserDict):
         return dict(dict.items(value if isinstance(value, dict) else value.data))
     if is_dataclass(value) and not isinstance(value, type):
@@ -22,43 +23,48 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
     return None
 
 
-def mapped(value: Any, kinds: type | tuple[type, ...], function: Callable[[Any], Any], depth: int = 0) -> Any:
-    """A copy with `function` of each leaf of those `kinds`. An object of an unknown class is shared, not copied."""
+def map_leaves(value: Any, kinds: type | tuple[type, ...], function: Callable[[Any], Any], depth: int = 0) -> Any:
+    """Copy a nested structure, replacing each leaf of the given types by `function(leaf)`.
+
+    An object of an unknown class is shared, not copied.
+    """
     if isinstance(value, kinds):
         return function(value)
     if isinstance(value, _SCALARS) or depth > _DEEPEST:
         return value
     if type(value) is dict:
-        return {key: mapped(inner, kinds, function, depth + 1) for key, inner in value.items()}
+        return {key: map_leaves(inner, kinds, function, depth + 1) for key, inner in value.items()}
     if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_fields")):
-        items = [mapped(inner, kinds, function, depth + 1) for inner in value]
+        items = [map_leaves(inner, kinds, function, depth + 1) for inner in value]
         return tuple.__new__(type(value), items) if isinstance(value, tuple) else items
     if (fields := _fields(value)) is None:
         return value
     result = copy.copy(value)
     for key, inner in fields.items():
         put = type(result).__setitem__ if hasattr(result, "__setitem__") else object.__setattr__
-        if (new := mapped(inner, kinds, function, depth + 1)) is not inner:
+        if (new := map_leaves(inner, kinds, function, depth + 1)) is not inner:
             put(result, key, new)
     return result
 
 
 def leaves(value: Any, kinds: type | tuple[type, ...]) -> list[Any]:
-    found: list[Any] = []
+    """Return all leaves of the given types in a nested structure."""
+    matches: list[Any] = []
 
     def note(leaf: Any) -> Any:
-        found.append(leaf)
+        matches.append(leaf)
         return leaf
 
-    mapped(value, kinds, note)
-    return found
+    map_leaves(value, kinds, note)
+    return matches
 
 
 def encoded(value: Any, tensor_type: type) -> tuple[Any, dict[str, Any]]:
-    """Its outline, as JSON can hold it, and its tensors under their paths."""
+    """Split a nested structure into a JSON-serialisable outline and a dict of its tensors, keyed by their paths."""
     tensors: dict[str, Any] = {}
 
     def outline(inner: Any, path: tuple[str, ...]) -> Any:
+        """Return the outline of one value, and add the tensors in it to `tensors`."""
         if isinstance(inner, tensor_type):
             key = "/".join(path)
             while key in tensors:
@@ -72,20 +78,20 @@ def encoded(value: Any, tensor_type: type) -> tuple[Any, dict[str, Any]]:
         if isinstance(inner, _SCALARS):
             return inner
         if isinstance(inner, list | tuple) and len(path) < _DEEPEST:
-            items = [outline(one, (*path, str(index))) for index, one in enumerate(inner)]
+            items = [outline(item, (*path, str(index))) for index, item in enumerate(inner)]
             return {"tuple": items} if isinstance(inner, tuple) else items
         if len(path) < _DEEPEST and (fields := _fields(inner)) is not None:
-            return {"dict": [[outline(key, path), outline(one, (*path, str(key)))] for key, one in fields.items()]}
+            return {"dict": [[outline(key, path), outline(item, (*path, str(key)))] for key, item in fields.items()]}
         return {"unsaved": f"{'/'.join(path)} (a {type(inner).__name__})"}
 
     return outline(value, ()), tensors
 
 
 def decoded(outline: Any, tensors: Mapping[str, Any], unsaved: list[str]) -> Any:
-    """What could not be stored comes back as None, and is added to `unsaved`."""
+    """Rebuild the structure that `encoded` split. What could not be stored becomes None, and is listed in `unsaved`."""
     match outline:
         case list():
-            return [decoded(one, tensors, unsaved) for one in outline]
+            return [decoded(item, tensors, unsaved) for item in outline]
         case {"tensor": key}:
             return tensors[key]
         case {"tuple": items}:
@@ -95,6 +101,6 @@ def decoded(outline: Any, tensors: Mapping[str, Any], unsaved: list[str]) -> Any
         case {"array": values, "dtype": dtype}:
             return np.array(values, dtype)
         case {"unsaved": what}:
-            unsaved.append(what)
+            unsaved.append(description)
             return None
     return outline

@@ -15,7 +15,7 @@ from trainprobe.adapters.torch.replay import ranks
 from trainprobe.adapters.torch.step.scaling import Scaling
 from trainprobe.core.pause import PAUSE
 from trainprobe.core.runtime import process
-from trainprobe.replay.guard import Guard
+from trainprobe.replay.judge import StepJudge
 
 
 def _own(fault, without=(), **options):
@@ -208,11 +208,11 @@ def a_bug_before_judging(out):
 
 
 def a_bug_in_judging(out):
-    return _skipped_despite(out, Guard, "_symptom", BAD_BATCH, [])
+    return _skipped_despite(out, StepJudge, "_find_symptom", BAD_BATCH, [])
 
 
 def a_bug_in_explaining(out):
-    return _skipped_despite(out, Guard, "_report", 0, [BAD_BATCH])
+    return _skipped_despite(out, StepJudge, "_report_bad_step", 0, [BAD_BATCH])
 
 
 def one_rank_stalls(out):

@@ -1,4 +1,4 @@
-"""PyTorch's side of an incident."""
+"""Saving PyTorch's weights, optimizer state and random state in an incident, and restoring them."""
 
 from pathlib import Path
 from typing import Any
@@ -16,18 +16,24 @@ from trainprobe.replay.passes import TensorFiles
 
 
 def state_of(view: CatalogView, optimizer: Any, before: ModelState, random: RandomState) -> dict[str, Any]:
+    """Return the state to save in an incident: weights, buffers, eval flags, optimizer state and random state.
+
+    Tensors that the step's passes may have changed are taken from `before`.
+    """
     modules = named_modules(view)
     buffers = {
-        prefix + name: one for prefix, module in modules.items() for name, one in _compat.buffers_of(module).items()
+        prefix + name: tensor
+        for prefix, module in modules.items()
+        for name, tensor in _compat.buffers_of(module).items()
     }
     earlier = before.earlier()
     try:
         optimizer_state = optimizer.state_dict()
-    except (AttributeError, RuntimeError):  # as ZeRO's, until the ranks have consolidated it
+    except (AttributeError, RuntimeError):  # ZeRO's raises until the ranks have consolidated it
         optimizer_state = _Unsaved()
     return {
-        "weights": {name: earlier.get(id(one), one) for name, one in named_weights(view).items()},
-        "buffers": {name: earlier.get(id(one), one) for name, one in buffers.items() if one is not None},
+        "weights": {name: earlier.get(id(tensor), tensor) for name, tensor in named_weights(view).items()},
+        "buffers": {name: earlier.get(id(tensor), tensor) for name, tensor in buffers.items() if tensor is not None},
         "in_eval_mode": [prefix for prefix, module in modules.items() if not module.training],
         "optimizer": optimizer_state,
         "random": vars(random),
@@ -35,11 +41,11 @@ def state_of(view: CatalogView, optimizer: Any, before: ModelState, random: Rand
 
 
 class _Unsaved:
-    """Stands for an optimizer's state that it would not give."""
+    """A placeholder for optimizer state that `state_dict()` would not give."""
 
 
-def _placed(values: Any, like: Any) -> Any:
-    """Each rank has read the whole, and takes its own part."""
+def _sharded_like(values: Any, like: Any) -> Any:
+    """Return this rank's shard of a whole saved tensor if `like` is a DTensor of its shape, else `values` unchanged."""
     if not hasattr(like, "placements") or not isinstance(values, torch.Tensor) or values.shape != like.shape:
         return values
     from torch.distributed.tensor import distribute_tensor
@@ -54,6 +60,7 @@ class _TorchFiles(TensorFiles):
         return int(tensor.numel() * tensor.itemsize)
 
     def on_host(self, tensors: dict[str, Any], keeps: bool) -> dict[str, Any]:
+        """Gather sharded tensors, and return dense CPU copies of all, or none unless `keeps`."""
         copies, failure = {}, None
         with torch.no_grad(), PAUSE():
             for name, tensor in tensors.items():
@@ -80,26 +87,30 @@ class _TorchFiles(TensorFiles):
         return load(path.read_bytes())
 
     def restore(self, state: dict[str, Any], model: Any, optimizer: Any) -> None:
+        """Load a saved state into the model, the optimizer and the random generators.
+
+        Raise ValueError if it does not fit.
+        """
         optimizer = unwrapped(optimizer)
         groups = [group["params"] for group in own_groups(optimizer)]
         view, saved = view_of(FRAMEWORK, model, groups), state["optimizer"]
         check_fit(state["weights"], weights := named_weights(view))
         if optimizer is not None and saved is not None:
-            held = [parameter for group in groups for parameter in group]
+            parameters = [parameter for group in groups for parameter in group]
             for index, entry in saved.get("state", {}).items() if isinstance(saved, dict) else ():
-                if isinstance(index, int) and index < len(held) and isinstance(entry, dict):
-                    entry.update({key: _placed(value, held[index]) for key, value in entry.items()})
+                if isinstance(index, int) and index < len(parameters) and isinstance(entry, dict):
+                    entry.update({key: _sharded_like(value, parameters[index]) for key, value in entry.items()})
             optimizer.load_state_dict(saved)
         with torch.no_grad():
             for name, weight in weights.items():
-                weight.copy_(_placed(state["weights"][name], weight))
+                weight.copy_(_sharded_like(state["weights"][name], weight))
             for prefix, module in named_modules(view).items():
                 module.training = prefix not in state["in_eval_mode"]
                 for name, buffer in list((owner := _compat.buffers_of(module)).items()):
                     if (values := state["buffers"].get(prefix + name)) is None:
                         continue
                     if buffer is not None and buffer.shape == values.shape:
-                        buffer.copy_(_placed(values, buffer))
+                        buffer.copy_(_sharded_like(values, buffer))
                     else:
                         owner[name] = values if buffer is None else values.to(buffer.device)
         RandomState(**state["random"]).set()

@@ -10,11 +10,13 @@ from trainprobe.core.source import Source
 
 
 class FollowedModel:
+    """A cached view of the parameters, modules and devices of all recorded optimizers' models."""
+
     def __init__(self, sources: Callable[[], Sequence[Source]]) -> None:
         self._sources = sources
         self._lists: list[Any] = []
         self.parameters: list[Any] = []
-        self.ids: set[int] = set()  # of those
+        self.ids: set[int] = set()  # the parameters' ids
         self.modules: list[Any] = []  # replaced when the model changes
         self.sharded: Any = None  # one of its DTensors
         self.devices: tuple[str, ...] = ("cpu",)  # those with a random generator
@@ -22,10 +24,11 @@ class FollowedModel:
 
     @property
     def shards(self) -> bool:
+        """Whether the model has sharded parameters, which are DTensors."""
         return self.sharded is not None
 
     def refresh(self) -> bool:
-        """Return whether the parameters are other ones than before."""
+        """Update the cached parameters, modules and devices, and return whether the parameters have changed."""
         views = [cast(CatalogView, source.model) for source in self._sources()]
         lists = [view.latest or view.parameters() for view in views]
         if has_changed := not same_objects(lists, self._lists):
@@ -41,7 +44,7 @@ class FollowedModel:
         return has_changed
 
     def last_with_gradient(self, labels: Collection[str]) -> Any:
-        """Return a parameter that has one, of the optimizers with those labels if there are several."""
+        """Return the last parameter that has a gradient, or None. With `labels`, look only in those optimizers."""
         parameters, sources = self.parameters, self._sources()
         if labels and len(labels) < len(sources):
             groups = (group for source in sources if source.label in labels for group in source.optimizer.groups())
@@ -50,12 +53,16 @@ class FollowedModel:
 
     def modules_of_others(self, labels: Collection[str], called: Iterable[Any]) -> set[int]:
         """Return the ids of the modules that only optimizers with other labels train, less those within `called`."""
-        ours, theirs = set[int](), set[int]()
+        own_weights, other_weights = set[int](), set[int]()
         for source in self._sources():
-            held = (id(tensor) for group in source.optimizer.groups() for tensor in group)
-            (ours if source.label in labels else theirs).update(held)
+            weight_ids = (id(tensor) for group in source.optimizer.groups() for tensor in group)
+            (own_weights if source.label in labels else other_weights).update(weight_ids)
         foreign = set[int]()
-        for module in self.modules if theirs - ours else ():
-            if id(module) not in foreign and (ids := set(map(id, module.parameters()))) & theirs and not ids & ours:
+        for module in self.modules if other_weights - own_weights else ():
+            if (
+                id(module) not in foreign
+                and (ids := set(map(id, module.parameters()))) & other_weights
+                and not ids & own_weights
+            ):
                 foreign.update(map(id, module.modules()))
         return foreign - {id(inner) for module in called for inner in module.modules()}

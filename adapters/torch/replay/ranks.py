@@ -24,14 +24,17 @@ from trainprobe.replay.ranks import IN_AN_INCIDENT, Ranks, Terms
 MEETING_PATIENCE_S = 30.0
 _CONNECTING_PATIENCE_S = 120.0
 _SAVING_PATIENCE_S = 1800.0
-_FIRST_LOOK_S, _LONGEST_LOOK_S = 0.2, 2.0  # between looks at whether a rank has left
+_FIRST_POLL_S, _LONGEST_POLL_S = 0.2, 2.0  # the time between checks of whether a rank has left
 _OBSTACLES = {b"some": "not every rank has this setting", b"unlike": "the ranks' bad_step, side_pass or audit differ"}
 _meetings = Counter[str]()
-_retired = deque[Any](maxlen=16)  # to close a group would break the last sum of a rank that is still receiving it
+_retired = deque[Any](maxlen=16)  # old groups stay open: closing one would break a sum that a rank still receives
 
 
-class _Together(Ranks):
-    """Each sum is a round. A rank that leaves notes in the store the first round that it will miss."""
+class _GlooRanks(Ranks):
+    """Ranks that talk over a Gloo group of their own.
+
+    Each collective is a numbered round. A rank that leaves notes in the store the first round that it will miss.
+    """
 
     def __init__(self, store: Any, index: int, size: int, timeout_s: float, warn: Callable[[str], None]) -> None:
         super().__init__()
@@ -41,29 +44,32 @@ class _Together(Ranks):
         self._round, self._pending = 0, None
 
     def connect(self) -> None:
+        """Create the Gloo group. If that fails, this rank goes on alone."""
         connecting = timedelta(seconds=min(_CONNECTING_PATIENCE_S, self._timeout_s / 3))
         try:
             self._group = _compat.gloo_group(
                 self._store, self.index, self.size, connecting, timedelta(seconds=2 * self._longest_s)
             )
-        except own_faults() as error:  # it warns
+        except own_faults() as error:  # `leave` warns of it
             self.leave(f"the ranks could not connect: {describe(error)}")
 
     def sum(self, values: Sequence[float], patience: float = IN_AN_INCIDENT) -> list[float]:
+        """All-reduce the values over the ranks. If the round fails, return this rank's own."""
         total = torch.tensor(values, dtype=torch.float64, device="cpu")
-        return total.tolist() if self._take_part(lambda: self._group.allreduce([total]), patience) else list(values)
+        return total.tolist() if self._run_round(lambda: self._group.allreduce([total]), patience) else list(values)
 
     def share(self, value: Any) -> list[Any]:
+        """All-gather a JSON-serialisable value, and return each rank's. If the round fails, return only this rank's."""
         text = json.dumps(value).encode()
         lengths = self.sum([len(text) * (index == self.index) for index in range(self.size)])
-        own = torch.tensor(list(text.ljust(int(max(lengths)))), dtype=torch.uint8, device="cpu")
-        each = [torch.empty_like(own) for _ in range(self.size)]
-        if not self._take_part(lambda: self._group.allgather([each], [own]), IN_AN_INCIDENT):
+        payload = torch.tensor(list(text.ljust(int(max(lengths)))), dtype=torch.uint8, device="cpu")
+        payloads = [torch.empty_like(payload) for _ in range(self.size)]
+        if not self._run_round(lambda: self._group.allgather([payloads], [payload]), IN_AN_INCIDENT):
             return [value]
-        return [json.loads(bytes(received.tolist())) for received in each]
+        return [json.loads(bytes(received.tolist())) for received in payloads]
 
-    def _take_part(self, start: Callable[[], Any], patience: float) -> bool:
-        """Return whether the round has ended with all ranks in it."""
+    def _run_round(self, start: Callable[[], Any], patience: float) -> bool:
+        """Start a collective and wait for it, and return whether all ranks took part. If not, leave the group."""
         if self._group is None:
             return False
         try:
@@ -72,26 +78,30 @@ class _Together(Ranks):
             if obstacle := self._wait(self._pending, min(patience * self._timeout_s, self._longest_s)):
                 self.leave(obstacle)
             self._round, self._pending = self._round + 1, None
-        except own_faults() as error:  # it warns
+        except own_faults() as error:  # `leave` warns of it
             self.leave(f"another rank has stopped answering: {describe(error)}")
         return self._group is not None
 
     def _wait(self, work: Any, patience_s: float) -> str | None:
-        """Return why the wait was in vain, if it was. Signal handlers run between its parts."""
-        deadline, look_s = time.monotonic() + patience_s, _FIRST_LOOK_S
+        """Wait for a collective, and return None, or the reason for giving up.
+
+        It polls, so that signal handlers can run.
+        """
+        deadline, poll_s = time.monotonic() + patience_s, _FIRST_POLL_S
         while not work.is_completed():
             with contextlib.suppress(RuntimeError):  # it has not ended yet, or the last line raises this again
-                work.wait(timedelta(seconds=look_s))
+                work.wait(timedelta(seconds=poll_s))
                 return None
             if not work.is_completed() and self._store.check([f"left/{self._round}"]):
                 return "another rank has stopped its probe, or has failed"
             if not work.is_completed() and time.monotonic() > deadline:
                 return f"another rank has not answered for {patience_s:.3g} s"
-            look_s = min(2 * look_s, _LONGEST_LOOK_S)
+            poll_s = min(2 * poll_s, _LONGEST_POLL_S)
         work.wait()
         return None
 
     def leave(self, reason: str | None = None) -> None:
+        """Go on as a single rank, tell the others through the store not to wait, and warn if there is a `reason`."""
         if self.obstacle is not None:
             return
         group, pending, self._group = self._group, self._pending, None
@@ -110,7 +120,11 @@ class _Together(Ranks):
 
 
 def ranks_of(data_parallel: Any, sharded: Any, synchronises: bool, terms: Terms, warn: Callable[[str], None]) -> Ranks:
-    """Meet the ranks of the model's DDP wrapper or of one of its DTensors. It `synchronises` with SyncBatchNorm."""
+    """Connect to the other ranks of the model's DDP wrapper or of its DTensor `sharded`.
+
+    Return a rank that decides alone where that is impossible or unsafe. `synchronises` says that the model has
+    SyncBatchNorm.
+    """
     if not (distributed.is_available() and distributed.is_initialized()) or distributed.get_world_size() == 1:
         return Ranks()
     shards = sharded is not None
@@ -119,7 +133,7 @@ def ranks_of(data_parallel: Any, sharded: Any, synchronises: bool, terms: Terms,
     name = f"trainprobe/{ranks_text(members)}"
     _meetings[name] += 1
     store = _compat.store_under(f"{name}/{_meetings[name]}")
-    if obstacle := _OBSTACLES.get(_verdict(store, len(members), terms, min(MEETING_PATIENCE_S, timeout_s / 3))):
+    if obstacle := _OBSTACLES.get(_rendezvous(store, len(members), terms, min(MEETING_PATIENCE_S, timeout_s / 3))):
         warn(f"no update is left out, and no sharded pass runs again, since {obstacle}")
         return Ranks(has_strangers=True, obstacle=obstacle)
     if len(members) < distributed.get_world_size() and not (terms.action or synchronises):
@@ -127,7 +141,7 @@ def ranks_of(data_parallel: Any, sharded: Any, synchronises: bool, terms: Terms,
     # Under `Join`, a rank that has run out of data makes no more steps. Without a wrapper, that may be so too.
     if not shards and (data_parallel is None or _compat.allows_uneven_inputs(data_parallel)):
         return Ranks(has_strangers=True)
-    ranks = _Together(store, members.index(distributed.get_rank()), len(members), timeout_s, warn)
+    ranks = _GlooRanks(store, members.index(distributed.get_rank()), len(members), timeout_s, warn)
     ranks.in_lockstep, ranks.shards = shards or synchronises, shards
     for axis, placement in enumerate(sharded.placements if shards else ()):
         ranks.replicas *= sharded.device_mesh.size(axis) if placement.is_replicate() else 1
@@ -135,9 +149,13 @@ def ranks_of(data_parallel: Any, sharded: Any, synchronises: bool, terms: Terms,
     return ranks
 
 
-def _verdict(store: Any, size: int, terms: Terms, patience_s: float) -> bytes:
-    """Return whether all have come, on the same terms. The first rank to make up its mind decides for all."""
-    if store.compare_set("terms", "", own := json.dumps(terms)) != own.encode():
+def _rendezvous(store: Any, size: int, terms: Terms, patience_s: float) -> bytes:
+    """Wait in the store for all ranks, and return b"all", b"some" if one is missing, or b"unlike"
+    if their terms differ.
+
+    The first rank to reach a verdict decides for all.
+    """
+    if store.compare_set("terms", "", own_terms := json.dumps(terms)) != own_terms.encode():
         store.compare_set("verdict", "", "unlike")
     count, deadline = store.add("count", 1), time.monotonic() + patience_s
     while count < size and time.monotonic() < deadline and not store.check(["verdict"]):

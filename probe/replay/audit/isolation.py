@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainprobe.replay.audit.lab import Lab
-from trainprobe.replay.audit.observer import Arguments, Call, Observer
+from trainprobe.replay.audit.observer import Arguments, ObservedCall, Observer
 from trainprobe.replay.audit.sequences import Sequences, sequences_of, special_tokens
 from trainprobe.replay.audit.subject import Mode, Run
 from trainprobe.replay.audit.survey import OutputKey
 from trainprobe.replay.audit.tensors import Array, Sketch, distance
 from trainprobe.replay.audit.verdicts import Failed, NotChecked
-from trainprobe.replay.trees import leaves, mapped
+from trainprobe.replay.trees import leaves, map_leaves
 
 _DOCUMENT_IDS = re.compile("(doc|segment|seq)\\w*_?i(ds?|dx)$", re.I)
 _GRAPH_LAYER = re.compile("Graph(?!Module)|GCN|GNN|GAT|SAGE")
@@ -25,7 +25,7 @@ _MIXES_ON_PURPOSE = re.compile("BatchNorm|Minibatch|MiniBatch")
 
 @dataclass
 class _Change:
-    """What is changed in a run, and the part of each result that must stay."""
+    """A change to a run's inputs or embeddings, and the part of each result that must not be affected by it."""
 
     kept: Callable[
         [tuple[int, ...]], Array | None
@@ -35,37 +35,45 @@ class _Change:
 
 
 class _Leak(NamedTuple):
-    call: Call  # the first whose result changes
+    """A change in results that should have stayed the same."""
+
+    call: ObservedCall  # the first whose result changes
     size: float
 
 
 class _Comparison(Observer):
+    """Sketches each module's results, whole and in the part that must stay, in a run with or without the change."""
+
     follows_operations = True
 
-    def __init__(self, change: _Change, is_made: bool) -> None:
+    def __init__(self, change: _Change, applies_change: bool) -> None:
         super().__init__()
-        self._change, self._is_made = change, is_made
-        self.results: dict[OutputKey, tuple[Call, Sketch, Sketch]] = {}  # with the part that must stay, and the whole
-        self._embedding: Call | None = None
-        self._takes_tokens: set[Call] = set()
+        self._change, self._applies_change = change, applies_change
+        # Each result has a sketch of the part that must stay, and one of the whole.
+        self.results: dict[OutputKey, tuple[ObservedCall, Sketch, Sketch]] = {}
+        self._embedding: ObservedCall | None = None
+        self._takes_tokens: set[ObservedCall] = set()
 
-    def enter(self, call: Call, arguments: Arguments) -> Arguments:
-        if self._is_made and call.parent is None and not self.calls:
-            changed = {id(tensor): self._changed(tensor) for tensor in leaves(arguments, self.ops.tensor_type)}
-            arguments = mapped(arguments, self.ops.tensor_type, lambda tensor: changed[id(tensor)])
-        if self._is_made and self._change.embedded is not None and self._embedding is None:
-            tokens, given = self._change.embedded[0], leaves(arguments, self.ops.tensor_type)
-            if len(given) == 1 and given[0].shape == tokens.shape and (self.ops.array(given[0]) == tokens).all():
+    def enter(self, call: ObservedCall, arguments: Arguments) -> Arguments:
+        """Apply the change to the model's inputs, and note the calls that take the tokens whose embeddings change."""
+        if self._applies_change and call.parent is None and not self.calls:
+            changed = {id(tensor): self._changed_input(tensor) for tensor in leaves(arguments, self.ops.tensor_type)}
+            arguments = map_leaves(arguments, self.ops.tensor_type, lambda tensor: changed[id(tensor)])
+        if self._applies_change and self._change.embedded is not None and self._embedding is None:
+            tokens, tensors = self._change.embedded[0], leaves(arguments, self.ops.tensor_type)
+            if len(tensors) == 1 and tensors[0].shape == tokens.shape and (self.ops.array(tensors[0]) == tokens).all():
                 self._takes_tokens.add(call)
         return arguments
 
-    def _changed(self, tensor: Any) -> Any:
+    def _changed_input(self, tensor: Any) -> Any:
+        """Return the input with the change applied, or the same tensor if the change does not concern it."""
         values = self._change.inputs(self.ops.array(tensor)) if self.ops.type_name(tensor) else None
         if values is not None and self.ops.has_history(tensor):  # the pass may take a gradient with respect to it
             return tensor * 0 + self.ops.tensor(values, tensor)
         return tensor if values is None else self.ops.tensor(values, tensor)
 
-    def leave(self, call: Call, result: Any) -> Any:
+    def leave(self, call: ObservedCall, result: Any) -> Any:
+        """Add noise to the flagged token embeddings if this call makes them, and sketch the call's results."""
         ops, is_embedding = self.ops, call in self._takes_tokens and not call.children and self._embedding is None
         if (
             is_embedding
@@ -78,18 +86,25 @@ class _Comparison(Observer):
                 self._change.embedded[1][..., None] * spread * ops.array(ops.noise(values, 0)), result
             )
         for index, tensor in enumerate(ops.floats_in(result)):
-            if (kept := self._change.kept(tuple(tensor.shape))) is not None:
+            if (weights := self._change.kept(tuple(tensor.shape))) is not None:
                 values = ops.values(tensor)
-                self.results[call.key, index] = call, ops.sketch(values * ops.tensor(kept, values)), ops.sketch(values)
+                self.results[call.key, index] = (
+                    call,
+                    ops.sketch(values * ops.tensor(weights, values)),
+                    ops.sketch(values),
+                )
         return result
 
 
-def _leak(lab: Lab, change: _Change, mode: Mode = Mode.APART) -> _Leak | None:
-    """Return where the change first shows in what must stay, if it reaches the last result that the loss reads."""
+def _find_leak(lab: Lab, change: _Change, mode: Mode = Mode.APART) -> _Leak | None:
+    """Run the pass with and without the change, and return the first call in which the part that must stay differs.
+
+    Return None unless the difference reaches the last result that the loss reads.
+    """
     before, after = _Comparison(change, False), _Comparison(change, True)
     for observer in (before, after):
         lab.run(Run(mode=mode, observer=observer))
-    both = {key: (own, after.results[key]) for key, own in before.results.items() if key in after.results}
+    both = {key: (result, after.results[key]) for key, result in before.results.items() if key in after.results}
     both = {key: pair for key, pair in both.items() if pair[0][2].numel == pair[1][2].numel}
     sizes = {key: distance(first[1].values, second[1].values) for key, (first, second) in both.items()}
     reached = {key for key, (first, second) in both.items() if distance(first[2].values, second[2].values)}
@@ -105,15 +120,16 @@ def _leak(lab: Lab, change: _Change, mode: Mode = Mode.APART) -> _Leak | None:
     return None if first is None else _Leak(both[first][0][0], sizes[first])
 
 
-def _judge(lab: Lab, leak: _Leak | None, source: str, advice: str) -> str:
+def _verdict_on_leak(lab: Lab, leak: _Leak | None, source: str, advice: str) -> str:
+    """Raise Failed naming the module through which `source` leaks. Return words if there is no unintended leak."""
     if leak is None:
         return f"a change of {source} left the other results alone"
     where = lab.words_for(leak.call.module)
     if leak.call.is_near_a_choice or _MIXES_ON_PURPOSE.search(type(leak.call.module).__name__):
         return f"{where} lets in {source}, as expert capacity and batch statistics do on purpose"
     # A layer that works on each position alone only passes on what the code around it has mixed.
-    callers = [call.module for call in leak.call.around()]
-    module = next((own for own in callers if not _POINTWISE.search(type(own).__name__)), callers[-1])
+    callers = [call.module for call in leak.call.with_callers()]
+    module = next((caller for caller in callers if not _POINTWISE.search(type(caller).__name__)), callers[-1])
     raise Failed(
         f"{lab.words_for(module)} lets in {source}: changing only that changes results that must stay, by "
         f"{leak.size:.2g} of their norm",
@@ -123,37 +139,45 @@ def _judge(lab: Lab, leak: _Leak | None, source: str, advice: str) -> str:
     )
 
 
-def _by_position(found: Sequences, weights: Array, pools: bool = False) -> Callable[[tuple[int, ...]], Array | None]:
-    """Lay weights by sequence and position over a result. If the model `pools`, one for each sequence counts whole."""
-    laid, (sequences, length) = found.by_sequence(weights).astype(np.float32), weights.shape
+def _position_weights(
+    sequences: Sequences, weights: Array, pools: bool = False
+) -> Callable[[tuple[int, ...]], Array | None]:
+    """Return a function that lays `weights`, given by sequence and position, out for a result of a given shape.
 
-    def kept(shape: tuple[int, ...]) -> Array | None:
+    If the model `pools`, a result with one row for each sequence counts whole.
+    """
+    laid, (sequence_count, length) = sequences.by_sequence(weights).astype(np.float32), weights.shape
+
+    def weights_for(shape: tuple[int, ...]) -> Array | None:
+        """Return weights that broadcast over a result of this shape, or None if it has no axis of positions."""
         if shape[:2] == laid.shape:
             return laid.reshape(laid.shape + (1,) * (len(shape) - 2))
         if len(shape) == 3 and shape[:2] == laid.shape[::-1]:
             return laid.T[..., None]
-        if len(shape) == 3 and shape[::2] == (sequences, length):
+        if len(shape) == 3 and shape[::2] == (sequence_count, length):
             return weights.astype(np.float32)[:, None]
         if len(shape) == 2 and shape[0] == laid.size:
             return laid.reshape(-1, 1)
         return (
-            np.ones((1,) * len(shape), np.float32) if pools and 0 < len(shape) <= 2 and shape[0] == sequences else None
+            np.ones((1,) * len(shape), np.float32)
+            if pools and 0 < len(shape) <= 2 and shape[0] == sequence_count
+            else None
         )
 
-    return kept
+    return weights_for
 
 
-def _counted(lab: Lab, found: Sequences) -> Array:
-    """Return the positions whose results the loss reads. The prompt of a prefix model may rightly see ahead."""
-    reads = [found.logits] if found.logits is not None else lab.survey.reads[:1]
-    counts = (found.of_rows(read, read.counts) for read in reads)
-    return next((flags for flags in counts if flags is not None), np.ones(found.values.shape[:2], bool))
+def _positions_in_loss(lab: Lab, sequences: Sequences) -> Array:
+    """Return flags for the positions whose results the loss reads. The prompt of a prefix LM may rightly see ahead."""
+    reads = [sequences.logits] if sequences.logits is not None else lab.survey.reads[:1]
+    counts = (sequences.of_rows(read, read.counts) for read in reads)
+    return next((flags for flags in counts if flags is not None), np.ones(sequences.values.shape[:2], bool))
 
 
-def _replacing(lab: Lab, found: Sequences, changed: Array) -> Callable[[Array], Array | None]:
-    """Return what gives the sequences other elements at those positions."""
-    old = found.values
-    if found.are_tokens:
+def _token_replacer(lab: Lab, sequences: Sequences, changed: Array) -> Callable[[Array], Array | None]:
+    """Return a function that gives the sequence input other tokens or values at the `changed` positions."""
+    old = sequences.values
+    if sequences.are_tokens:
         ordinary = np.setdiff1d(old, list(special_tokens(lab.subject.modules)))
         if len(ordinary) < 2:
             raise NotChecked("the batch has only one kind of token")
@@ -161,50 +185,52 @@ def _replacing(lab: Lab, found: Sequences, changed: Array) -> Callable[[Array], 
         new = np.where(changed & np.isin(old, ordinary), other, old)
     else:
         new = old + old.std() * changed.reshape(changed.shape + (1,) * (old.ndim - 2))
-    given = found.input.values
-    return lambda values: found.by_sequence(new) if np.array_equal(values, given) else None
+    original = sequences.input.values
+    return lambda values: sequences.by_sequence(new) if np.array_equal(values, original) else None
 
 
 def the_future_is_hidden(lab: Lab) -> str:
-    if (found := sequences_of(lab)) is None or not found.is_causal:
+    """Check that changing later tokens leaves a causal model's results at earlier positions the same."""
+    if (sequences := sequences_of(lab)) is None or not sequences.is_causal:
         raise NotChecked("the model does not seem to be causal: its targets are not its input, one place on")
-    counted = _counted(lab, found)
+    counted = _positions_in_loss(lab, sequences)
     counted = counted if (counted.sum(1) > 1).any() else np.ones_like(counted)
-    kept = counted & (counted.cumsum(1) <= counted.sum(1, keepdims=True) // 2)
-    last = np.where(kept.any(1), kept.cumsum(1).argmax(1), kept.shape[1])[:, None]
-    positions = np.arange(kept.shape[1])
+    must_stay = counted & (counted.cumsum(1) <= counted.sum(1, keepdims=True) // 2)
+    last = np.where(must_stay.any(1), must_stay.cumsum(1).argmax(1), must_stay.shape[1])[:, None]
+    positions = np.arange(must_stay.shape[1])
     # A mask that is off by one shows at the last kept position alone, so that weighs as much as all others.
-    weights = np.where(positions == last, np.sqrt(kept.sum(1, keepdims=True)), kept)
-    change = _Change(_by_position(found, weights), _replacing(lab, found, positions > last))
+    weights = np.where(positions == last, np.sqrt(must_stay.sum(1, keepdims=True)), must_stay)
+    change = _Change(_position_weights(sequences, weights), _token_replacer(lab, sequences, positions > last))
     advice = "Check the causal mask, a convolution's padding, and any norm or pooling over positions."
-    lab.notes.sees_the_future |= (leak := _leak(lab, change)) is not None
-    return _judge(lab, leak, "later tokens", advice)
+    lab.notes.sees_the_future |= (leak := _find_leak(lab, change)) is not None
+    return _verdict_on_leak(lab, leak, "later tokens", advice)
 
 
-def _padding(lab: Lab, found: Sequences) -> Array:
-    """Return the positions that a mask marks as padding, whichever way round it is written."""
-    tokens = found.input.values
-    for own in (given.values for given in lab.survey.inputs if re.search("mask|pad", given.name)):
-        mask = own if own.shape == tokens.shape else own.T if own.shape == tokens.shape[::-1] else None
+def _padding_positions(lab: Lab, sequences: Sequences) -> Array:
+    """Return flags for the padded positions, from a mask of either polarity or else from a module's `padding_idx`."""
+    tokens = sequences.input.values
+    for values in (model_input.values for model_input in lab.survey.inputs if re.search("mask|pad", model_input.name)):
+        mask = values if values.shape == tokens.shape else values.T if values.shape == tokens.shape[::-1] else None
         for flags in () if mask is None or len(np.unique(mask)) != 2 else (mask == mask.min(), mask == mask.max()):
-            rows = found.by_sequence(flags)
+            rows = sequences.by_sequence(flags)
             is_at_the_ends = (
                 np.logical_and.accumulate(rows, 1) | np.logical_and.accumulate(rows[:, ::-1], 1)[:, ::-1]
             ) == rows
             if len(np.unique(tokens[flags])) == 1 and is_at_the_ends.all():
                 return rows
-    named = {index for module in lab.subject.modules if type(index := vars(module).get("padding_idx")) is int}
+    padding_ids = {index for module in lab.subject.modules if type(index := vars(module).get("padding_idx")) is int}
     attends = any("Attention" in type(module).__name__ for module in lab.subject.modules)
-    rows = np.logical_and.accumulate(np.isin(found.values, list(named))[:, ::-1], 1)[:, ::-1]
-    if not attends or rows.sum(1).max() < 2 or rows.sum() < 0.9 * np.isin(tokens, list(named)).sum():
+    rows = np.logical_and.accumulate(np.isin(sequences.values, list(padding_ids))[:, ::-1], 1)[:, ::-1]
+    if not attends or rows.sum(1).max() < 2 or rows.sum() < 0.9 * np.isin(tokens, list(padding_ids)).sum():
         raise NotChecked("no mask shows padding in the batch")
     return rows
 
 
 def padding_is_hidden(lab: Lab) -> str:
-    if (found := sequences_of(lab)) is None or not found.are_tokens:
+    """Check that changing the embeddings of padding leaves the results at real positions the same."""
+    if (sequences := sequences_of(lab)) is None or not sequences.are_tokens:
         raise NotChecked("the model takes no tokens")
-    padding, counted = _padding(lab, found), _counted(lab, found)
+    padding, counted = _padding_positions(lab, sequences), _positions_in_loss(lab, sequences)
     reads_padding = (counted.sum(1) == 1) & (counted & padding).any(1)
     if reads_padding.any() and counted.sum(1).max() == 1:
         raise Failed(
@@ -212,81 +238,102 @@ def padding_is_hidden(lab: Lab) -> str:
             "Pool at the last real token: give the model the tokenizer's pad_token_id.",
         )
     # The model may find its padding by the tokens, so those stay and their embeddings change.
-    kept = _by_position(found, ~padding, pools=True)
-    change = _Change(kept, embedded=(found.input.values, found.by_sequence(padding)))
+    must_stay = _position_weights(sequences, ~padding, pools=True)
+    change = _Change(must_stay, embedded=(sequences.input.values, sequences.by_sequence(padding)))
     advice = "Pass the padding mask to each attention layer, the right way round, and leave padding out of any pooling."
-    return _judge(lab, _leak(lab, change), "the padding", advice)
+    return _verdict_on_leak(lab, _find_leak(lab, change), "the padding", advice)
 
 
 def documents_are_apart(lab: Lab) -> str:
-    if (found := sequences_of(lab)) is None or not found.are_tokens:
+    """Check that changing the first document of a packed sequence leaves the results of later documents the same."""
+    if (sequences := sequences_of(lab)) is None or not sequences.are_tokens:
         raise NotChecked("the model takes no tokens")
-    starts = np.zeros(found.values.shape, bool)
-    for given in lab.survey.inputs:
-        fits = given.values.shape == found.input.values.shape
-        steps = np.diff(found.by_sequence(given.values), axis=1) if fits else None
-        if steps is not None and "position" in given.name:
+    starts = np.zeros(sequences.values.shape, bool)
+    for model_input in lab.survey.inputs:
+        fits = model_input.values.shape == sequences.input.values.shape
+        steps = np.diff(sequences.by_sequence(model_input.values), axis=1) if fits else None
+        if steps is not None and "position" in model_input.name:
             starts[:, 1:-1] |= (steps[:, :-1] < 0) & (steps[:, 1:] == 1)
-        elif steps is not None and _DOCUMENT_IDS.search(given.name) and found.is_causal:
+        elif steps is not None and _DOCUMENT_IDS.search(model_input.name) and sequences.is_causal:
             starts[:, 1:] |= steps > 0
-        elif given.name.startswith("cu_seq") and given.values.ndim == 1:
-            starts.reshape(-1)[given.values[(given.values % starts.shape[1]) != 0]] = True
+        elif model_input.name.startswith("cu_seq") and model_input.values.ndim == 1:
+            starts.reshape(-1)[model_input.values[(model_input.values % starts.shape[1]) != 0]] = True
     later = np.logical_or.accumulate(starts, 1)
-    if not (kept := later & _counted(lab, found)).any():
+    if not (must_stay := later & _positions_in_loss(lab, sequences)).any():
         raise NotChecked("no positions or lengths show documents that are packed into one sequence")
-    change = _Change(_by_position(found, kept), _replacing(lab, found, ~later & later.any(1, keepdims=True)))
+    change = _Change(
+        _position_weights(sequences, must_stay), _token_replacer(lab, sequences, ~later & later.any(1, keepdims=True))
+    )
     advice = "Give attention a mask for each document, or a kernel that takes their lengths."
-    return _judge(lab, _leak(lab, change), "another packed document", advice)
+    return _verdict_on_leak(lab, _find_leak(lab, change), "another packed document", advice)
 
 
-def _of_other_samples(axis: int, count: int, length: int, row: int) -> _Change:
-    """Put one sample in the place of all others."""
+def _replace_other_samples(axis: int, count: int, length: int, row: int) -> _Change:
+    """Return the change that replaces every sample of the batch by the one in `row`, whose results must stay."""
 
     def axis_in(shape: tuple[int, ...]) -> int | None:
-        return next((own for own in (axis, 1 - axis) if shape[own : own + 1] == (count,)), None)
+        """Return which of the first two axes has the batch's size, or None."""
+        return next(
+            (sample_axis for sample_axis in (axis, 1 - axis) if shape[sample_axis : sample_axis + 1] == (count,)), None
+        )
 
-    def kept(shape: tuple[int, ...]) -> Array | None:
+    def weights_for(shape: tuple[int, ...]) -> Array | None:
+        """Return weights that select the row's part of a result of this shape, or None if it has no such part."""
         flags: Array = (np.arange(count) == row).astype(np.float32)
-        if (own := axis_in(shape)) is not None and shape != (count, count):  # that may compare the samples
-            return flags.reshape([count if other == own else 1 for other in range(len(shape))])
+        # a square result may compare the samples
+        if (sample_axis := axis_in(shape)) is not None and shape != (count, count):
+            return flags.reshape([count if other == sample_axis else 1 for other in range(len(shape))])
         is_flat = len(shape) == 2 and shape[0] == count * length
         return (np.tile(flags, length) if axis else flags.repeat(length))[:, None] if is_flat else None
 
     return _Change(
-        kept, lambda values: None if (own := axis_in(values.shape)) is None else values.take([row] * count, own)
+        weights_for,
+        lambda values: (
+            None if (sample_axis := axis_in(values.shape)) is None else values.take([row] * count, sample_axis)
+        ),
     )
 
 
 def samples_are_apart(lab: Lab) -> str:
-    inputs = [given.values for given in lab.survey.inputs if given.call is lab.survey.inputs[0].call]
-    found = sequences_of(lab)
-    main = (
-        found.input.values if found is not None and found.is_causal else max(inputs, key=np.size, default=np.zeros(()))
+    """Check that changing the other samples of a batch leaves a sample's own results the same."""
+    inputs = [model_input.values for model_input in lab.survey.inputs if model_input.call is lab.survey.inputs[0].call]
+    sequences = sequences_of(lab)
+    main_input = (
+        sequences.input.values
+        if sequences is not None and sequences.is_causal
+        else max(inputs, key=np.size, default=np.zeros(()))
     )
-    if main.ndim < 2:
+    if main_input.ndim < 2:
         raise NotChecked("the model's input has no axis of samples beside others")
-    known = 1 - found.axis if found is not None and found.is_causal else lab.subject.passes[0].batch_axis
-    count, length = main.shape[axis := known or 0], main.shape[1 - axis]
-    is_graph = any(given.ndim == 2 and given.dtype.kind == "i" and len(given) == 2 != count for given in inputs)
+    known_axis = (
+        1 - sequences.axis if sequences is not None and sequences.is_causal else lab.subject.passes[0].batch_axis
+    )
+    count, length = main_input.shape[axis := known_axis or 0], main_input.shape[1 - axis]
+    is_graph = any(values.ndim == 2 and values.dtype.kind == "i" and len(values) == 2 != count for values in inputs)
     is_graph |= any(_GRAPH_LAYER.search(type(module).__name__) for module in lab.subject.modules)
     is_graph |= (
         any(
-            tuple(kept.shape) == (count, count) != main.shape
-            for kept in lab.subject.kept_tensors(lab.survey.inputs[0].call.module)
+            tuple(tensor.shape) == (count, count) != main_input.shape
+            for tensor in lab.subject.held_tensors(lab.survey.inputs[0].call.module)
         )
-        and main.dtype.kind == "f"
+        and main_input.dtype.kind == "f"
     )
-    if count < 2 or is_graph or any(given.shape == (count, count) != main.shape for given in inputs):
+    if count < 2 or is_graph or any(values.shape == (count, count) != main_input.shape for values in inputs):
         raise NotChecked("the batch has one sample, or its rows are the nodes of a graph")
     for row in (count - 1, 0):  # a recurrence along the wrong axis leaves the first alone
-        if _leak(lab, change := _of_other_samples(axis, count, length, row)) is None:
+        if _find_leak(lab, change := _replace_other_samples(axis, count, length, row)) is None:
             continue
-        if (leak := _leak(lab, change, Mode.EVALUATION)) is None:
+        if (leak := _find_leak(lab, change, Mode.EVALUATION)) is None:
             return "samples mix in training alone, as with mixup or batch statistics"
-        is_sequence = main.ndim == 3 or main.dtype.kind == "i"
-        may_be_time = known is None and is_sequence and any(length in read.shape[:2] for read in lab.survey.reads[:1])
-        if may_be_time and _leak(lab, _of_other_samples(1, length, count, length - 1), Mode.EVALUATION) is None:
+        is_sequence = main_input.ndim == 3 or main_input.dtype.kind == "i"
+        may_be_time = (
+            known_axis is None and is_sequence and any(length in read.shape[:2] for read in lab.survey.reads[:1])
+        )
+        if (
+            may_be_time
+            and _find_leak(lab, _replace_other_samples(1, length, count, length - 1), Mode.EVALUATION) is None
+        ):
             raise NotChecked("values mix along the first axis alone, which is right if the batch is sequence-first")
         advice = "Check batch_first, each view or reshape, and the axis of each softmax, mean and norm."
-        return _judge(lab, leak, "other samples of the batch", advice)
-    return _judge(lab, None, "the other samples", "")
+        return _verdict_on_leak(lab, leak, "other samples of the batch", advice)
+    return _verdict_on_leak(lab, None, "the other samples", "")

@@ -24,43 +24,47 @@ class Notes:
     """What one audit of an optimizer leaves for the later ones."""
 
     to_repeat: set[str] = field(default_factory=set)  # the experiments that the first step could not settle
-    start: object = None  # of the model and the optimizer
+    start: object = None  # a snapshot of the model and the optimizer before their first update
     kept: dict[str, list[Array]] = field(default_factory=dict)  # sketches of what may be a cache of weights
-    awaits_a_refresh: bool = False  # of such a cache
-    sees_the_future: bool = False  # which a cache then cannot
+    awaits_a_refresh: bool = False  # whether a later step must show if such a cache is refreshed
+    # whether later tokens leak into earlier ones, which decoding with a cache cannot match
+    sees_the_future: bool = False
     is_noisy: bool = False  # whether replays differ by more than rounding
     replays_exactly: bool = False
-    deviation: Exception | None = None  # of a pass from its replay, while replays are not known to be exact
+    deviation: Exception | None = None  # the failure for a pass that differed from its replay, held until one is exact
+    # whether passes keep differing from their replays
     is_inexact: bool = False
 
 
 class Lab:
+    """What one step's experiments work with: it replays the subject's passes in turn with the other ranks."""
+
     def __init__(self, subject: Subject, ranks: Ranks, rank: int, step: int, scale: float, notes: Notes) -> None:
         self.subject, self.ops, self.ranks, self.notes = subject, subject.ops, ranks, notes
         self.rank, self.step, self.scale = rank, step, scale
         self.unclipped_norm: float | None = None
         self.is_first = True  # whether this is the first audit
-        self.is_finite = True  # whether the step's loss and gradient are
+        self.is_finite = True  # whether the step's loss and gradient are finite
         self.may_leave_traces = False  # as under `trainprobe check`, where the training is thrown away
         self._replays: dict[int, dict[Place, Array]] = {}
 
     def run(self, run: Run) -> Result:
-        """Run a pass. The other ranks run one at the same time, in case it has collectives."""
+        """Replay a pass as `run` describes. The other ranks replay one at the same time, in case it has collectives."""
         self._take_turn(_BACKWARD if run.backward else _FORWARD)
         return self.run_at_once(run)
 
     def run_at_once(self, run: Run) -> Result:
-        """Run a pass that all ranks have agreed on."""
+        """Replay a pass without first taking turns, since all ranks have already agreed on it."""
         with handlers_held(), CollectiveGate(self.ranks, self.ranks.size > 1) as gate:
             return self.subject.run(run, gate if self.ranks.size > 1 else None)
 
     def share(self, value: Any) -> list[Any]:
-        """Return each rank's value, which JSON can hold."""
+        """All-gather a JSON-serialisable value, and return each rank's."""
         return self._take_turn(_VALUES, value)
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """Stand around a part of an experiment. A rank that has finished it keeps the others company until all have."""
+        """Wrap one part of an experiment. A rank that has finished it joins the others' replays until all have."""
         try:
             yield
         except Exception as error:
@@ -69,43 +73,48 @@ class Lab:
             raise
         self._take_turn(_DONE)
 
-    def _take_turn(self, wish: str, value: Any = None) -> list[Any]:
-        """Wait until all ranks can do as this one wishes, and meanwhile run the passes that others wish for."""
+    def _take_turn(self, request: str, value: Any = None) -> list[Any]:
+        """Wait until this rank's request is granted, replaying the passes that other ranks ask for meanwhile.
+
+        Return the value that each rank sent in the last round.
+        """
         while True:
-            wishes, values = zip(*self.ranks.share([wish, value]), strict=True)
-            granted = next((kind for kind in (_FORWARD, _BACKWARD) if kind in wishes), None)
-            if wish == granted or len(set(wishes)) == 1:
+            requests, values = zip(*self.ranks.share([request, value]), strict=True)
+            granted = next((kind for kind in (_FORWARD, _BACKWARD) if kind in requests), None)
+            if request == granted or len(set(requests)) == 1:
                 return list(values)
             if granted is not None:
                 try:
                     self.run_at_once(Run(backward=granted == _BACKWARD))
-                except own_faults():  # the rank that wished for it has learnt of this
+                except own_faults():  # the rank that asked for this replay sees the failure too
                     continue
-            elif wish == _VALUES:
+            elif request == _VALUES:
                 raise NotChecked("another rank could not take part")
 
     @cached_property
     def survey(self) -> Survey:
-        """The first pass, as an observer sees it."""
+        """The inputs, types and gradients that one observed replay of the step's first pass shows."""
         self.run(Run(observer=(survey := Survey()), backward=True))
         return survey
 
     @property
     def is_coarse(self) -> bool:
+        """Whether the model computes in 16 bits."""
         return self.survey.type_name in HALVES
 
     @property
     def rounding(self) -> float:
-        """By how much two ways to the same result may differ. A device may multiply float32 with fewer bits."""
+        """The relative error that rounding can explain. A device may multiply float32 with fewer bits, as in TF32."""
         return 2e-2 if self.is_coarse else 1e-4 if self.subject.device.lower() == "cpu" else 2e-3
 
     def sketches(self, run: Run) -> dict[Place, Array]:
+        """Replay a pass with `is_witnessed` set, and return the sketches of its outputs and gradients."""
         sightings = self.run(run).sightings
         assert sightings is not None
         return sightings.by_place()
 
     def replay(self, index: int) -> dict[Place, Array]:
-        """Return the sketches of an eager replay of that pass."""
+        """Return the sketches of an eager replay of the pass at `index`, which is run only once."""
         if index not in self._replays:
             self._replays[index] = self.sketches(Run(index, backward=True, is_witnessed=True))
         return self._replays[index]
@@ -114,6 +123,7 @@ class Lab:
         return None if module is None else self.subject.names.get(id(module))
 
     def words_for(self, module: Any) -> str:
+        """Return a module's name for a message, else its class, or "the code outside the model" for None."""
         name = self.name_of(module)
         return "the code outside the model" if module is None else type(module).__name__ if name is None else name.name
 

@@ -15,6 +15,7 @@ _DRAWS_NOISE = re.compile(
 
 
 def evaluation_is_deterministic(lab: Lab) -> str:
+    """Check that two passes in eval mode with different random numbers give the same outputs."""
     first, second = (
         lab.sketches(Run(mode=Mode.EVALUATION, draws_anew=anew, is_witnessed=True)) for anew in (False, True)
     )
@@ -24,7 +25,7 @@ def evaluation_is_deterministic(lab: Lab) -> str:
     if place is None:
         return "two calls in eval mode gave the same result"
     calls = [call for call in lab.survey.calls if id(call.module) == place.owner]
-    modules = [outer.module for call in calls[:1] for outer in call.around()]
+    modules = [outer.module for call in calls[:1] for outer in call.with_callers()]
     names = [type(module).__name__ for module in lab.subject.modules]
     names += [name.name for name in lab.subject.names.values()] + [name for module in modules for name in vars(module)]
     if _DRAWS_NOISE.search(" ".join(names)):
@@ -39,6 +40,7 @@ def evaluation_is_deterministic(lab: Lab) -> str:
 
 
 def layers_are_registered(lab: Lab) -> str:
+    """Check that no layer with gradients is hidden from the model and the optimizer in a plain list or dict."""
     if hidden := lab.subject.unregistered_layers():
         raise Failed(
             f"{', '.join(hidden[:4])} gets gradients and is in no optimizer, since a plain container hides it",
@@ -48,6 +50,10 @@ def layers_are_registered(lab: Lab) -> str:
 
 
 def state_dicts_restore_the_step(lab: Lab) -> str:
+    """Check that loading the model's and optimizer's state_dicts reproduces the next step.
+
+    The first call only takes a snapshot, and asks for the experiment to be repeated.
+    """
     if lab.notes.start is None:
         lab.notes.start = lab.subject.remember_start(lab.may_leave_traces)
         lab.notes.to_repeat.add("state_dict")

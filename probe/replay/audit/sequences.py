@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trainprobe.replay.audit.lab import Lab
-from trainprobe.replay.audit.survey import Input, Read
+from trainprobe.replay.audit.survey import Input, ReadOutput
 from trainprobe.replay.audit.tensors import Array
 
 _IS_CAUSAL = re.compile("ForCausalLM|LMHeadModel|Causal|GPT")
@@ -17,12 +17,12 @@ _LEAST_COMPARED = 8
 
 @dataclass
 class Sequences:
-    """Arrays here have a row for each sequence, whichever axis the input has them on."""
+    """The model input that holds sequences. Its arrays have a row for each sequence, whatever the input's layout."""
 
     input: Input
     axis: int  # of the positions in the input
     is_causal: bool
-    logits: Read | None  # the result whose gradient shows the next token as the target
+    logits: ReadOutput | None  # the result whose gradient shows the next token as the target
 
     @property
     def values(self) -> Array:
@@ -36,8 +36,10 @@ class Sequences:
         """Turn an array from the input's layout into rows of sequences, or back."""
         return array if self.axis == 1 else array.swapaxes(0, 1)
 
-    def of_rows(self, read: Read, array: Array) -> Array | None:
-        """Return what a result has for each row by sequence and position, if the rows are positions."""
+    def of_rows(self, read: ReadOutput, array: Array) -> Array | None:
+        """Reshape an array with a value for each row of `read` to (sequence, position), or return
+        None if it does not fit.
+        """
         shape = self.input.values.shape[:2]
         if read.shape[:-1] in (shape, (shape[0] * shape[1],)):
             return self.by_sequence(array.reshape(shape))
@@ -45,19 +47,28 @@ class Sequences:
 
 
 def sequences_of(lab: Lab) -> Sequences | None:
-    inputs = [given for given in lab.survey.inputs if given.values.ndim >= 2 and not _NOT_TOKENS.search(given.name)]
-    tokens = [given for given in inputs if given.values.dtype.kind in "iu" and given.values.ndim == 2]
-    tokens = [given for given in tokens if given.values.max() > 1]
-    for given, axis, read in ((g, axis, read) for g in tokens for axis in (1, 0) for read in lab.survey.reads):
-        found = Sequences(given, axis, True, read)
-        if (targets := found.of_rows(read, read.pulled)) is not None:
-            counts = np.asarray(found.of_rows(read, read.counts))
-            if _follow(found.values, targets[:, :-1], counts[:, :-1]):
-                return found
-    for given, axis in ((given, axis) for given in inputs for axis in (1, 0)):
-        found = Sequences(given, axis, True, None)
-        if any(_are_next(found, labels) for labels in lab.subject.labels()):
-            return found
+    """Find the input that holds sequences and whether the model is causal, or return None if there is no such input."""
+    inputs = [
+        model_input
+        for model_input in lab.survey.inputs
+        if model_input.values.ndim >= 2 and not _NOT_TOKENS.search(model_input.name)
+    ]
+    tokens = [
+        model_input for model_input in inputs if model_input.values.dtype.kind in "iu" and model_input.values.ndim == 2
+    ]
+    tokens = [model_input for model_input in tokens if model_input.values.max() > 1]
+    for model_input, axis, read in (
+        (token_input, axis, read) for token_input in tokens for axis in (1, 0) for read in lab.survey.reads
+    ):
+        sequences = Sequences(model_input, axis, True, read)
+        if (targets := sequences.of_rows(read, read.pulled)) is not None:
+            counts = np.asarray(sequences.of_rows(read, read.counts))
+            if _targets_are_next(sequences.values, targets[:, :-1], counts[:, :-1]):
+                return sequences
+    for model_input, axis in ((model_input, axis) for model_input in inputs for axis in (1, 0)):
+        sequences = Sequences(model_input, axis, True, None)
+        if any(_labels_are_next(sequences, labels) for labels in lab.subject.labels()):
+            return sequences
     if not tokens:
         return None
     return Sequences(
@@ -68,42 +79,48 @@ def sequences_of(lab: Lab) -> Sequences | None:
     )
 
 
-def _follow(values: Array, targets: Array, counts: Array) -> bool:
-    """Return whether the targets are the next elements, and not merely the same ones in long runs."""
+def _targets_are_next(values: Array, targets: Array, counts: Array) -> bool:
+    """Return whether the targets are the values shifted by one position, and not merely equal ones in long runs."""
     if values.shape[1] < 3 or counts.sum() < _LEAST_COMPARED:
         return False
     return bool((targets == values[:, 1:])[counts].mean() > 0.9 and (targets == values[:, :-1])[counts].mean() < 0.7)
 
 
-def _are_next(found: Sequences, labels: Array) -> bool:
-    given, ahead = found.input.values, found.values[:, 1:]
-    if labels.size not in (given.size, ahead.size) or not ahead.size:
+def _labels_are_next(sequences: Sequences, labels: Array) -> bool:
+    """Return whether `labels` are the input sequences shifted by one position."""
+    values, ahead = sequences.input.values, sequences.values[:, 1:]
+    if labels.size not in (values.size, ahead.size) or not ahead.size:
         return False
-    shape = [-1 if axis == found.axis else size for axis, size in enumerate(given.shape)]
-    aligned = found.by_sequence(labels.reshape(shape))[:, : ahead.shape[1]]
-    return _follow(found.values, aligned, aligned >= 0 if aligned.dtype.kind == "i" else np.isfinite(aligned))
+    shape = [-1 if axis == sequences.axis else size for axis, size in enumerate(values.shape)]
+    aligned = sequences.by_sequence(labels.reshape(shape))[:, : ahead.shape[1]]
+    return _targets_are_next(
+        sequences.values, aligned, aligned >= 0 if aligned.dtype.kind == "i" else np.isfinite(aligned)
+    )
 
 
 def _is_causal_by_name(lab: Lab) -> bool:
-    """A model of a causal family may be made to see both ways, for embeddings or masked diffusion."""
+    """Guess whether the model is causal from its configs, its `is_causal` flags and its class names.
+
+    A model of a causal family may be made bidirectional, for embeddings or masked diffusion.
+    """
     configs = [
         vars(config) for module in lab.subject.modules if hasattr(config := vars(module).get("config"), "__dict__")
     ]
     if any(config.get("is_encoder_decoder") is True or config.get("is_causal") is False for config in configs):
         return False
     flags = [flag for module in lab.subject.modules if isinstance(flag := vars(module).get("is_causal"), bool)]
-    has_own_mask = any(given.values.ndim > 2 and "mask" in given.name for given in lab.survey.inputs)
-    named = any(_IS_CAUSAL.search(type(module).__name__) for module in lab.subject.modules)
-    return not has_own_mask and (all(flags) if flags else named and not _restores_its_input(lab))
+    has_own_mask = any(model_input.values.ndim > 2 and "mask" in model_input.name for model_input in lab.survey.inputs)
+    has_causal_name = any(_IS_CAUSAL.search(type(module).__name__) for module in lab.subject.modules)
+    return not has_own_mask and (all(flags) if flags else has_causal_name and not _looks_like_masked_lm(lab))
 
 
-def _restores_its_input(lab: Lab) -> bool:
-    """Return whether few positions are taught tokens that no shift of the input gives, as behind a mask."""
+def _looks_like_masked_lm(lab: Lab) -> bool:
+    """Return whether the loss reads under 90% of the positions, as that of a masked language model does."""
     return any(len(read.shape) == 3 and read.counts.mean() < 0.9 for read in lab.survey.reads[:1])
 
 
 def special_tokens(modules: list[Any]) -> set[int]:
-    """Return the ids that the model's configuration names, from which it may work out masks or the places of images."""
+    """Return the special token ids in the model's configuration, from which it may derive masks or image positions."""
     holders = [*modules, *(vars(module).get("config") for module in modules)]
     settings = (pair for holder in holders for pair in getattr(holder, "__dict__", {}).items())
     named = (value for key, value in settings if re.search("token_(id|index)$|pad(ding)?_(idx|id)$", key))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trainprobe.core.passes.autograd import tensors_in
-from trainprobe.replay.audit.observer import Arguments, Call, CallKey, Observer
+from trainprobe.replay.audit.observer import Arguments, CallKey, ObservedCall, Observer
 from trainprobe.replay.audit.tensors import ROUNDOFF, Array, Sketch, distance, norm
 
 OutputKey = tuple[CallKey, int]
@@ -19,14 +19,16 @@ _LARGEST_INPUT = 1 << 26  # elements
 
 @dataclass
 class Input:
-    call: Call
+    """One tensor that the program passes to the model, copied to the host."""
+
+    call: ObservedCall
     name: str
     values: Array
 
 
 @dataclass
-class Read:
-    """A result that has a gradient. The arrays have a value for each row of it, along its last axis."""
+class ReadOutput:
+    """A module output that gets a gradient from the loss. The arrays have a value per vector along its last axis."""
 
     key: OutputKey
     shape: tuple[int, ...]
@@ -36,6 +38,7 @@ class Read:
 
 
 def argument_names(module: Any) -> list[str]:
+    """Return the parameter names of the module's `forward` or `construct`, or none if they cannot be inspected."""
     try:
         return [*inspect.signature(getattr(module, "construct", None) or module.forward).parameters]
     except (TypeError, ValueError):  # it is native
@@ -43,23 +46,27 @@ def argument_names(module: Any) -> list[str]:
 
 
 def named_arguments(module: Any, arguments: Arguments) -> dict[str, Any]:
+    """Return a module call's positional and keyword arguments as one dict, by parameter name."""
     names = argument_names(module)
     return {names[i] if i < len(names) else str(i): value for i, value in enumerate(arguments[0])} | arguments[1]
 
 
 class Survey(Observer):
+    """Collects a pass's inputs, narrowest float type and recomputed results, and the outputs that the loss reads."""
+
     follows_operations = True
 
     def __init__(self) -> None:
         super().__init__()
         self.inputs: list[Input] = []  # of the outermost calls
         self.type_name = "float64"  # the narrowest of the modules' results
-        self.reads: list[Read] = []  # the last results before the loss, the very last first
-        self.recomputed: list[tuple[Call, Sketch]] = []
+        self.reads: list[ReadOutput] = []  # the last results before the loss, the very last first
+        self.recomputed: list[tuple[ObservedCall, Sketch]] = []
         self._with_gradients: list[tuple[float, Sketch, Sketch]] = []
         self._sketches: dict[int, list[Sketch]] = {}
 
-    def enter(self, call: Call, arguments: Arguments) -> Arguments:
+    def enter(self, call: ObservedCall, arguments: Arguments) -> Arguments:
+        """Keep copies of the input tensors of an outermost module call."""
         if call.parent is None and not call.is_recomputed:
             for name, tensor in tensors_in(named_arguments(call.module, arguments), self.ops.tensor_type):
                 is_data = not self.calls or self.ops.type_name(tensor) not in ROUNDOFF or tensor.ndim <= 2
@@ -67,7 +74,8 @@ class Survey(Observer):
                     self.inputs.append(Input(call, name, self.ops.array(tensor)))
         return arguments
 
-    def leave(self, call: Call, result: Any) -> Any:
+    def leave(self, call: ObservedCall, result: Any) -> Any:
+        """Sketch each float result of the call, note its type, and ask for its gradient."""
         for index, tensor in enumerate(self.ops.floats_in(result)):
             self.type_name = max(self.type_name, self.ops.type_name(tensor), key=ROUNDOFF.__getitem__)
             sketch = self.ops.sketch(tensor)
@@ -81,6 +89,7 @@ class Survey(Observer):
         return result
 
     def _note_gradient(self, key: OutputKey, result: Sketch, roundoff: float, gradient: Any) -> None:
+        """Sketch a result's gradient. For the last results before the loss, also keep each row's largest element."""
         if not self.ops.type_name(gradient):
             return
         with self.ops.quietly():
@@ -91,17 +100,17 @@ class Survey(Observer):
             pulled = abs(rows).argmax(1)
             pull = self.ops.array(rows[self.ops.tensor(np.arange(len(rows)), pulled), pulled])
             if np.nan_to_num(pull).any():
-                self.reads.append(Read(key, tuple(gradient.shape), pull != 0, self.ops.array(pulled), pull))
+                self.reads.append(ReadOutput(key, tuple(gradient.shape), pull != 0, self.ops.array(pulled), pull))
 
     def rounding_noise(self) -> float:
         """Return about how much the rounding of the modules' results adds to the loss."""
         parts = (
-            unit * norm(own.values) * norm(pull.values) / math.sqrt(own.numel)
-            for unit, own, pull in self._with_gradients
+            roundoff * norm(result.values) * norm(gradient.values) / math.sqrt(result.numel)
+            for roundoff, result, gradient in self._with_gradients
         )
         return math.hypot(*parts) / 2
 
-    def recomputation_errors(self) -> list[tuple[Call, float]]:
+    def recomputation_errors(self) -> list[tuple[ObservedCall, float]]:
         """Return how far each recomputed result is from the nearest that the module gave in the forward pass."""
         return [
             (call, min(distance(sketch.values, first.values) for first in self._sketches[id(call.module)]))

@@ -19,52 +19,55 @@ HALVES = "bfloat16", "float16"
 
 
 class TensorOps(ABC):
-    """The experiments also use indexing, `reshape`, `sum`, `abs` and arithmetic, which all frameworks have."""
+    """The tensor operations that the experiments need from a framework.
+
+    The experiments also use indexing, `reshape`, `sum`, `abs` and arithmetic, which all frameworks have.
+    """
 
     tensor_type: type
 
     @abstractmethod
     def type_name(self, value: Any) -> str:
-        """Return a name such as `int64`, or an empty one for what is no plain tensor with elements."""
+        """Return the dtype's name, such as `int64`, or "" if the value is not a plain tensor with elements."""
 
     @abstractmethod
     def quietly(self) -> AbstractContextManager[Any]:
-        """Hide our own operations from autocast and from whatever follows the program's."""
+        """Return a context that hides our own operations from autocast and from the modes that follow the program's."""
 
     @abstractmethod
     def without_gradients(self) -> AbstractContextManager[Any]: ...
 
     @abstractmethod
     def has_history(self, tensor: Any) -> bool:
-        """Return whether a gradient could flow back through it."""
+        """Return whether a gradient could flow back through the tensor."""
 
     @abstractmethod
     def local(self, tensor: Any) -> Any:
-        """Return this rank's elements as they are, with no history."""
+        """Return this rank's elements of the tensor in their own dtype, detached from autograd."""
 
     @abstractmethod
     def copy(self, tensor: Any) -> Any:
-        """Return the same in new memory."""
+        """Return a detached copy of this rank's elements."""
 
     @abstractmethod
     def values(self, tensor: Any) -> Any:
-        """Return this rank's elements in at least 32 bits, with no history. They may share the tensor's memory."""
+        """Return this rank's elements in at least 32 bits, detached. They may share the tensor's memory."""
 
     @abstractmethod
     def fold(self, tensor: Any) -> Any:
-        """Add up every `BUCKETS`-th element, with no wait for a device. A smaller tensor is only copied."""
+        """Return `BUCKETS` sums, each of every `BUCKETS`-th element, with no device sync. Copy a smaller tensor."""
 
     @abstractmethod
     def array(self, tensor: Any) -> Array:
-        """Return a copy on the host."""
+        """Return a copy of the tensor as a NumPy array."""
 
     @abstractmethod
     def tensor(self, array: Array, like: Any) -> Any:
-        """Return the array with the type and device of `like`."""
+        """Return the array as a tensor with the dtype and device of `like`."""
 
     @abstractmethod
     def noise(self, like: Any, seed: int) -> Any:
-        """Return normal random numbers that leave the program's generators alone."""
+        """Return normal random numbers in the shape of `like`, without using the program's generators."""
 
     @abstractmethod
     def assign(self, weight: Any, values: Any) -> None:
@@ -72,15 +75,15 @@ class TensorOps(ABC):
 
     @abstractmethod
     def rounded(self, tensor: Any, type_name: str) -> Any:
-        """Return the tensor in its own type, with only the precision of another."""
+        """Return the tensor rounded to the precision of `type_name`, but still in its own dtype."""
 
     @abstractmethod
     def on_gradient(self, tensor: Any, take: Callable[[Any], None]) -> None:
-        """Hand its gradient to `take`, if it gets one."""
+        """Register `take` to be called with the tensor's gradient, if it gets one."""
 
     @contextmanager
     def kept(self, weight: Any) -> Iterator[Any]:
-        """Give a copy of the weight, and put that back afterwards."""
+        """Yield a copy of the weight's values, and restore them when the block ends."""
         saved = self.copy(weight)
         try:
             yield saved
@@ -88,13 +91,15 @@ class TensorOps(ABC):
             self.assign(weight, saved)
 
     def floats_in(self, value: Any) -> list[Any]:
+        """Return the plain floating-point tensors in a nested value."""
         return [tensor for _, tensor in tensors_in(value, self.tensor_type) if self.type_name(tensor) in ROUNDOFF]
 
     def dot(self, first: Any, second: Any) -> float:
-        """Return the inner product, in which the masked elements of `first`, its zeros, do not count."""
+        """Return the inner product, skipping NaN, so that the zeros of `first` mask out any Inf in `second`."""
         return float(np.nansum(self.array(self.fold(self.values(first) * self.values(second))), dtype=np.float64))
 
     def sketch(self, tensor: Any) -> "Sketch":
+        """Return a `Sketch` of the tensor: a few sums by which it can be compared with another."""
         return Sketch(self, self.fold(tensor), math.prod(tensor.shape))
 
 
@@ -106,7 +111,10 @@ class Sketch:
 
     @cached_property
     def values(self) -> Array:
-        """The tensor's mean adds up in every sum, so it is scaled back to the weight that it has in the norm."""
+        """The sums, on the host.
+
+        The tensor's mean adds up in every sum, so it is scaled back to its weight in the norm.
+        """
         sums = self._ops.array(self._sums).astype(np.float64)
         if self.numel <= BUCKETS or not np.isfinite(sums).all():
             return sums
@@ -118,11 +126,15 @@ class Sketch:
 
 
 def norm(values: Array) -> float:
+    """Return the L2 norm of the finite values."""
     return float(np.linalg.norm(values[np.isfinite(values)]))
 
 
 def distance(first: Array, second: Array, least_norm: float = 0.0) -> float:
-    """Return their difference as a share of the larger norm. It is infinite if only one has NaN or Inf somewhere."""
+    """Return the norm of two arrays' difference as a share of the larger norm.
+
+    The result is infinite if their shapes differ, or if only one has NaN or Inf somewhere.
+    """
     if first.shape != second.shape or (np.isfinite(first) != np.isfinite(second)).any():
         return math.inf
     scale = max(norm(first), norm(second), least_norm)

@@ -1,15 +1,15 @@
-"""How a part of an experiment ends. It returns words on what has passed, or raises one of these."""
+"""The exceptions that end a part of an experiment. A part that passes returns words on what it found instead."""
 
 from trainprobe.core.parameters import QualifiedName
 from trainprobe.replay.errors import ReplayError
 
 
 class NotChecked(ReplayError):
-    """The message says why the experiment could not be made."""
+    """The experiment could not be made. The message says why."""
 
 
 class Failed(Exception):
-    """The message says what was seen. `place` is the module or tensor, and `figures` go into the finding."""
+    """The experiment has found a fault. `place` is the module or tensor, and `figures` go into the finding."""
 
     def __init__(self, message: str, advice: str, place: QualifiedName | None = None, **figures: float) -> None:
         super().__init__(message)

@@ -20,11 +20,15 @@ class MindSporeOps(TensorOps):
     tensor_type = ms.Tensor
 
     def type_name(self, value: Any) -> str:
+        """Return the dtype's name in lower case, or "" if the value is not a tensor with stored elements."""
         return str(value.dtype).lower() if is_stored(value) else ""
 
     @contextlib.contextmanager
     def quietly(self) -> Iterator[None]:
-        """An older operator that a mode has taken over would wait for good for an operation that is still queued."""
+        """Run the block without dispatch modes, and then wait for the queued operations.
+
+        A legacy operator that a mode has taken over would wait forever for an operation that is still queued.
+        """
         with _compat.without_dispatch_modes():
             yield
         _compat.executor.sync()
@@ -36,16 +40,19 @@ class MindSporeOps(TensorOps):
         return bool(tensor.requires_grad if isinstance(tensor, ms.Parameter) else _compat.requires_grad(tensor))
 
     def local(self, tensor: Any) -> Any:
+        """Return the tensor itself, since MindSpore's tensors are not sharded here."""
         return tensor
 
     def copy(self, tensor: Any) -> Any:
         return copy_of(tensor)
 
     def values(self, tensor: Any) -> Any:
+        """Return a detached copy of the tensor in at least 32 bits."""
         with _compat.no_grad():
             return tensor.float() if tensor.dtype in HALVES else tensor * 1
 
     def fold(self, tensor: Any) -> Any:
+        """Return `BUCKETS` sums, each of every `BUCKETS`-th element. On the CPU, NumPy computes them."""
         with _compat.no_grad():
             flat = (self.array(tensor) if device_of(tensor) == "CPU" else self.values(tensor)).reshape(-1)
             if (whole := flat.shape[0] - flat.shape[0] % BUCKETS) == 0:
@@ -56,11 +63,13 @@ class MindSporeOps(TensorOps):
             return sums
 
     def array(self, tensor: Any) -> Array:
+        """Return the tensor as a NumPy array, with 16-bit floats widened to float32."""
         if isinstance(tensor, np.ndarray):
             return tensor
         return np.array((self.values(tensor) if tensor.dtype in HALVES else tensor).asnumpy())
 
     def tensor(self, array: Array, like: Any) -> Any:
+        """Return the array as a tensor with the dtype of `like`."""
         return ms.Tensor(np.ascontiguousarray(array), like.dtype)
 
     def noise(self, like: Any, seed: int) -> Any:
@@ -70,9 +79,12 @@ class MindSporeOps(TensorOps):
         put(weight, values.astype(weight.dtype))
 
     def rounded(self, tensor: Any, type_name: str) -> Any:
+        """Return the tensor rounded to the precision of `type_name`, but still in its own dtype."""
         return ms.Tensor(self.array(ms.Tensor(self.array(tensor), getattr(ms, type_name))), tensor.dtype)
 
     def on_gradient(self, tensor: Any, take: Callable[[Any], None]) -> None:
+        """Register `take` to be called with the gradient of a tensor that is no parameter."""
+
         def hook(gradient: Any) -> None:
             take(gradient)
 

@@ -16,7 +16,7 @@ from trainprobe.adapters.mindspore.device.tensors import device_of
 from trainprobe.adapters.mindspore.replay.audit.ops import HALVES, OPS
 from trainprobe.adapters.mindspore.replay.operations import ReplayMode
 from trainprobe.adapters.mindspore.replay.run import KeptCall, PassRun
-from trainprobe.adapters.mindspore.replay.tracing import inputs_of, is_older
+from trainprobe.adapters.mindspore.replay.tracing import inputs_of, is_legacy_operator
 from trainprobe.core.source import Source
 from trainprobe.replay.audit.observer import WITH_GRADIENTS, Observer, Operation
 from trainprobe.replay.audit.subject import Mode, PassFacts, Result, Run, Subject, Weight
@@ -24,7 +24,7 @@ from trainprobe.replay.audit.tensors import ROUNDOFF, Array
 from trainprobe.replay.audit.witness import Sightings, Witness
 from trainprobe.replay.ranks import CollectiveGate
 from trainprobe.replay.trace import Lines
-from trainprobe.replay.trees import leaves, mapped
+from trainprobe.replay.trees import leaves, map_leaves
 
 _NAMES = {
     "reduce_sum": "sum",
@@ -33,22 +33,23 @@ _NAMES = {
     "arg_max": "argmax",
     "real_div": "div",
 }
-_HALF_IDS, _FLOAT32_ID = (42, 45), 43  # as an operator's argument names a type
+_HALF_IDS, _FLOAT32_ID = (42, 45), 43  # the ids by which an operator's argument names a dtype
 
 
 class _ExperimentMode(ReplayMode):
-    """Also widens the floats of a pass, and shows its operations to an observer."""
+    """A `ReplayMode` that can also widen 16-bit floats to float32, and show each operation to an observer."""
 
     def __init__(self, undo: ExitStack, run: Run, lines: Callable[[], Lines]) -> None:
         super().__init__(undo, seed=int(run.draws_anew))
         self._run, self._lines = run, lines
 
     def __ms_dispatch__(self, func: Any, args: Any, kwargs: Any = None) -> Any:
+        """Run one operation, in float32 if the run asks for that, and show it to the observer under PyTorch's name."""
         if _compat.in_backward():
             return super().__ms_dispatch__(func, args, kwargs)
         if self._run.in_float32 and not func.name.startswith(("Assign", "Inplace")):
-            args = mapped(args, ms.Tensor, lambda tensor: tensor.float() if tensor.dtype in HALVES else tensor)
-            if func.name == "Cast" and not is_older(args) and args[1] in _HALF_IDS:
+            args = map_leaves(args, ms.Tensor, lambda tensor: tensor.float() if tensor.dtype in HALVES else tensor)
+            if func.name == "Cast" and not is_legacy_operator(args) and args[1] in _HALF_IDS:
                 args = [args[0], _FLOAT32_ID]
         result, observer = super().__ms_dispatch__(func, args, kwargs), self._run.observer
         inputs = [value for value in inputs_of(args) if isinstance(value, ms.Tensor)]
@@ -69,7 +70,9 @@ class MindSporeSubject(Subject):
         view: Any = source.optimizer
         applied = dict(zip(map(id, view.inner.parameters), view.given, strict=False))
         self.weights = [
-            Weight(name, own, applied[id(own)]) for name, own in trained_parameters([source]) if id(own) in applied
+            Weight(name, weight, applied[id(weight)])
+            for name, weight in trained_parameters([source])
+            if id(weight) in applied
         ]
         self.passes = [
             PassFacts(None if call.doubt else call.sightings, (call.function, call.lines), False, True, None)
@@ -79,15 +82,20 @@ class MindSporeSubject(Subject):
         self._anchor = ms.Parameter(ms.Tensor(0.0, ms.float32), name="anchor")
 
     def run(self, run: Run, gate: CollectiveGate | None) -> Result:
+        """Replay one kept call in a sandbox as `run` describes, and return its loss, gradients and sketches."""
         replay, witness = self._make_run(self._calls[run.index]), Witness(OPS, follows_gradients=False)
         sightings, weights = Sightings(), [weight.tensor for weight in self.weights]
         with replay.sandbox(run.draws_anew) as undo:
             self._set_mode(run.mode, undo)
             if run.is_witnessed:
-                undo.callback(patches.CELL_CALL.apply(partial(witnessed, witness, self.names, sightings)))
+                undo.callback(patches.CELL_CALL.apply(partial(call_and_sketch, witness, self.names, sightings)))
             if (observer := run.observer) is not None:
-                observer.ops, observer.tracked, observer.custom_functions = OPS, self._tracked, lambda value: []
-                undo.callback(patches.CELL_CALL.apply(partial(self._observed, observer)))
+                observer.ops, observer.tracked, observer.custom_functions = (
+                    OPS,
+                    self._copy_with_gradient,
+                    lambda value: [],
+                )
+                undo.callback(patches.CELL_CALL.apply(partial(self._observe_call, observer)))
             is_backward = run.backward and not run.in_float32  # the mode works below autograd, which keeps its types
             with (mode := _ExperimentMode(undo, run, replay.lines)):
                 total, gradients = replay(run.scale, [*weights, self._anchor] if is_backward else None)
@@ -99,15 +107,20 @@ class MindSporeSubject(Subject):
         roundoff = max(ROUNDOFF.get(OPS.type_name(loss), 0.0) for loss in replay.losses)
         return Result(float(total.item()) * run.scale, roundoff, gradients[: len(weights)], sightings)
 
-    def _tracked(self, tensor: Any) -> Any:
+    def _copy_with_gradient(self, tensor: Any) -> Any:
+        """Return a copy of the tensor that gets a gradient, by adding a zero parameter to it."""
         return tensor + self._anchor.astype(tensor.dtype)
 
-    def _observed(self, observer: Observer, call: Callable[..., Any], cell: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _observe_call(
+        self, observer: Observer, call: Callable[..., Any], cell: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Run a cell's call, through the observer if the cell belongs to the model."""
         if id(cell) not in self.names:
             return call(cell, *args, **kwargs)
         return observer.around(cell, partial(call, cell), (args, kwargs), _compat.in_backward())
 
     def _set_mode(self, mode: Mode, undo: ExitStack) -> None:
+        """Switch the cells that `mode` names to eval mode, until `undo` closes."""
         for cell in self.modules if mode != Mode.AS_TRAINED else ():
             is_norm, is_dropout = ("BatchNorm" in type(cell).__name__, "Dropout" in type(cell).__name__)
             if mode == Mode.EVALUATION or (is_norm or is_dropout if mode == Mode.APART else not is_norm):
@@ -115,12 +128,15 @@ class MindSporeSubject(Subject):
                 cell.training = False
 
     def labels(self) -> list[Array]:
+        """Return the tensor arguments of the first pass as arrays. The loss may take its targets from them."""
         return [OPS.array(tensor) for tensor in leaves(self._calls[0].arguments, ms.Tensor) if OPS.type_name(tensor)]
 
     def weights_within(self, module: Any) -> set[int]:
+        """Return the ids of the cell's parameters, with those of its children."""
         return set(map(id, module.get_parameters()))
 
-    def kept_tensors(self, module: Any) -> list[Any]:
+    def held_tensors(self, module: Any) -> list[Any]:
+        """Return the float tensors that the cell and its children hold besides their parameters."""
         cells = () if module is None else (cell for _, cell in module.cells_and_names())
         tensors = OPS.floats_in(
             [*flattened(value for cell in cells for value in vars(cell).values() if type(value) is not dict)]
@@ -128,7 +144,7 @@ class MindSporeSubject(Subject):
         return [tensor for tensor in tensors if not isinstance(tensor, ms.Parameter)]
 
 
-def witnessed(
+def call_and_sketch(
     witness: Witness,
     names: Any,
     sightings: Sightings | None,
@@ -138,7 +154,7 @@ def witnessed(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Stand around a cell's call, and add sketches of its results to `sightings`."""
+    """Run a cell's call, and add sketches of its results to `sightings`."""
     result = call(cell, *args, **kwargs)
     if sightings is not None and id(cell) in names and not _compat.in_backward():
         with contextlib.suppress(RuntimeError, MemoryError):  # the audit then compares less

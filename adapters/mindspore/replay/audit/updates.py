@@ -1,4 +1,4 @@
-"""Telling which formula a MindSpore optimizer follows, and what its coming update rests on."""
+"""Recognising a MindSpore optimizer's formula, and collecting the inputs of its coming update."""
 
 from typing import Any, cast
 
@@ -18,6 +18,7 @@ _STATE = {"moments": "momentum_buffer", "accum": "momentum_buffer", "vhat": "max
 
 
 def _settings(optimizer: Any, kind: str, group: int) -> dict[str, Any]:
+    """Return the hyperparameters of one parameter group, under the names that PyTorch gives them."""
     if isinstance(optimizer, optim.Optimizer):
         return {**optimizer.param_groups[group], "decoupled": kind == "AdamW"}
     return {
@@ -30,6 +31,7 @@ def _settings(optimizer: Any, kind: str, group: int) -> dict[str, Any]:
 
 
 def updates_of(source: Source) -> list[Update]:
+    """Return the inputs of each trained weight's coming update. Raise NotChecked if the formula is unknown."""
     view = cast(MindSporeOptimizer, source.optimizer)
     inner, names = view.inner, {id(weight): name for name, weight in trained_parameters([source])}
     kinds = (kind.__name__ for kind in type(inner).__mro__ if kind.__module__.startswith("mindspore."))
@@ -43,10 +45,19 @@ def updates_of(source: Source) -> list[Update]:
         decays = getattr(inner, "decay_flags", None) is None or inner.decay_flags[index] or kind == "SGD"
         settings = _settings(inner, kind, group) | {"lr": rates[group], "step": step, "betas": (beta1, beta2)}
         settings |= {"eps": epsilon, "weight_decay": (decay or 0.0) * decays, "bias_correction": bool(corrects)}
-        own = {_STATE.get(scope, scope): tensors[index] for scope, tensors in state.items()}
-        own = {scope: tensor for scope, tensor in own.items() if tensor is not None and not tensor.has_init}
-        if (is_first := own.pop("stat", None)) is not None and float(is_first.reshape(-1)[0]):
-            own.pop("momentum_buffer", None)
-        given = type(inner).__name__, _FORMULAS[kind], settings, own, view.loss_scale(), inner is not view.instance
-        updates += [Update(names[id(weight)], weight, view.given[index], *given)] if id(weight) in names else []
+        weight_state = {_STATE.get(scope, scope): tensors[index] for scope, tensors in state.items()}
+        weight_state = {
+            scope: tensor for scope, tensor in weight_state.items() if tensor is not None and not tensor.has_init
+        }
+        if (is_first := weight_state.pop("stat", None)) is not None and float(is_first.reshape(-1)[0]):
+            weight_state.pop("momentum_buffer", None)
+        other_fields = (
+            type(inner).__name__,
+            _FORMULAS[kind],
+            settings,
+            weight_state,
+            view.loss_scale(),
+            inner is not view.instance,
+        )
+        updates += [Update(names[id(weight)], weight, view.given[index], *other_fields)] if id(weight) in names else []
     return updates

@@ -17,7 +17,7 @@ from trainprobe.core.interrupts import own_faults
 from trainprobe.replay.audit.observer import IN_CUSTOM_FUNCTION, WITH_GRADIENTS, WITHOUT_GRADIENTS, Observer, Operation
 from trainprobe.replay.audit.tensors import ROUNDOFF, distance
 from trainprobe.replay.trace import Lines, Site
-from trainprobe.replay.trees import mapped
+from trainprobe.replay.trees import map_leaves
 
 _HALVES = torch.float16, torch.bfloat16
 _CASTS = {"to", "type", "type_as", "float", "half", "bfloat16", "double", "long", "int", "char", "byte"}
@@ -26,6 +26,7 @@ _LARGEST_ON_HOST, _HOST_PATIENCE_S = 1 << 26, 30.0
 
 
 def _name_of(func: Any) -> str:
+    """Return the name of a torch function or tensor property, without underscores around it."""
     name = getattr(func, "__name__", "")
     return str(getattr(func.__self__, "__name__", "") if name == "__get__" else name).strip("_")
 
@@ -41,11 +42,14 @@ def _is_for_sharding() -> bool:
 
 
 class ShownOperations(TorchFunctionMode):
+    """A function mode that shows each tensor operation of a replay to an observer."""
+
     def __init__(self, observer: Observer, lines: Callable[[], Lines], shards: bool) -> None:
         super().__init__()
         self._observer, self._lines, self._shards = observer, lines, shards
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run one operation, and return its result or the observer's replacement for it."""
         result, kwargs, name = func(*args, **kwargs or {}), kwargs or {}, _name_of(func)
         inputs = [value for value in flattened((*args, *kwargs.values())) if isinstance(value, torch.Tensor)]
         is_getter = getattr(func, "__name__", "") == "__get__" and name != "data"
@@ -62,20 +66,26 @@ class ShownOperations(TorchFunctionMode):
 
 
 def _loss_options(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[str | None, int | None]:
+    """Return the `reduction` and `ignore_index` of a loss function's call, or two Nones for any other call."""
     if "reduction" not in kwargs or not inspect.isfunction(func):  # a loss function passes its options on by name
         return None, None
     return kwargs["reduction"], kwargs.get("ignore_index")
 
 
 class InFloat32(TorchFunctionMode):
-    """Random numbers are drawn in the pass's own type, since another type would draw others."""
+    """A function mode that runs 16-bit operations in float32.
+
+    Random numbers are still drawn in the pass's own type, since another type would draw other numbers.
+    """
 
     def __init__(self, shards: bool) -> None:
         super().__init__()
         self._shards, self._is_recomputing = shards, False
 
     def around_recomputation(self, _: object, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """The mode is off in the backward pass, where a checkpoint calls its module again."""
+        """Run a module call in float32 when activation checkpointing repeats it in the backward
+        pass, where the mode is off.
+        """
         if self._is_recomputing:
             return call(*args, **kwargs)
         self._is_recomputing = True
@@ -86,9 +96,10 @@ class InFloat32(TorchFunctionMode):
             self._is_recomputing = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run one operation with its 16-bit arguments widened, unless it must keep their type."""
         name, raw_name = _name_of(func), getattr(func, "__name__", "")
-        is_as_it_is = raw_name in ("__get__", "__set__") or (name.startswith(_KEEP_THEIR_TYPE) and name != "normalize")
-        if is_as_it_is or (self._shards and _is_for_sharding()):
+        keeps_type = raw_name in ("__get__", "__set__") or (name.startswith(_KEEP_THEIR_TYPE) and name != "normalize")
+        if keeps_type or (self._shards and _is_for_sharding()):
             return func(*args, **kwargs or {})
         if name in ("half", "bfloat16"):
             return args[0].float()
@@ -96,26 +107,28 @@ class InFloat32(TorchFunctionMode):
         is_in_place |= raw_name in ("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__")
         if is_in_place and args and isinstance(args[0], torch.Tensor) and args[0].dtype in _HALVES:
             return func(*args, **kwargs or {})
-        args, kwargs = mapped((args, kwargs or {}), (torch.Tensor, torch.dtype), _widened)
+        args, kwargs = map_leaves((args, kwargs or {}), (torch.Tensor, torch.dtype), _widened)
         with _compat.without_autocast():
             return func(*args, **kwargs)
 
 
 def _widened(value: Any) -> Any:
+    """Return float32 for a 16-bit float dtype, or such a tensor in float32. Any other is returned as it is."""
     if isinstance(value, torch.dtype):
         return torch.float32 if value in _HALVES else value
     return value.float() if value.dtype in _HALVES else value
 
 
 class RepeatedOnHost(_compat.TorchDispatchMode):  # type: ignore[misc]
-    """Repeats the first call of each kind of operation on the CPU, in float64, and keeps the first that differs."""
+    """Repeats the first call of each kind of operation on the CPU, in float64, and keeps those that differ."""
 
     def __init__(self, site: Callable[[str], Site]) -> None:
         super().__init__()
         self._site, self._tried, self._seconds = site, set[object](), 0.0
-        self.agreed, self.spoilt = 0, list[tuple[Site, float]]()
+        self.agreed, self.mismatches = 0, list[tuple[Site, float]]()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run one operation, and compare it with the CPU if it is pure, cheap and the first of its kind."""
         result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
         inputs = [value for value in flattened(args) if isinstance(value, torch.Tensor)]
         kind = func, *((tensor.shape, tensor.dtype) for tensor in inputs)
@@ -131,22 +144,24 @@ class RepeatedOnHost(_compat.TorchDispatchMode):  # type: ignore[misc]
         return result
 
     def _compare(self, func: Any, args: Any, kwargs: Any, inputs: list[torch.Tensor], result: Any) -> None:
+        """Repeat an operation on the CPU, and count it as agreeing or add it to `mismatches`."""
         types = [name for tensor in (*inputs, result) if (name := OPS.type_name(tensor)) in ROUNDOFF]
         if OPS.type_name(result) not in ROUNDOFF or len(types) < 2:
             return
         try:
-            args, kwargs = mapped((args, kwargs), (torch.Tensor, torch.dtype, torch.device), _on_host)
+            args, kwargs = map_leaves((args, kwargs), (torch.Tensor, torch.dtype, torch.device), _to_cpu_float64)
             expected = next(flattened([func(*args, **kwargs)]))
         except own_faults():  # the CPU has no such kernel, so it does not count among those that agree
             return
         error = distance(OPS.sketch(expected.to(result.dtype)).values, OPS.sketch(result).values)
         if error > max(16 * max(map(ROUNDOFF.__getitem__, types)), 2e-2):
-            self.spoilt.append((self._site(f"aten.{func.overloadpacket.__name__}"), error))
+            self.mismatches.append((self._site(f"aten.{func.overloadpacket.__name__}"), error))
         else:
             self.agreed += 1
 
 
-def _on_host(value: Any) -> Any:
+def _to_cpu_float64(value: Any) -> Any:
+    """Return the CPU and float64 counterpart of a tensor, device or dtype. Only floats change their type."""
     if isinstance(value, torch.Tensor):
         return value.to("cpu", torch.float64 if value.is_floating_point() else value.dtype)
     return (

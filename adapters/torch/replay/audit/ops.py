@@ -16,7 +16,10 @@ _UNUSED_VERSIONS = itertools.count(1 << 30)
 
 @contextlib.contextmanager
 def versions_kept(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-    """A graph that the program has retained would refuse its backward pass after a change, even one that is undone."""
+    """Restore the tensors' version counters when the block ends.
+
+    A graph that the program has retained would refuse its backward pass after a change, even one that is undone.
+    """
     versions = [(tensor, _compat.version(tensor)) for tensor in tensors if not tensor.is_inference()]
     for tensor, number in versions[:1]:
         _compat.set_version(tensor, number)  # if this version of PyTorch cannot, it raises before anything has changed
@@ -28,6 +31,7 @@ def versions_kept(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
 
 
 def _wide_type(tensor: torch.Tensor) -> torch.dtype:
+    """Return the dtype in which to compute on the tensor: float64 if it has that, else float32."""
     return torch.float64 if tensor.dtype == torch.float64 else torch.float32
 
 
@@ -35,6 +39,7 @@ class TorchOps(TensorOps):
     tensor_type = torch.Tensor
 
     def type_name(self, value: Any) -> str:
+        """Return the dtype's name, or "" if the value is not a dense tensor with elements in memory."""
         if not isinstance(value, torch.Tensor) or is_wrapper(tensor := local_part(value)):
             return ""
         is_plain = tensor.layout == torch.strided and is_in_memory(tensor) and tensor.numel() > 0
@@ -42,6 +47,7 @@ class TorchOps(TensorOps):
 
     @contextlib.contextmanager
     def quietly(self) -> Iterator[None]:
+        """Turn off function modes, dispatch modes and autocast within the block."""
         with _compat.without_function_modes(), _compat.without_dispatch_modes(), _compat.without_autocast():
             yield
 
@@ -52,16 +58,19 @@ class TorchOps(TensorOps):
         return bool(tensor.requires_grad)
 
     def local(self, tensor: Any) -> Any:
-        own = local_part(tensor).detach()
-        return own.to_dense() if own.is_sparse else own
+        """Return this rank's shard of the tensor, detached and dense."""
+        shard = local_part(tensor).detach()
+        return shard.to_dense() if shard.is_sparse else shard
 
     def copy(self, tensor: Any) -> Any:
         return self.local(tensor).clone()
 
     def values(self, tensor: Any) -> Any:
-        return (own := self.local(tensor)).to(_wide_type(own))
+        """Return this rank's shard of the tensor, detached and in at least float32."""
+        return (shard := self.local(tensor)).to(_wide_type(shard))
 
     def fold(self, tensor: Any) -> Any:
+        """Return `BUCKETS` sums, each of every `BUCKETS`-th element. A smaller tensor is only copied."""
         flat = self.local(tensor).reshape(-1)
         if (whole := len(flat) - len(flat) % BUCKETS) == 0:
             return flat.to(_wide_type(flat), copy=True)
@@ -70,34 +79,46 @@ class TorchOps(TensorOps):
         return sums
 
     def array(self, tensor: Any) -> Array:
-        own = self.local(tensor)
-        return cast(Array, own.to("cpu", _wide_type(own) if own.is_floating_point() else own.dtype, copy=True).numpy())
+        """Return a NumPy copy of this rank's shard, with floats in at least float32."""
+        shard = self.local(tensor)
+        return cast(
+            Array, shard.to("cpu", _wide_type(shard) if shard.is_floating_point() else shard.dtype, copy=True).numpy()
+        )
 
     def tensor(self, array: Array, like: Any) -> Any:
+        """Return the array as a tensor with the dtype and device of `like`."""
         return torch.from_numpy(array.copy()).to(like.device, like.dtype)
 
     def noise(self, like: Any, seed: int) -> Any:
+        """Return normal random numbers in the shape of `like`, from a generator of their own."""
         generator = torch.Generator(like.device).manual_seed(seed)
         return torch.randn(like.shape, generator=generator, dtype=like.dtype, device=like.device)
 
     def assign(self, weight: Any, values: Any) -> None:
-        """A cache may go by the weight's version, so the moved weight gets one that training will never reach."""
-        (own := self.local(weight)).copy_(values)
-        _compat.set_version(own, next(_UNUSED_VERSIONS))
+        """Copy the values into this rank's shard of the weight.
+
+        A cache may go by the weight's version counter, so the weight gets a version that training will never reach.
+        """
+        (shard := self.local(weight)).copy_(values)
+        _compat.set_version(shard, next(_UNUSED_VERSIONS))
 
     @contextlib.contextmanager
     def kept(self, weight: Any) -> Iterator[Any]:
-        with versions_kept([own := self.local(weight)]):
-            saved = own.clone()
+        """Yield a copy of the weight's shard, and restore its values and version counter when the block ends."""
+        with versions_kept([shard := self.local(weight)]):
+            saved = shard.clone()
             try:
                 yield saved
             finally:
-                own.copy_(saved)
+                shard.copy_(saved)
 
     def rounded(self, tensor: Any, type_name: str) -> Any:
+        """Return the tensor rounded to the precision of `type_name`, but still in its own dtype."""
         return tensor.to(getattr(torch, type_name)).to(tensor.dtype)
 
     def on_gradient(self, tensor: Any, take: Callable[[Any], None]) -> None:
+        """Register `take` to be called with the gradient of a tensor that is no leaf."""
+
         def hook(gradient: Any) -> None:
             if gradient is not None and not _compat.is_compiling():
                 take(gradient)
