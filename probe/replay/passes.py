@@ -94,7 +94,8 @@ class Replayer(ABC):
     files: TensorFiles
 
     @abstractmethod
-    def install(self, undo: ExitStack) -> None: ...
+    def install(self, undo: ExitStack) -> None:
+        """Hook the framework so that the program's passes are kept, until `undo` closes."""
 
     @abstractmethod
     def passes(self) -> Sequence[Pass]:
@@ -113,7 +114,8 @@ class Replayer(ABC):
         ]
 
     @abstractmethod
-    def step_ended(self) -> None: ...
+    def step_ended(self) -> None:
+        """Take note that a step has ended, and drop the passes that no optimizer still needs."""
 
     @abstractmethod
     def run(
@@ -155,7 +157,8 @@ class Replayer(ABC):
         return False
 
     @abstractmethod
-    def device(self, source: Source) -> str: ...
+    def device(self, source: Source) -> str:
+        """Return words for the device that the optimizer's model is on."""
 
     def ranks(self, source: Source, warn: Callable[[str], None], terms: Terms) -> Ranks:
         """Connect to the ranks that share this optimizer's updates. Each rank calls this at its first step."""

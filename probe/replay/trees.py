@@ -100,7 +100,7 @@ def decoded(outline: Any, tensors: Mapping[str, Any], unsaved: list[str]) -> Any
             return dict(decoded(pairs, tensors, unsaved))
         case {"array": values, "dtype": dtype}:
             return np.array(values, dtype)
-        case {"unsaved": what}:
+        case {"unsaved": description}:
             unsaved.append(description)
             return None
     return outline
