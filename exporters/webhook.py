@@ -56,7 +56,9 @@ def _adaptive_card(text: str) -> dict[str, Any]:
 
 # Apprise takes neither Feishu's nor DingTalk's own URLs, misses DingTalk's refusals, and does not pass on Retry-After.
 _CHATS = {
-    "Feishu, Lark": _Chat("/open-apis/bot/v2/hook/", lambda text: {"msg_type": "text", "content": {"text": text}}, "code"),
+    "Feishu, Lark": _Chat(
+        "/open-apis/bot/v2/hook/", lambda text: {"msg_type": "text", "content": {"text": text}}, "code"
+    ),
     "DingTalk, WeCom": _Chat(
         "/(robot|cgi-bin/webhook)/send$", lambda text: {"msgtype": "text", "text": {"content": text}}, "errcode"
     ),
@@ -115,7 +117,9 @@ def _post_json(url: str, body: dict[str, Any], error_key: str | None) -> None:
     except TimeoutError:  # one while connecting is wrapped in a URLError
         raise NotAnswered("the receiver did not answer in time") from None
     except (OSError, HTTPException, ValueError) as error:
-        raise NotDelivered(f"the receiver cannot be reached: {type(getattr(error, 'reason', error)).__name__}") from None
+        raise NotDelivered(
+            f"the receiver cannot be reached: {type(getattr(error, 'reason', error)).__name__}"
+        ) from None
     with contextlib.suppress(ValueError, TypeError, LookupError):
         if code := int(json.loads(answer)[error_key]):
             raise NotDelivered(f"the receiver refused it with code {code}", may_pass=False)

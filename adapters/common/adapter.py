@@ -39,7 +39,7 @@ class Adapter:
         """
         catalog = Catalog(self.framework, model)
         if isinstance(optimizer, Mapping) and all(isinstance(key, self.framework.tensor_type) for key in optimizer):
-            optimizer = self.framework.as_one([*optimizer.values()]) or [*optimizer.values()]
+            optimizer = self.framework.combine_optimizers([*optimizer.values()]) or [*optimizer.values()]
         all_hooks = [
             hooks
             for label, member in _labelled_optimizers(optimizer)

@@ -28,7 +28,7 @@ def outermost(framework: Framework, optimizer: Any, objects: list[Any]) -> Any:
     return max(wrappers, key=lambda pair: pair[0], default=(0, optimizer))[1]
 
 
-def with_siblings(framework: Framework, optimizer: Any, objects: list[Any]) -> Any:
+def with_sibling_optimizers(framework: Framework, optimizer: Any, objects: list[Any]) -> Any:
     """Combine an optimizer that steps one parameter inside the backward pass with the model's other such optimizers.
 
     Return any other optimizer unchanged.
@@ -44,7 +44,7 @@ def with_siblings(framework: Framework, optimizer: Any, objects: list[Any]) -> A
         for other in objects
         if framework.is_optimizer(other) and len(held := framework.held_by(other)) == 1 and id(held[0]) in parameter_ids
     ]
-    return framework.as_one(siblings) or optimizer
+    return framework.combine_optimizers(siblings) or optimizer
 
 
 def discover(framework: Framework, optimizer: Any, objects: list[Any]) -> tuple[Any, set[int]]:

@@ -54,7 +54,7 @@ class Framework(ABC):
     def members_of(self, optimizer: Any) -> list[Any]:
         """Return the optimizer and every optimizer that it wraps."""
 
-    def as_one(self, optimizers: Sequence[Any]) -> Any:
+    def combine_optimizers(self, optimizers: Sequence[Any]) -> Any:
         """Combine several single-parameter optimizers into one object. Return None for any other optimizers."""
         return None
 

@@ -60,7 +60,7 @@ def call_site_text() -> str | None:
     return next((f"{os.path.basename(file)}:{line}" for file, line in reversed(calling_lines())), None)
 
 
-def call_sites_text() -> str | None:
+def library_and_program_lines() -> str | None:
     """Return the calling lines as `library.py:line from program.py:line`, or only the latter without a library."""
     return " from ".join(f"{os.path.basename(file)}:{line}" for file, line in calling_lines()) or None
 

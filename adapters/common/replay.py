@@ -52,7 +52,9 @@ def generator_states(values: Iterable[Any]) -> list[Callable[[], object]]:
 
 def is_generator(value: Any) -> bool:
     """Return whether `value` is a random number generator."""
-    return isinstance(value, random.Random) or type(value).__name__ in ("Generator", "RandomState")
+    # A GAN's generator is often named like one, so a class counts only if it has a state to restore.
+    has_state = any(hasattr(type(value), name) for name in ("set_state", "bit_generator"))
+    return isinstance(value, random.Random) or (has_state and type(value).__name__ in ("Generator", "RandomState"))
 
 
 def _objects_used_by(function: Any) -> list[Any]:
@@ -90,7 +92,7 @@ def _reachable_objects(modules: Sequence[Any]) -> list[Any]:
 
 
 @contextlib.contextmanager
-def attributes_kept(modules: Sequence[Any]) -> Iterator[None]:
+def restoring_attributes(modules: Sequence[Any]) -> Iterator[None]:
     """Restore, on exit, the attributes, containers and random generators that the modules' code can reach.
 
     A forward pass may count its calls, append a loss to a list, or draw from a generator of its own.
@@ -179,7 +181,7 @@ def view_of(framework: Framework, model: Any, groups: Sequence[Sequence[Any]]) -
     return Catalog(framework, model).view("0", lambda: groups)
 
 
-def check_fit(saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+def check_saved_tensors_match(saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
     """Raise ValueError unless the saved tensors have the same names and shapes as the given ones.
 
     A saved tensor that only the optimizer held may be missing from `given`, since the optimizer may be left out.

@@ -59,7 +59,7 @@ def _timing_cases(dtype: str) -> list[check.Case]:
     return [("", np.resize(bits, _TIMED_ELEMENTS), position)]
 
 
-def of_the_host(dtype: str, compiles: bool) -> Result:
+def check_host_kernels(dtype: str, compiles: bool) -> Result:
     """Check and time the CPU kernels for one dtype, compiling them first if `compiles`.
 
     A run on a device needs no compiled kernels, so its check uses the NumPy ones.
@@ -94,7 +94,7 @@ def _check_backend(backend: Backend, arrays: Arrays, dtype: str) -> Result:
     return _timed_result(arrays.name, backend.name, dtype, problems, prepare_read)
 
 
-def of_a_device(framework: str, device: str | None) -> tuple[str, list[Result]]:
+def check_device_backends(framework: str, device: str | None) -> tuple[str, list[Result]]:
     """Check and time every back end of a device, and return the device's description with the results.
 
     With no `device`, use the framework's accelerator, or else the CPU.

@@ -72,7 +72,7 @@ class _Torch(Framework):
     def in_backward(self) -> bool:
         return _compat.in_backward()
 
-    def as_one(self, optimizers: Sequence[Any]) -> Any:
+    def combine_optimizers(self, optimizers: Sequence[Any]) -> Any:
         """Return one object that stands for several optimizers of one parameter each, or None if they are not such."""
         are_per_parameter = all(
             self.is_optimizer(optimizer) and len(self.held_by(optimizer)) == 1 for optimizer in optimizers

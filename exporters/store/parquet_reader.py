@@ -58,7 +58,11 @@ def _check(file: pq.ParquetFile) -> None:
 
 
 def read_groups(
-    path: Path, steps: tuple[int, int] | None, faults: list[str], columns: Collection[str] | None = None, first_row: int = 0
+    path: Path,
+    steps: tuple[int, int] | None,
+    faults: list[str],
+    columns: Collection[str] | None = None,
+    first_row: int = 0,
 ) -> Iterator[pa.Table]:
     """Yield the row groups from `first_row` on that may hold the span `steps`. A damaged one is added to `faults`."""
     footer, local = pq.read_metadata(path), threading.local()

@@ -41,7 +41,7 @@ Bookmarks = dict[tuple[str, PartId], Bookmark]  # by table and part
 
 
 def _journal_chunks(log: Path, table: str, columns: Collection[str] | None, bookmark: Bookmark) -> Iterator[pa.Table]:
-    """Yield a table's rows from the bookmark on. A frame has few, and each chunk costs its reader time, so many are joined."""
+    """Yield a table's rows from the bookmark on. Frames are joined, since each chunk costs its reader time."""
     names = [table, journal.OPEN_STEPS] if table == "steps" else [table]
     waiting, size = list[pa.Table](), 0
 
@@ -51,7 +51,8 @@ def _journal_chunks(log: Path, table: str, columns: Collection[str] | None, book
         waiting.clear()
 
     try:
-        for frame, bookmark.journal_offset in journal.frames_from(log, bookmark.journal_offset, set(names)):
+        for frame, end in journal.frames_from(log, bookmark.journal_offset, set(names)):
+            bookmark.journal_offset = end
             bookmark.rows += frame[table].num_rows if table in frame else 0
             waiting += (frame[name] for name in names if name in frame)
             size += sum(rows.get_total_buffer_size() for rows in frame.values())
@@ -204,14 +205,20 @@ class Folder:
                 if part in files[kind] and is_behind(files[kind][part], table, journals[part]):
                     del files[kind][part]
         sealed = [files["parquet"][part] for part in parts if part in files["parquet"] and not marks[part].rows]
-        picked = pushdown.pick(sealed, globs, columns) if sealed and globs and table in ("stats", "signals") and not steps else {}
+        picked = (
+            pushdown.pick(sealed, globs, columns)
+            if sealed and globs and table in ("stats", "signals") and not steps
+            else {}
+        )
         for part in parts:
             paths = {kind: files[kind][part] for kind in _KINDS if part in files[kind]}
             if paths.get("parquet") in picked:
                 marks[part].is_done = True
                 yield with_rank(conform(picked[paths["parquet"]], table, columns), part.rank)
                 continue
-            chunks = self._scan_part(part, table, paths, journals.get(part), (steps, columns), counts.get(part), marks[part])
+            chunks = self._scan_part(
+                part, table, paths, journals.get(part), (steps, columns), counts.get(part), marks[part]
+            )
             for rows in reversed(list(chunks)) if newest_first else chunks:
                 yield with_rank(rows, part.rank)
 

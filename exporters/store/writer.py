@@ -9,7 +9,6 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -28,17 +27,16 @@ from trainprobe.core.schema.steps import MarkRow
 from trainprobe.core.schema.tensors import TensorRow
 from trainprobe.core.selection import Selection
 from trainprobe.core.sink import Start, StartingState
-from trainprobe.exporters.base import Destination
+from trainprobe.exporters.base import Destination, Exporter
 from trainprobe.exporters.layout import stacks, unwritable
 from trainprobe.exporters.notify import Notifier, Outbox
-from trainprobe.exporters.webhook import NotDelivered
-from trainprobe.exporters.base import Exporter
 from trainprobe.exporters.registry import other_exporters
 from trainprobe.exporters.store.export_queue import ExportQueue
 from trainprobe.exporters.store.gaps import GapList
 from trainprobe.exporters.store.recovery import seal_killed
 from trainprobe.exporters.store.resume import find_start
 from trainprobe.exporters.store.store import CALLS_LOST, REMOVED, Store
+from trainprobe.exporters.webhook import NotDelivered
 
 INTERVAL_S = 0.6
 QUEUE_BYTES = 16 << 20

@@ -24,7 +24,9 @@ _CONFINED_MEMORY, _CONFINED_SPILL = 2 << 30, "4GB"
 
 
 class Database(ExitStack):
-    """One run, or several by their names. The tables of several have a column `run`, and `overview` gives the view `runs`."""
+    """One run, or several by their names. The tables of several have a column `run`, and `overview` gives the view
+    `runs`.
+    """
 
     def __init__(
         self, runs: RunTables | Mapping[str, RunTables], overview: Callable[[], pd.DataFrame] | None = None
@@ -94,7 +96,9 @@ class Database(ExitStack):
         self._connection.execute(f"create view {table} as {source}")
 
     def _source(self, run: RunTables, table: str, loose_name: str) -> str:
-        """Return a SELECT of one run's table. The rows that are in no sealed Parquet file are registered as `loose_name`."""
+        """Return a SELECT of one run's table. The rows that are in no sealed Parquet file are registered as
+        `loose_name`.
+        """
         folder = run._folder
         files = folder.sealed(table)
         rest = map(decoded, folder.scan(table, lambda part: part not in files))

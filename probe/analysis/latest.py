@@ -1,20 +1,16 @@
 """The latest steps of a run, at a cost that does not grow with its length."""
 
-import threading
 import time
 from dataclasses import dataclass, field
-from operator import attrgetter
 
 import pandas as pd
 
 from trainprobe.analysis.diagnose.live_ranks import RankWatch
-from trainprobe.analysis.stored_findings import findings_in, first_of_each_cause
 from trainprobe.analysis.run import Run
-from trainprobe.core.errors import describe
-from trainprobe.core.schema.findings import Finding, finding_from
+from trainprobe.analysis.stored_findings import findings_in, first_of_each_cause
+from trainprobe.core.schema.findings import Finding
 from trainprobe.exporters.store.liveness import State, state_of
 from trainprobe.exporters.store.recovery import seal_killed
-from trainprobe.rules.engine import without_withdrawn
 
 _WINDOW = 120  # steps
 _MOST_TENSORS = 5

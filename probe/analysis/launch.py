@@ -28,4 +28,7 @@ def launch_facts(manifest: dict[str, Any]) -> dict[str, Any]:
         facts |= {f"{group}.{key}": value for key, value in (environment.get(group) or {}).items()}
     if isinstance(monitors := facts.get("settings.monitors"), list):
         facts["settings.monitors"] = sorted(map(str, monitors))
-    return facts | {"command": " ".join(environment.get("command", ())) or None, "world_size": manifest.get("world_size")}
+    return facts | {
+        "command": " ".join(environment.get("command", ())) or None,
+        "world_size": manifest.get("world_size"),
+    }

@@ -6,8 +6,6 @@ import pandas as pd
 
 from trainprobe.analysis.summary import ENDING_WORDS, summarise
 from trainprobe.analysis.tables import RunTables
-from trainprobe.core.schema.findings import finding_from
-from trainprobe.rules.engine import without_withdrawn
 
 _MOST_FINDINGS = 10
 

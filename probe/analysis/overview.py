@@ -31,12 +31,14 @@ class Buckets:
 
     @staticmethod
     def of(steps: Any, most: int, alone: Any = ()) -> "Buckets":
-        """Divide the steps evenly into `most` buckets. Each of the steps `alone` has a bucket to itself, beyond those."""
+        """Divide the steps evenly into `most` buckets. Each of the steps `alone` has a bucket to itself, beyond
+        those.
+        """
         known = np.unique(np.asarray(steps, np.int64))
         is_alone = np.isin(known, alone)
         shared = np.cumsum(~is_alone) - 1
-        starts = np.diff(shared * most // max(int((~is_alone).sum()), 1), prepend=-most - 1) > 0
-        starts = np.flatnonzero(starts | is_alone | np.roll(is_alone, 1))
+        is_start = np.diff(shared * most // max(int((~is_alone).sum()), 1), prepend=-most - 1) > 0
+        starts = np.flatnonzero(is_start | is_alone | np.roll(is_alone, 1))
         return Buckets(known[starts], known[np.append(starts[1:] - 1, -1)[: len(starts)]])
 
     def __len__(self) -> int:

@@ -42,18 +42,24 @@ def load_runs(folder_or_glob: Place | Iterable[Place]) -> "Runs":
 
 
 def named(paths: list[Path], root: str | None = None) -> dict[str, Path]:
-    """Return the runs' folders by their paths from `root`, which by default is the deepest folder that holds them all."""
+    """Return the runs' folders by their paths from `root`, which by default is the deepest folder that holds them
+    all.
+    """
     root = root or os.path.commonpath([path.parent for path in paths])
     return {path.relative_to(root).as_posix(): path for path in paths}
 
 
 def runs_under(folder: Path) -> Iterator[Path]:
-    """Yield the folder if it is a run, or else the runs in it. A link is followed only if it leads straight to a run."""
+    """Yield the folder if it is a run, or else the runs in it. A link is followed only if it leads straight to a
+    run.
+    """
     if os.path.isdir(folder / layout.ATTEMPTS) and any((folder / layout.ATTEMPTS).glob("*/rank=*.json")):
         yield folder
         return
     for name in sorted(next(os.walk(folder), ("", [], []))[1], key=_natural):
-        if not name.startswith(".") and (not (folder / name).is_symlink() or (folder / name / layout.ATTEMPTS).is_dir()):
+        if not name.startswith(".") and (
+            not (folder / name).is_symlink() or (folder / name / layout.ATTEMPTS).is_dir()
+        ):
             yield from runs_under(folder / name)
 
 
@@ -161,19 +167,23 @@ def table_of(runs: list[Overview]) -> pd.DataFrame:
 
 
 def healthiest_first(table: pd.DataFrame) -> pd.DataFrame:
-    """Sort `Runs.table()`: first by errors, a crash or a loss that is not finite, then by warnings, then by the loss."""
+    """Sort `Runs.table()`: first by errors, a crash or a loss that is not finite, then by warnings, then by the
+    loss.
+    """
     losses = table["last_loss"].to_numpy(float, na_value=math.inf)
     is_finite = np.isfinite(losses)
     has_failed = (table["errors"] > 0) | table["ending"].isin(["exception", _UNREADABLE])
     has_failed |= ~is_finite & table["last_loss"].notna()
     has_warned = table["warnings"] > 0
-    return table.iloc[np.lexsort((np.where(is_finite, losses, math.inf), has_warned, has_failed))]
+    return table.take(np.lexsort((np.where(is_finite, losses, math.inf), has_warned, has_failed)))
 
 
 def records_of(table: pd.DataFrame) -> list[dict[str, Any]]:
     """Return a table's rows with Python's own types, and None where a value is missing."""
     columns = {
-        str(name): [None if is_missing else value for value, is_missing in zip(column.tolist(), column.isna(), strict=True)]
+        str(name): [
+            None if is_missing else value for value, is_missing in zip(column.tolist(), column.isna(), strict=True)
+        ]
         for name, column in table.items()
     }
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

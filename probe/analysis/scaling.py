@@ -52,19 +52,19 @@ def scaling(runs: Mapping[str, RunTables], tags: Tags, tag: str) -> pd.DataFrame
         return pd.DataFrame(columns=["measure", "name", "exponent"])
     if values.groupby("measure")["name"].nunique().max() > _MOST_LAYERS:
         values["name"] = values["name"].str.replace(r"(?<=\.)\d+(?=\.|$)", "*", n=1, regex=True)
-    rows = []
+    layers = []
     for (measure, name), own in values.groupby(["measure", "name"], sort=False):
         own = own.groupby(["run", "size", "others"], as_index=False)[["value"]].median()
         by_size = own.groupby("size")["value"].median()
         columns = {f"{tag}={size:.10g}": by_size.get(size, np.nan) for size in sorted(set(sizes.values()))}
-        rows.append({"measure": measure, "name": name, "exponent": _exponent(own), **columns})
-    return pd.DataFrame(rows)
+        layers.append({"measure": measure, "name": name, "exponent": _exponent(own), **columns})
+    return pd.DataFrame(layers)
 
 
 def _updating_steps(run: RunTables) -> pd.DataFrame:
     """Return the steps of the run's history, on its lowest rank, that were meant to move the weights."""
     steps = run.history().steps(rank=run.attempts()["rank"].nsmallest(1).tolist())
-    return steps[~steps["skipped"].astype(bool) & (steps["lr"].to_numpy(float, na_value=1) != 0)]
+    return steps.loc[~steps["skipped"].to_numpy(bool) & (steps["lr"].to_numpy(float, na_value=1) != 0)]
 
 
 def _typical(run: RunTables, steps: pd.DataFrame) -> pd.DataFrame:
@@ -83,7 +83,7 @@ def _typical(run: RunTables, steps: pd.DataFrame) -> pd.DataFrame:
     }
     values = pd.concat(pd.DataFrame({"measure": key, "name": n, "value": v}) for key, (n, v) in measures.items())
     values = values[np.isfinite(values["value"]) & (values["value"] > 0)]
-    return values.groupby(["measure", "name"], sort=False, as_index=False)[["value"]].median()
+    return pd.DataFrame(values.groupby(["measure", "name"], sort=False, as_index=False)[["value"]].median())
 
 
 def _exponent(runs: pd.DataFrame) -> float:

@@ -14,10 +14,10 @@ import pyarrow.compute as pc
 from trainprobe.analysis import feed, progress
 from trainprobe.analysis.launch import last_ending, tags_of
 from trainprobe.analysis.stored_findings import findings_in, first_of_each_cause
-from trainprobe.core.schema.findings import Finding
 from trainprobe.analysis.tables import RunTables
 from trainprobe.analysis.timing import Timing, timing_of
 from trainprobe.core.schema import GRAD
+from trainprobe.core.schema.findings import Finding
 from trainprobe.core.schema.tables import SCHEMAS
 
 _SERIES = ("loss", "lr", "grad_norm", "grad_norm_before_clip", "loss_scale", "duration_s")

@@ -86,14 +86,14 @@ class _Automatic:
         """Returns its hooks, if it has joined."""
         from trainprobe.adapters.common.adapter import adapter_named
         from trainprobe.adapters.common.catalog import Catalog
-        from trainprobe.adapters.common.discovery import discover, live_objects, outermost, with_siblings
+        from trainprobe.adapters.common.discovery import discover, live_objects, outermost, with_sibling_optimizers
         from trainprobe.api.recording import open_session
         from trainprobe.core.runtime.schedule import check_monitors
 
         adapter, settings = adapter_named(name), self._settings
         framework = adapter.framework
         objects = live_objects(framework)
-        optimizer = with_siblings(framework, outermost(framework, optimizer, objects), objects)
+        optimizer = with_sibling_optimizers(framework, outermost(framework, optimizer, objects), objects)
         members = framework.members_of(optimizer)
         if any(id(one) in self._followed for one in members):
             return None  # it wraps, or has been made by, one that is being recorded

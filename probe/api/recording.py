@@ -79,9 +79,7 @@ def open_session(
     extend = partial(Replays, plan) if plan.settings_on else None
     session = Session(settings, adapter.monitors, writer, policy, engine if rules else None, stays_open, extend)
     session.start(followed)
-    session.end_listener = watch = EndWatch(
-        writer, adapter.platform, settings.stall_s, is_first_rank
-    )
+    session.end_listener = watch = EndWatch(writer, adapter.platform, settings.stall_s, is_first_rank)
     watch.start(session)
     return session
 

@@ -40,7 +40,8 @@ class Tools:
         self._folder = folder.resolve()
 
     def runs(self, pattern: str = "*") -> dict[str, Any]:
-        """List the training runs, healthiest first, with their tags, last step, last loss, ending and counts of findings.
+        """List the training runs, healthiest first, with their tags, last step, last loss, ending and counts of
+        findings.
 
         Other tools take the name in `run`. `pattern` is a glob on that name, such as "sweep/*".
         """
@@ -67,11 +68,15 @@ class Tools:
         }
 
     def summary(self, run: str) -> dict[str, Any]:
-        """Describe a run: its size, throughput, batches, and the first, last, lowest, median and highest of each curve."""
+        """Describe a run: its size, throughput, batches, and the first, last, lowest, median and highest of each
+        curve.
+        """
         return asdict(summarise(self._run(run)))
 
     def compare(self, run: str, other: str) -> dict[str, Any]:
-        """Find the first step and tensor at which two runs of the same model part, the likely cause, and the settings that differ."""
+        """Find the first step and tensor at which two runs of the same model part, the likely cause, and the
+        settings that differ.
+        """
         result = compare(self._run(run), self._run(other))
         return {
             "headline": result.headline,
@@ -83,10 +88,11 @@ class Tools:
     def sql(self, run: str, query: str) -> dict[str, Any]:
         """Run one DuckDB SELECT on a run's tables. An answer has at most 200 rows, so aggregate or filter.
 
-        `steps` has a row for each step (step, loss, lr, grad_norm, duration_s, the map `logged`). `stats` has one for each
-        step, tensor and scope (name; scope, such as 'grad', 'param_post', 'exp_avg_sq' or 'output'; numel, min, max, mean,
-        norm, nans, infs, zeros). `signals` has each tensor's update_ratio. All have attempt, rank, optimizer and step.
-        `tables` lists the rest. With a glob as `run`, such as "*", each table has a column `run`, and `runs` has the tags.
+        `steps` has a row for each step (step, loss, lr, grad_norm, duration_s, the map `logged`). `stats` has one
+        for each step, tensor and scope (name; scope, such as 'grad', 'param_post', 'exp_avg_sq' or 'output'; numel,
+        min, max, mean, norm, nans, infs, zeros). `signals` has each tensor's update_ratio. All have attempt, rank,
+        optimizer and step. `tables` lists the rest. With a glob as `run`, such as "*", each table has a column
+        `run`, and `runs` has the tags.
         """
         if run not in self._paths() and (matching := self._matching(run)):
             database = Database(matching, matching.table)
@@ -116,17 +122,23 @@ class Tools:
     def _paths(self) -> dict[str, Path]:
         """Return the runs by name, less those with a link that leads out of the folder."""
         paths = (path for path in runs_under(self._folder) if self._stays_inside(path))
-        return {path.name if path == self._folder else path.relative_to(self._folder).as_posix(): path for path in paths}
+        return {
+            path.name if path == self._folder else path.relative_to(self._folder).as_posix(): path for path in paths
+        }
 
     def _stays_inside(self, run: Path) -> bool:
         return all(path.resolve().is_relative_to(self._folder) for path in (run, *run.rglob("*")) if path.is_symlink())
 
     def _matching(self, pattern: str) -> Runs:
-        return Runs({name: path for name, path in self._paths().items() if name == pattern or fnmatchcase(name, pattern)})
+        return Runs(
+            {name: path for name, path in self._paths().items() if name == pattern or fnmatchcase(name, pattern)}
+        )
 
     def _run(self, name: str) -> Run:
         paths = self._paths()
-        by_path = {str(path): path for path in paths.values()} | ({".": self._folder} if self._folder in paths.values() else {})
+        by_path = {str(path): path for path in paths.values()} | (
+            {".": self._folder} if self._folder in paths.values() else {}
+        )
         if (path := (by_path | paths).get(name.rstrip("/"))) is None:
             raise RunError(f"there is no run {name!r} under the served folder. The tool `runs` lists them.")
         return Run(path, read_only=True)

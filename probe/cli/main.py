@@ -8,14 +8,38 @@ import typer
 
 from trainprobe import __version__
 from trainprobe.analysis import progress
-from trainprobe.cli import check, compare, convert, demo, diagnose, mcp, output, report, run, runs, selftest, sql, summary, watch
+from trainprobe.cli import (
+    check,
+    compare,
+    convert,
+    demo,
+    diagnose,
+    mcp,
+    output,
+    report,
+    run,
+    runs,
+    selftest,
+    sql,
+    summary,
+    watch,
+)
 from trainprobe.core.errors import RecordingWarning, RunError, SettingsError, printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(demo.demo)
 for launcher in (run.run, check.check):
     app.command(context_settings={"allow_interspersed_args": False})(launcher)
-for command in (summary.summary, diagnose.diagnose, report.report, watch.watch, runs.runs, compare.compare, sql.sql, mcp.mcp):
+for command in (
+    summary.summary,
+    diagnose.diagnose,
+    report.report,
+    watch.watch,
+    runs.runs,
+    compare.compare,
+    sql.sql,
+    mcp.mcp,
+):
     app.command()(command)
 app.command()(convert.export)
 app.command("import")(convert.import_)

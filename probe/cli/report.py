@@ -44,7 +44,9 @@ def _load(folders: list[Path]) -> list["Run"]:
     from trainprobe.analysis.run import load
     from trainprobe.analysis.runs import is_one_run, load_runs
 
-    paths = (path for folder in folders for path in ([folder] if is_one_run(folder) else load_runs(folder).paths.values()))
+    paths = (
+        path for folder in folders for path in ([folder] if is_one_run(folder) else load_runs(folder).paths.values())
+    )
     return list(map(load, paths))
 
 

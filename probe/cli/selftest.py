@@ -28,9 +28,9 @@ def selftest(
     name = next((name for name in wanted if importlib.util.find_spec(name)), None)
     if name is None and (framework or device not in (None, "cpu")):
         raise SettingsError(f"this check needs {' or '.join(wanted)}, which is not installed")
-    description, results = ("cpu", []) if name is None else checks.of_a_device(name, device)
+    description, results = ("cpu", []) if name is None else checks.check_device_backends(name, device)
     on_the_cpu = all(result.device.lower() == "cpu" for result in results)
-    results = [*(checks.of_the_host(dtype, compiles=on_the_cpu) for dtype in TYPES), *results]
+    results = [*(checks.check_host_kernels(dtype, compiles=on_the_cpu) for dtype in TYPES), *results]
     known = environment()
     versions = {"device": description, "python": known["python"], "system": known["system"], **known["packages"]}
     passed = not any(result.faults for result in results)

@@ -1,6 +1,6 @@
 """`trainprobe sql`."""
 
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
@@ -19,7 +19,7 @@ def sql(
     """Ask a run a question."""
     from trainprobe.analysis.database import Database, distinct_names
     from trainprobe.analysis.run import load
-    from trainprobe.analysis.runs import load_runs, is_one_run
+    from trainprobe.analysis.runs import is_one_run, load_runs
 
     if is_one_run(run):
         opened = Database(load(run))

@@ -78,7 +78,9 @@ def _show_findings(data: "Summary") -> None:
     if data.findings:
         screen.print(f"{hidden} more are left out. " * (hidden > 0) + "trainprobe diagnose has all, with advice.")
     else:
-        screen.print("No finding was stored" + ". trainprobe diagnose also compares the ranks" * (len(data.ranks) > 1) + ".")
+        screen.print(
+            "No finding was stored" + ". trainprobe diagnose also compares the ranks" * (len(data.ranks) > 1) + "."
+        )
 
 
 def _show(data: "Summary") -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 IRREGULAR = "coordinate"  # starts the `shard` column if the part is no simple slice; such checksums do not add up
 Position = tuple[int, int, int, int]
 # the position of a tensor that is not sharded
-AT_HOME: Position = (0, 1 << 56, 0, 0)
+WHOLE_TENSOR_POSITION: Position = (0, 1 << 56, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Shard:
         """
         skip = 0 if self.span is None else self.span[0]
         if not self._is_partial_box:
-            return *AT_HOME[:3], skip
+            return *WHOLE_TENSOR_POSITION[:3], skip
         inner = max(axis for axis, size in enumerate(self.sizes) if size != self.full_shape[axis])
         outer = next((axis for axis in range(inner) if self.sizes[axis] > 1), inner)
         if self.coordinate is not None or self.sizes[outer + 1 : inner] != self.full_shape[outer + 1 : inner]:
@@ -86,7 +86,7 @@ def ranks_in(text: str) -> list[int]:
     return list(range(*map(int, text.split(":"))) if ":" in text else map(int, filter(None, text.split(","))))
 
 
-def spoken(ranks: Iterable[int]) -> str:
+def ranks_phrase(ranks: Iterable[int]) -> str:
     """Return ranks as a phrase for a message, such as `rank 3`, `ranks 0, 1` or `64 ranks (0, 1, 2, ...)`."""
     ordered = sorted(ranks)
     if len(ordered) > 6:

@@ -70,7 +70,7 @@ class EndWatch:
         self._stall: Ending | None = None
         self._error_id: int | None = None  # of the exception that `_ending` describes
         self._stacks: StackFile | None = None
-        self._steps_at_signal = 0
+        self._steps_at_signal, self._signs_at_error = 0, (0, 0, 0)
 
     def start(self, session: Session) -> None:
         self._session, self._thread, self._folder = session, threading.get_ident(), provenance.script_folder()
@@ -151,6 +151,7 @@ class EndWatch:
         ending["is_uncaught"] = False
         if isinstance(error, KeyboardInterrupt):
             ending = self._moment() | Ending(kind=SIGNAL, signal="SIGINT", place=ending["place"])
+        self._signs_at_error = self._signs()
         self._ending, self._error_id = ending, id(error)
         self._store.remember(ending=ending)
 
@@ -205,7 +206,8 @@ class EndWatch:
             self._stacks.clear()
         self._end_stall()
         is_past_a_signal = self._session.steps_ended > self._steps_at_signal + _STEPS_AFTER_A_SIGNAL
-        if self._ending is not None and (self._ending["kind"] == EXCEPTION or is_past_a_signal):
+        is_past_an_error = self._signs() != self._signs_at_error  # the steps since the last look may be from before it
+        if self._ending is not None and (is_past_an_error if self._ending["kind"] == EXCEPTION else is_past_a_signal):
             self._ending = None
             self._store.remember(ending=None)
 

@@ -11,7 +11,7 @@ import numpy as np
 from trainprobe.core.arrays import Int64s
 from trainprobe.core.lazy import Lazy, Transfer
 from trainprobe.core.scalars import number_or_none
-from trainprobe.core.shards import AT_HOME
+from trainprobe.core.shards import WHOLE_TENSOR_POSITION
 from trainprobe.kernels.cpu import host
 from trainprobe.kernels.cpu.compiling import COMPILER
 from trainprobe.kernels.cpu.table import F16, ITEM_SIZE, KINDS, SPARSE, TYPE_NAMES, UNKNOWN, Form
@@ -92,7 +92,7 @@ class AllKernels:
         positions = None
         if shards is not None:
             matches_shard = shards[4] == [-2 if form.layout[:1] == (SPARSE,) else form.numel for form in forms]
-            positions = np.where(matches_shard, shards[:4], np.array(AT_HOME)[:, None])
+            positions = np.where(matches_shard, shards[:4], np.array(WHOLE_TENSOR_POSITION)[:, None])
         groups: dict[Any, list[int]] = {}
         copied_bytes = 0
         for index, form in enumerate(forms):
@@ -101,7 +101,9 @@ class AllKernels:
                 key = (
                     form.device,
                     form.kind,
-                    *self._part_class_and_access(form, AT_HOME if positions is None else positions[:, index]),
+                    *self._part_class_and_access(
+                        form, WHOLE_TENSOR_POSITION if positions is None else positions[:, index]
+                    ),
                 )
                 if key[-1] == "copied":
                     copied_bytes += form.numel * int(ITEM_SIZE[form.kind])

@@ -74,7 +74,7 @@ class Replays:
             auditor = Auditor(plan.settings.audit, self._replayer, recorder.source, record, plan.trial is not None)
             self._auditors[recorder], self._last_steps[label] = auditor, self._steps
             recorder.is_audited = True
-        if obstacle := hooks.no_gate:
+        if obstacle := hooks.gate_obstacle:
             names = " and ".join(plan.settings_on)
             recorder.warn(f"{names} {'are' if ' ' in names else 'is'} off for optimizer {label!r}: {obstacle}")
             if auditor is not None:
@@ -160,7 +160,7 @@ class OptimizerReplays:
         self._replayer, self._recorder, self._judge, self._side_pass = replayer, recorder, judge, side_pass
         self._ranks: Ranks | None = None
         self.has_looked = self.has_left_out = False
-        recorder.is_guarded = judge is not None
+        recorder.is_judged_before_update = judge is not None
 
     @property
     def is_needed(self) -> bool:

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from trainprobe.core.schema.findings import BAD_STEP, Finding
-from trainprobe.core.shards import spoken
+from trainprobe.core.shards import ranks_phrase
 from trainprobe.rules.builtin.ranks import RankRule
 from trainprobe.rules.catalogue import RULES
 from trainprobe.rules.rule import RanksWithNan, Rule
@@ -57,6 +57,6 @@ def _merge_ranks(cause: list[Finding], ranks_with_nan: RanksWithNan) -> Finding:
         return replace(first, rank=0)
     first, origin = RULES.get(first.rule, Rule).where_it_began(cause, ranks_with_nan)
     if origin != ranks:
-        source, first = f", and first on {spoken(origin)}", replace(first, rank=min(origin))
-    message = f"{first.message}; found on {spoken(ranks)}{source}"
+        source, first = f", and first on {ranks_phrase(origin)}", replace(first, rank=min(origin))
+    message = f"{first.message}; found on {ranks_phrase(ranks)}{source}"
     return replace(first, message=message, figures=first.figures | {"ranks": len(ranks)})

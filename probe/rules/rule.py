@@ -168,6 +168,7 @@ class Rule:
         In a dict, keys that are not fields of a finding become its figures, or join the message if they are not
         numbers.
         """
+        verdict = bool(verdict) if isinstance(verdict, np.bool_) else verdict
         if verdict is None or verdict is False or isinstance(verdict, Finding):
             return verdict or None
         entries = (

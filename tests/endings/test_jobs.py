@@ -42,8 +42,14 @@ def has_stacks(out, ranks):
     return sum(path.stat().st_size > 0 for path in out.glob("stacks/*")) == ranks
 
 
-def kill_when_stalled(out, processes):
-    wait_until(lambda: has_stacks(out, len(processes)) and len(trainprobe.load(out).steps()) >= 7 * len(processes))
+def kill_when_stalled(out, processes, holds_the_gil=False):
+    """While the GIL is held, the writer cannot store the last steps."""
+    wait_until(
+        lambda: (
+            has_stacks(out, len(processes))
+            and (holds_the_gil or len(trainprobe.load(out).steps()) >= 7 * len(processes))
+        )
+    )
     time.sleep(3)
     for process in processes:
         process.kill()
@@ -108,7 +114,7 @@ ALONE = [
 def test_one_rank(out, name, code, ending, words):
     process = start(name, out)
     if name in ("loader_hangs", "holds_the_gil"):
-        kill_when_stalled(out, [process])
+        kill_when_stalled(out, [process], name == "holds_the_gil")
     printed = process.communicate(timeout=120)[1]
     assert (process.returncode, endings(out)) == (code, [ending]), printed
     assert re.match(words.replace("{}", ("{}" in words and line_of(name)) or ""), line := first_line(out)), line

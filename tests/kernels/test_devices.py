@@ -15,7 +15,7 @@ from meter import Meter
 import trainprobe
 from trainprobe.adapters.common import devices
 from trainprobe.adapters.torch import _compat
-from trainprobe.core.shards import AT_HOME, Shard
+from trainprobe.core.shards import WHOLE_TENSOR_POSITION, Shard
 from trainprobe.core.source import Signal
 from trainprobe.kernels.device import check, other_types, portable
 from trainprobe.kernels.device.channel import Channel
@@ -195,7 +195,7 @@ def test_the_portable_paths_launches_follow_bytes_and_it_has_no_wide_arithmetic(
 
     backend, counts = Way("torch", "portable").backend, []
     for count in (2, 12):
-        cases = [("", np.ones(1000, np.int32), AT_HOME)] * count
+        cases = [("", np.ones(1000, np.int32), WHOLE_TENSOR_POSITION)] * count
         made, uploaded = [], check.Uploaded(backend, cases, "float32", Channel(backend.arrays))
         uploaded.read()
         with monkeypatch.context() as patch, Launches():

@@ -47,10 +47,8 @@ class Head(nn.Linear):
         if happens("sigkill", "one_rank_is_killed"):
             time.sleep(1), os.kill(os.getpid(), signal.SIGKILL)
         if happens("sigterm", "ctrl_c"):
-            (
-                os.kill(os.getpid(), signal.SIGTERM if NAME == "sigterm" else signal.SIGINT),
-                time.sleep(9),
-            )  # sigterm ctrl_c
+            number = signal.SIGTERM if NAME == "sigterm" else signal.SIGINT
+            os.kill(os.getpid(), number), time.sleep(9)  # sigterm ctrl_c
         return super().forward(x.mean(1))
 
 

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import mindspore as ms
 
-from trainprobe.adapters.common.lines import call_sites_text, flattened
+from trainprobe.adapters.common.lines import flattened, library_and_program_lines
 from trainprobe.adapters.common.patch import Undo
 from trainprobe.adapters.mindspore import _compat, patches
 from trainprobe.adapters.mindspore.autograd.graph import MindSporeAutograd
@@ -77,7 +77,7 @@ class OperationWatch(_compat.DispatchMode):  # type: ignore[misc]
             with monitor.tracker.log:
                 tensors = list(filter(is_stored, flattened(arguments)))
                 self._node_notes.used(tensors)
-                place = monitor.place(call_sites_text())
+                place = monitor.place(library_and_program_lines())
                 inputs = tensors[func.name.startswith(("InplaceCopy", "InplaceFill", "InplaceZero")) :]
                 note = place, monitor.measure(inputs if place.is_chosen else ())
         result = func(*args, **kwargs or {})

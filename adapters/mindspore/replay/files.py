@@ -8,7 +8,7 @@ import numpy as np
 from safetensors.numpy import load, save_file
 
 from trainprobe.adapters.common.catalog import CatalogView
-from trainprobe.adapters.common.replay import check_fit, named_modules, named_weights, view_of
+from trainprobe.adapters.common.replay import check_saved_tensors_match, named_modules, named_weights, view_of
 from trainprobe.adapters.mindspore.framework import FRAMEWORK
 from trainprobe.adapters.mindspore.replay.operations import put, set_random_state
 from trainprobe.replay.passes import TensorFiles
@@ -57,7 +57,7 @@ class _MindSporeFiles(TensorFiles):
         Raise ValueError if it does not fit.
         """
         view = view_of(FRAMEWORK, model, [] if optimizer is None else [list(optimizer.parameters)])
-        check_fit(state["weights"], weights := named_weights(view))
+        check_saved_tensors_match(state["weights"], weights := named_weights(view))
         pairs = [(weight, state["weights"][name]) for name, weight in weights.items()]
         if optimizer is not None:
             if [tensor.shape for tensor in _optimizer_state(optimizer)] != [

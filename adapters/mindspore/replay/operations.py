@@ -9,7 +9,7 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 
-from trainprobe.adapters.common.replay import attributes_kept, host_random_state, set_host_random_state
+from trainprobe.adapters.common.replay import host_random_state, restoring_attributes, set_host_random_state
 from trainprobe.adapters.mindspore import _compat, patches
 from trainprobe.adapters.mindspore.autograd.nodes import is_stored
 from trainprobe.adapters.mindspore.device.tensors import device_of
@@ -111,7 +111,7 @@ def sandbox(cells: Sequence[Any]) -> Iterator[ExitStack]:
     with ExitStack() as undo:
         undo.enter_context(PAUSE(PAUSE.spares_modules))
         undo.callback(set_random_state, random_state())
-        undo.enter_context(attributes_kept(cells))
+        undo.enter_context(restoring_attributes(cells))
         undo.callback(patches.EAGER_JIT.apply(_run_jit_eagerly))
         undo.callback(patches.IDLE_OPTIMIZERS.apply(_skip_optimizer_step))
         yield undo

@@ -106,7 +106,7 @@ class MindSporeHooks(StepHooks):
             view.given = ()
 
     @property
-    def no_gate(self) -> str | None:
+    def gate_obstacle(self) -> str | None:
         """Return why an update gate cannot work with this optimizer, or None if it can."""
         if self._view.instance is None:
             return "there is no optimizer"
@@ -115,7 +115,7 @@ class MindSporeHooks(StepHooks):
     def set_gate(self, gate: UpdateGate) -> None:
         """Set the update gate. With `bad_step` on, also keep schedulers from advancing after a skipped update."""
         super().set_gate(gate)
-        if self.recorder.is_guarded:
+        if self.recorder.is_judged_before_update:
             self.recorder.undo.callback(patches.SCHEDULER_STEP.apply(self._scheduler_hold.around_step))
 
     def _around_wrapper(self, call: Callable[..., Any], wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -176,7 +176,7 @@ class MindSporeHooks(StepHooks):
     def _around_clip(self, call: Callable[..., Any], cell: Any, gradients: Any) -> Any:
         """Measure the step's gradients before an intercepted `clip_by_global_norm` clips them."""
         with self.recorder:
-            is_due = (self.recorder.due or self.recorder.is_guarded) and not PAUSE.is_on
+            is_due = (self.recorder.due or self.recorder.is_judged_before_update) and not PAUSE.is_on
             if is_due and self._unclipped is None and self._passes.count and self._view.fits(gradients):
                 self._unclipped = self.recorder.before_clip(
                     self._view.inner.parameters, gradients, self._view.model.named
@@ -213,7 +213,7 @@ class MindSporeHooks(StepHooks):
         """Clear what was kept for the step that has ended, and warn if `bad_step` could not judge its update."""
         if self.gate is not None:
             self._scheduler_hold.step_ended(self.gate.has_left_out)
-            if self.recorder.is_guarded and not self.gate.has_looked and not self.skipped:
+            if self.recorder.is_judged_before_update and not self.gate.has_looked and not self.skipped:
                 self.recorder.warn(
                     "bad_step cannot judge an update that is made in a graph: call the optimizer outside `jit`"
                 )

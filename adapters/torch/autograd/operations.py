@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from trainprobe.adapters.common.lines import call_sites_text, flattened
+from trainprobe.adapters.common.lines import flattened, library_and_program_lines
 from trainprobe.adapters.common.patch import Undo
 from trainprobe.adapters.torch import _compat, patches
 from trainprobe.adapters.torch.autograd import attention
@@ -134,11 +134,11 @@ class _OperationMode(_compat.TorchDispatchMode):  # type: ignore[misc]
         if node is not None:
             place = self.places.get(_compat.sequence_number(node)) or monitor.nowhere()
         elif monitor.tracker.depth or torch.is_grad_enabled() or monitor.tracker.autograd.may_be_recomputed():
-            place = monitor.place(call_sites_text())
+            place = monitor.place(library_and_program_lines())
         else:
             return None
         if node is None or (monitor.tracker.depth and torch.is_grad_enabled()):  # a checkpoint may make its nodes late
-            self.places.setdefault(_compat.next_sequence_number() - 1, monitor.place(call_sites_text()))
+            self.places.setdefault(_compat.next_sequence_number() - 1, monitor.place(library_and_program_lines()))
         if not place.is_chosen or name.startswith(_compat.UNINITIALISED_OPERATORS):
             return None
         inputs = None if func.is_view else monitor.measure(flattened(read_by(name, args, kwargs)))

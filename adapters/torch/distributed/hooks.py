@@ -29,7 +29,7 @@ class EngineHooks(TorchHooks):
         self._norm: Any = None
 
     @property
-    def no_gate(self) -> str | None:
+    def gate_obstacle(self) -> str | None:
         """Return why updates cannot be checked or skipped under these engines."""
         return "DeepSpeed and Megatron keep gradients and updates to themselves"
 

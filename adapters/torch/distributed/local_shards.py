@@ -16,7 +16,7 @@ from trainprobe.adapters.torch.distributed.engine import TrainingEngine
 from trainprobe.adapters.torch.distributed.fsdp import flat_parameters
 from trainprobe.adapters.torch.distributed.placement import Placer, part_of_group
 from trainprobe.core.parameters import ParameterList, QualifiedName
-from trainprobe.core.shards import AT_HOME, Shard
+from trainprobe.core.shards import WHOLE_TENSOR_POSITION, Shard
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +108,7 @@ class LocalShards:
         self.all = [local for local, _ in named_shards]
         self.params = ParameterList(self.all, [fqn for _, fqn in named_shards])
         if any(local.shard.text for local in self.all):
-            columns = [(*(local.shard.position or AT_HOME), local.numel) for local in self.all]
+            columns = [(*(local.shard.position or WHOLE_TENSOR_POSITION), local.numel) for local in self.all]
             self.params.shards = np.array(columns, np.int64).T.copy()
         holders = {id(local.holder): (local.holder, fqn) for local, fqn in named_shards}
         self.holders = ParameterList([holder for holder, _ in holders.values()], [fqn for _, fqn in holders.values()])

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from trainprobe.adapters.common.catalog import CatalogView
-from trainprobe.adapters.common.replay import check_fit, named_modules, named_weights, view_of
+from trainprobe.adapters.common.replay import check_saved_tensors_match, named_modules, named_weights, view_of
 from trainprobe.adapters.torch import _compat
 from trainprobe.adapters.torch.framework import FRAMEWORK
 from trainprobe.adapters.torch.replay.model_state import ModelState, RandomState
@@ -94,7 +94,7 @@ class _TorchFiles(TensorFiles):
         optimizer = unwrapped(optimizer)
         groups = [group["params"] for group in own_groups(optimizer)]
         view, saved = view_of(FRAMEWORK, model, groups), state["optimizer"]
-        check_fit(state["weights"], weights := named_weights(view))
+        check_saved_tensors_match(state["weights"], weights := named_weights(view))
         if optimizer is not None and saved is not None:
             parameters = [parameter for group in groups for parameter in group]
             for index, entry in saved.get("state", {}).items() if isinstance(saved, dict) else ():

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from trainprobe.adapters.common.lines import calling_lines
-from trainprobe.adapters.common.replay import attributes_kept, module_names, running_module, trained_parameters
+from trainprobe.adapters.common.replay import module_names, restoring_attributes, running_module, trained_parameters
 from trainprobe.adapters.torch import _compat
 from trainprobe.adapters.torch.device.tensors import local_part
 from trainprobe.adapters.torch.replay.model_state import ModelState, RandomState, gradients_aside, storage_kept
@@ -75,7 +75,7 @@ class PassRun:
             undo.enter_context(torch.inference_mode(False))
             undo.callback(RandomState.now(self._devices).set)
             undo.callback(ModelState([*self.modules, *before.modules]).keep().put_back)
-            undo.enter_context(attributes_kept(self.modules))
+            undo.enter_context(restoring_attributes(self.modules))
             owned = (weight for module in self.modules for weight in module.parameters(recurse=False))
             undo.enter_context(storage_kept(() if self._shards else owned))
             undo.push(self._reset_fsdp)

@@ -307,7 +307,7 @@ class BackwardWatch:
         new_nodes = _nodes_made() - self._nodes.at_mark
         return True if 0 < 0.75 * self._nodes.per_pass <= new_nodes else None if new_nodes else False
 
-    def doubt_of_forward_pass(self) -> Callable[[], bool] | None:
+    def validation_pass_test(self) -> Callable[[], bool] | None:
         """Return a test, for the step's end, of whether the forward pass seen so far was no part of the step.
 
         It was not if each of the step's backward passes has had a forward pass since. Return None if a backward pass

@@ -95,7 +95,7 @@ class TorchHooks(StepHooks):
         self._view.when_dropped(on_dropped, recorder.undo)
 
     @property
-    def no_gate(self) -> str | None:
+    def gate_obstacle(self) -> str | None:
         """Return why this optimizer's updates cannot be checked or skipped just before they happen, or None."""
         if self._view.instance is None:
             return "there is no optimizer"
@@ -106,7 +106,7 @@ class TorchHooks(StepHooks):
     def set_gate(self, gate: UpdateGate) -> None:
         """Set the gate that is asked before each update, and prepare to skip updates if steps are judged."""
         super().set_gate(gate)
-        self._skipping = Skipping(self._view, self.recorder.undo) if self.recorder.is_guarded else None
+        self._skipping = Skipping(self._view, self.recorder.undo) if self.recorder.is_judged_before_update else None
 
     def describe(self, record: StepRecord) -> Mapping[str, Any]:
         """Fill in a finished step's record: scaling, passes, memory, optimizer settings and update count.
@@ -145,9 +145,9 @@ class TorchHooks(StepHooks):
         """Return whether a forward or backward pass has run since the last step, or None if that is unclear."""
         return self._backward.busy()
 
-    def doubt_of_forward_pass(self) -> Callable[[], bool] | None:
+    def validation_pass_test(self) -> Callable[[], bool] | None:
         """Return a later test of whether the forward pass seen so far was no part of the step, or None."""
-        return self._backward.doubt_of_forward_pass()
+        return self._backward.validation_pass_test()
 
     def close_failed_step(self) -> None:
         """Close a step that an exception has left open."""
@@ -231,7 +231,7 @@ class TorchHooks(StepHooks):
             ):
                 recorder.numbers.note_idle_update()
                 return args, kwargs
-            if not self._open_calls and recorder.has_users_monitors:  # its `before_step` may ask for gradients
+            if not self._open_calls and recorder.has_user_monitors:  # its `before_step` may ask for gradients
                 self._scaling.before_update(optimizer, kwargs.get("grad_scaler"))
             step_call = self._enter_call(hooked)
             if step_call is None or not recorder.active:

@@ -106,7 +106,7 @@ class Scaling:
     def _is_due(self) -> bool:
         """Return whether the coming step is recorded, judged or audited, and no graph is being captured."""
         return (
-            self._recorder.due or self._recorder.is_guarded or self._recorder.is_audited
+            self._recorder.due or self._recorder.is_judged_before_update or self._recorder.is_audited
         ) and not self._reader.capturing()
 
     def scale_and_norm(self) -> tuple[Lazy[float | None], Lazy[float | None]]:

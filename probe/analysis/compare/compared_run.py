@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from trainprobe.analysis.launch import launch_facts
 from trainprobe.analysis.shard_map import ShardMap
 from trainprobe.analysis.tables import RunTables
 from trainprobe.core import schema
@@ -78,13 +79,7 @@ class ComparedRun:
     def facts(self) -> dict[str, Any]:
         """Return the run's settings, environment, versions and optimizer hyperparameters, as one flat dict."""
         manifest, table = next(iter(self.run._folder.manifests()[-1:]), self.run.manifest), self.shard_map.table
-        environment = manifest.get("environment", {})
-        facts = {f"settings.{key}": value for key, value in manifest.get("settings", {}).items() if key != "out"}
-        facts |= {key: environment.get(key) for key in ("python", "system")} | environment.get("packages", {})
-        for group in ("git", "devices", "numerics", "variables", "trainer"):
-            facts |= {f"{group}.{key}": value for key, value in (environment.get(group) or {}).items()}
-        facts |= {"command": " ".join(environment.get("command", ())) or None}
-        facts |= {"world_size": manifest.get("world_size")}
+        facts = launch_facts(manifest)
         facts |= {key: sorted(set(table[key].dropna())) for key in ("dtype", "device", "placement")}
         for key, value in self.steps[_CONSTANTS].iloc[0].items() if len(self.steps) else ():
             is_list = isinstance(value, list)
@@ -95,8 +90,6 @@ class ComparedRun:
                 if pd.isna(value)
                 else str(value)
             )
-        if isinstance(monitors := facts.get("settings.monitors"), list):
-            facts["settings.monitors"] = sorted(map(str, monitors))
         return facts
 
     def facts_of_passes(self, step: int) -> dict[str, Any]:

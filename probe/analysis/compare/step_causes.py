@@ -89,8 +89,8 @@ class StepCauses:
         """Return the cause for gradients that are all `factor` times as large in run B, such as a sum for a mean."""
         larger, times = ("B", factor) if factor > 1 else ("A", 1 / factor)
         opening, step = f"All gradients are {times:.4g} times as large in {larger}", self._first.step
-        counts: dict[str, Any] = {}
         for side, row in zip((self._pair.a, self._pair.b), self._step_rows, strict=True):
+            counts: dict[str, Any] = {}
             losses, batches = side.of_step("losses", step), side.of_step("batches", step)
             shapes = [shape for shape in batches["shape"][:1] if len(shape)]
             counts |= {"labels": losses["counted"].max()} if losses["counted"].notna().any() else {}
@@ -99,11 +99,10 @@ class StepCauses:
             counts |= {"ranks": side.ranks} if side.ranks > 1 else {}
             passes = None if row is None else row["backward_passes"]
             counts |= {"backward passes": passes} if pd.notna(passes) and passes > 1 else {}
-        for noun, count in counts.items():
-            if abs(times / count - 1) < 0.005:
-                return Cause(
-                    "sum_for_mean", None, f"{opening}: it takes a sum for the other's mean over the {count:,} {noun}."
-                )
+            for noun, count in counts.items():
+                if abs(times / count - 1) < 0.005:
+                    message = f"{opening}: it takes a sum for the other's mean over the {count:,} {noun}."
+                    return Cause("sum_for_mean", None, message)
         return Cause("gradient_factor", None, f"{opening}: see to the loss's weight, its division and the loss scale.")
 
     def _loss_causes(self) -> Iterator[Cause]:

@@ -17,7 +17,7 @@ from trainprobe.core.config.settings import OWN_RULE, Settings
 from trainprobe.core.errors import warn
 from trainprobe.core.schema.audits import AUDIT_RULES
 from trainprobe.core.schema.batch import StepBatch, Vocabulary
-from trainprobe.core.schema.findings import OF_REPLAYS, Finding, finding_from
+from trainprobe.core.schema.findings import REPLAY_RULE_IDS, Finding, finding_from
 from trainprobe.core.schema.tables import decoded
 from trainprobe.endings.record import RULES_OF_ENDINGS
 from trainprobe.exporters.store.resume import earlier_run
@@ -202,7 +202,7 @@ def _check_rank(task: _Task, damaged: bool = False) -> _Verdict:
         if (
             live["rule"] not in RULES_OF_ENDINGS
             and (live["optimizer"], live["rule"]) not in again
-            and (lost or live["rule"] in OF_REPLAYS or (task.rules is None and live["rule"] not in RULES))
+            and (lost or live["rule"] in REPLAY_RULE_IDS or (task.rules is None and live["rule"] not in RULES))
         ):
             found.append(finding_from(live | {"advice": live["advice"] or ""}))
     rank = Rank(task.rank, (), {optimizer: digest.series() for optimizer, digest in digests.items()})

@@ -10,7 +10,7 @@ import pyarrow as pa
 from trainprobe.core import schema
 from trainprobe.core.arrays import Int64s
 from trainprobe.core.schema.batch import StepBatch, Vocabulary
-from trainprobe.rules.builtin.ranks import Calls, Series
+from trainprobe.rules.builtin.ranks import CollectiveCalls, Series
 from trainprobe.rules.calls import model_calls
 
 Replicas = Mapping[tuple[str, int, str], tuple[int, ...]]
@@ -74,7 +74,7 @@ class Digest:
         return Series(np.array(steps, np.int64), duration, compute, loss, local, batches, weights, digests)
 
 
-def calls_in(chunks: Iterable[pa.Table]) -> dict[str, Calls]:
+def calls_in(chunks: Iterable[pa.Table]) -> dict[str, CollectiveCalls]:
     """By process group. A send or recv has one peer, and is no part of the group's order."""
     parts: dict[str, list[pd.DataFrame]] = {}
     ranks: dict[str, str] = {}
@@ -89,4 +89,7 @@ def calls_in(chunks: Iterable[pa.Table]) -> dict[str, Calls]:
             parts.setdefault(group, []).append(some[["step", "call", "form", "called_s"]])
             ranks[group] = members
     tables = {group: pd.concat(some) for group, some in parts.items()}
-    return {group: Calls(ranks[group], *(rows[column].to_numpy() for column in rows)) for group, rows in tables.items()}
+    return {
+        group: CollectiveCalls(ranks[group], *(rows[column].to_numpy() for column in rows))
+        for group, rows in tables.items()
+    }

@@ -5,13 +5,13 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from trainprobe.analysis.tables import RunTables
 from trainprobe.core.schema.findings import Finding
-from trainprobe.core.shards import spoken
+from trainprobe.core.shards import ranks_phrase
 from trainprobe.endings import record
 from trainprobe.endings.record import ADVICE, CRASHED, OUT_OF_MEMORY, STALLED, Ending, place_in, place_text, size_text
 from trainprobe.endings.stacks import read_stacks
@@ -49,7 +49,7 @@ class Outcome:
 
 def _rank_of(run: RunTables, manifest: dict[str, Any]) -> _Rank:
     kind = liveness.ending_of(run.path, manifest)
-    ending: Ending = (manifest.get("ending") or {}).copy()
+    ending = cast(Ending, dict(manifest.get("ending") or {}))
     stall: Ending | None = manifest.get("stall")
     if kind == record.EXCEPTION and not liveness.is_alive(run.path, manifest):  # it would have said that it was caught
         ending["is_uncaught"] = True
@@ -121,9 +121,9 @@ class _Attempt:
         if ending.get("is_out_of_memory"):
             sentences += self._before_the_lack(first)
         if others := [rank for rank in self._ranks if rank.number not in alike and rank.kind != record.FINISHED]:
-            sentences.append(f"It began on {spoken(alike)}, which {_ranks(len(others))} could not go on without")
+            sentences.append(f"It began on {ranks_phrase(alike)}, which {_ranks(len(others))} could not go on without")
         elif len(alike) > 1:
-            sentences.append(f"It is the same on {spoken(alike)}")
+            sentences.append(f"It is the same on {ranks_phrase(alike)}")
         rule = OUT_OF_MEMORY if ending.get("is_out_of_memory") else CRASHED
         return self._finding(first, rule, ". ".join(filter(None, sentences)), ending)
 
@@ -149,7 +149,7 @@ class _Attempt:
 
     def _vanished(self, vanished: list[_Rank]) -> Finding:
         first = min(vanished, key=lambda rank: rank.ending["time"])
-        words = f"{spoken({rank.number for rank in vanished})} died first and left no trace, as after SIGKILL"
+        words = f"{ranks_phrase({rank.number for rank in vanished})} died first and left no trace, as after SIGKILL"
         words += (
             f"{self._near_the_limit(first)}. {_ranks(len(self._ranks) - len(vanished)).capitalize()} could not go on"
         )
@@ -224,7 +224,9 @@ def _subject(ranks: list[_Rank], verb: str) -> str:
         return f"rank {ranks[0].number} {verb}"
     plural = {"has": "have", "waits": "wait", "is": "are"}[verb]
     return (
-        f"{len(ranks):,} ranks {plural}" if verb == "waits" else f"{spoken({rank.number for rank in ranks})} {plural}"
+        f"{len(ranks):,} ranks {plural}"
+        if verb == "waits"
+        else f"{ranks_phrase({rank.number for rank in ranks})} {plural}"
     )
 
 

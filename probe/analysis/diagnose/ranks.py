@@ -16,7 +16,7 @@ from trainprobe.core.errors import warn
 from trainprobe.core.schema.batch import Vocabulary
 from trainprobe.core.schema.findings import Finding
 from trainprobe.core.schema.tables import SCHEMAS
-from trainprobe.rules.builtin.ranks import Calls, Job, Rank
+from trainprobe.rules.builtin.ranks import CollectiveCalls, Job, Rank
 from trainprobe.rules.catalogue import RANK_RULES, RULES, RuleSet
 from trainprobe.rules.engine import RuleEngine, without_withdrawn
 from trainprobe.rules.folding import NO_RANK, folded
@@ -118,4 +118,4 @@ def in_common_steps(ranks: Sequence[Rank], watched: Sequence[set[int]]) -> None:
         for group, calls in (rank.calls or {}).items():
             kept = np.isin(calls.steps, common) | ((calls.steps > last) & (last in common))
             arrays: Any = calls.steps, calls.numbers, calls.forms, calls.called_s
-            (rank.calls or {})[group] = Calls(calls.ranks, *(array[kept] for array in arrays))
+            (rank.calls or {})[group] = CollectiveCalls(calls.ranks, *(array[kept] for array in arrays))

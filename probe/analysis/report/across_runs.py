@@ -26,7 +26,9 @@ def comparison(first: FollowedRun, second: FollowedRun) -> dict[str, Any]:
             track = max(own, key=lambda track: (track.id.attempt, -track.id.rank))
             cells = difference.name, difference.scope, difference.statistic, difference.a, difference.b
             name = None if difference.name == ROOT else difference.name
-            differences.append({"cells": list(map(text, cells)), "step": difference.step, "track": track.id, "name": name})
+            differences.append(
+                {"cells": list(map(text, cells)), "step": difference.step, "track": track.id, "name": name}
+            )
     return {
         "headline": text(result.headline),
         "agree": result.agree,
@@ -61,12 +63,16 @@ def sweep(followed: list[FollowedRun]) -> dict[str, Any]:
     for key, column in runs.differences().drop(columns="run").items():
         counts = column.map(lambda value: "none" if value is None else text(value)[:200]).value_counts(sort=False)
         values = [f"{value!s}{f' ({count} runs)' * (count > 1)}" for value, count in counts[:_MOST_VALUES].items()]
-        differences.append((key, "; ".join(values) + f"; and {len(counts) - _MOST_VALUES} more" * (len(counts) > _MOST_VALUES)))
+        differences.append(
+            (key, "; ".join(values) + f"; and {len(counts) - _MOST_VALUES} more" * (len(counts) > _MOST_VALUES))
+        )
     tags, scalings = {run.name: tags_of(run.manifests) for run in followed}, []
     for tag in scalable_tags(tags)[:_MOST_SCALED]:
         table = scaling(runs, tags, tag)
         sizes = [float(column.rpartition("=")[2]) for column in table.columns[3:]]
         rows = [list(row.values()) for row in records_of(table.groupby("measure").head(_MOST_LAYERS))]
         layers = [{"measure": row[0], "name": text(row[1]), "exponent": row[2], "values": row[3:]} for row in rows]
-        scalings += [{"tag": text(tag), "sizes": sizes, "layers": layers, "more": len(table) - len(rows)}] * bool(layers)
+        scalings += [{"tag": text(tag), "sizes": sizes, "layers": layers, "more": len(table) - len(rows)}] * bool(
+            layers
+        )
     return {"differences": tabled(differences), "scalings": scalings}

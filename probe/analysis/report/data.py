@@ -17,7 +17,12 @@ from trainprobe.analysis.run import Run
 from trainprobe.analysis.runs import named
 from trainprobe.core.schema.findings import Finding
 
-_BYTES, _CURVE_BYTES, _LEAST_GRID_BYTES, _DISTRIBUTION_BYTES = 4_000_000, 2_200_000, 800_000, 800_000  # Plotly has 4.8 MB
+_BYTES, _CURVE_BYTES, _LEAST_GRID_BYTES, _DISTRIBUTION_BYTES = (
+    4_000_000,
+    2_200_000,
+    800_000,
+    800_000,
+)  # Plotly has 4.8 MB
 _MOST_WITH_CURVES, _MOST_WITH_TENSORS = 400, 12
 _SHARE_OF_OTHER_RANKS = 0.15
 
@@ -51,7 +56,11 @@ class Report:
                 self.tracks.append(track)
         if comparison := self.across["comparison"]:
             first = [
-                row | {"track": (place := self._places[row["track"]]), "tensor": self.tracks[place].label_of(0, row["name"])}
+                row
+                | {
+                    "track": (place := self._places[row["track"]]),
+                    "tensor": self.tracks[place].label_of(0, row["name"]),
+                }
                 for row in comparison["first"]
             ]
             comparison = comparison | {"first": [row | {"name": None} for row in first]}
@@ -77,7 +86,10 @@ class Report:
         left = max(_BYTES - len(str([contents, listings]).encode()), _LEAST_GRID_BYTES)
         sizes = [5 * len(track.tensors) * (len(track.steps) + 1) for track in chosen]
         weights = np.minimum(sizes, np.median(sizes or 0) * 4) * [shares[track] for track in chosen]
-        suspects = [(track, track.label_of(finding.vpp_stage, finding.name)) for track, finding in self._findings()[:MOST_LISTED]]
+        suspects = [
+            (track, track.label_of(finding.vpp_stage, finding.name))
+            for track, finding in self._findings()[:MOST_LISTED]
+        ]
         tasks = [
             _Task(track, int(left * weight / max(weights.sum(), 1)), [label for own, label in suspects if own is track])
             for track, weight in zip(chosen, weights, strict=True)

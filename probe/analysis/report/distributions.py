@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 
 from trainprobe.analysis.overview import Tensor
 from trainprobe.analysis.report.packing import packed, packed_steps, text
-from trainprobe.analysis.report.track import BUFFER, MODULE, Track
 from trainprobe.analysis.report.tensor_grid import nearest_steps
+from trainprobe.analysis.report.track import BUFFER, MODULE, Track
 
 _OCTAVES = 16  # on each side of 0. The innermost bin takes all smaller magnitudes
 _BYTES = 4 * (2 * _OCTAVES + 2) * 4  # of one tensor's scopes in one step
@@ -42,7 +42,12 @@ def distributions(
         {"label": track.tensors[tensor].label, "scope": text(scope), **_over_time(histograms)}
         for (tensor, scope), histograms in by_scope.items()
     ]
-    return {"tensors": listed, "steps": len(chosen), "of": len(steps), "left_out": [places[key] for key in wanted[fitting:]]}
+    return {
+        "tensors": listed,
+        "steps": len(chosen),
+        "of": len(steps),
+        "left_out": [places[key] for key in wanted[fitting:]],
+    }
 
 
 def _over_time(rows: list[dict[str, Any]]) -> dict[str, Any]:

@@ -52,7 +52,9 @@ class FollowedRun:
         self._field_totals = feed.field_totals(self._news, self._field_totals)
         self._loss_totals = feed.loss_totals(self._news, self._loss_totals)
         for chunk in self._news._coded("tensors", ["vpp_stage", "name", "shape"]):
-            self._tensors.update(zip(*(chunk[key].to_pylist() for key in ("optimizer", "vpp_stage", "name")), strict=True))
+            self._tensors.update(
+                zip(*(chunk[key].to_pylist() for key in ("optimizer", "vpp_stage", "name")), strict=True)
+            )
             self._has_sizes |= chunk["shape"].null_count < chunk.num_rows
         if sum(chunk.num_rows for chunk in self._news._coded("audits", ())):
             self._audit = tabled(audit_verdicts(self.run))
@@ -90,7 +92,9 @@ class FollowedRun:
         last = min(stepped, key=lambda track: (-track.id.attempt, track.id.optimizer, track.id.rank), default=None)
         losses = [] if last is None else last.steps["loss"].dropna()[-1:].tolist()
         step = None if last is None else int(last.steps["step"].iloc[-1])
-        return Overview(self.name, self.ending, tags_of(self.manifests), step, next(iter(losses), None), self.findings())
+        return Overview(
+            self.name, self.ending, tags_of(self.manifests), step, next(iter(losses), None), self.findings()
+        )
 
     def outline(self) -> dict[str, Any]:
         """Return all that the page shows of the run, but for its findings and the values of its tracks."""
@@ -103,14 +107,22 @@ class FollowedRun:
         for unchecked in (unchecked for unchecked in self.verdict.unchecked if unchecked.matters):
             reasons.setdefault(unchecked.reason, {})[unchecked.rule] = None
         incidents = [
-            (saved.attempt, saved.rank, saved.optimizer, saved.step, saved.message, saved.path.relative_to(self.run.path))
+            (
+                saved.attempt,
+                saved.rank,
+                saved.optimizer,
+                saved.step,
+                saved.message,
+                saved.path.relative_to(self.run.path),
+            )
             for saved in self.run.incidents()
         ]
-        by_optimizer, by_launch = defaultdict(list), defaultdict(list)
+        by_optimizer = defaultdict[str, list[Track]](list)
+        by_launch = defaultdict[tuple[int, str], list[pd.DataFrame]](list)
         for identity, track in sorted(self.tracks.items()):
-            by_optimizer[identity.optimizer] += [track] * bool(len(track.steps))
-            by_launch[identity.attempt, identity.optimizer] += [track.steps] * bool(len(track.steps))
-        by_optimizer = defaultdict(list, {label: tracks for label, tracks in by_optimizer.items() if tracks})
+            if len(track.steps):
+                by_optimizer[identity.optimizer].append(track)
+                by_launch[identity.attempt, identity.optimizer].append(track.steps)
         columns = ["rank", "step", *_OF_RANKS]
         return {
             "name": text(self.name),

@@ -2,8 +2,6 @@
 
 import contextlib
 import secrets
-import threading
-import time
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
@@ -13,7 +11,6 @@ from trainprobe.analysis.report import page
 from trainprobe.analysis.report.live import LiveReport
 from trainprobe.analysis.run import Run
 from trainprobe.core.errors import RunError, describe
-
 
 
 class ReportServer(ThreadingHTTPServer):

@@ -31,7 +31,9 @@ def nearest_steps(steps: Any, marked: Sequence[int], count: int) -> Any:
         return steps[:0]
     places, marks = np.arange(len(steps)), np.unique(np.searchsorted(steps, marked))
     after = np.searchsorted(marks, places)
-    distances = np.minimum(abs(places - marks[after.clip(max=len(marks) - 1)]), abs(places - marks[(after - 1).clip(0)]))
+    distances = np.minimum(
+        abs(places - marks[after.clip(max=len(marks) - 1)]), abs(places - marks[(after - 1).clip(0)])
+    )
     return steps[np.argsort(distances, kind="stable")[:count]]
 
 
@@ -43,12 +45,17 @@ def _buckets_of(steps: Any, marked: Sequence[int], most: int) -> Buckets:
 
 
 class TensorGrid:
-    """Each `read` takes only the rows that are new, and merges neighbouring steps once `size` bytes would not hold them."""
+    """Each `read` takes only the rows that are new, and merges neighbouring steps once `size` bytes would not hold
+    them.
+    """
 
     def __init__(self, run: RunTables, tensors: list[Tensor], where: dict[str, Any], size: int) -> None:
         self.tensors, self._size = tensors, size
         self._buckets, self._layers = Buckets.of([], 1), dict[int, Grid]()
-        rows, names = {tensor: row for row, tensor in enumerate(tensors)}, [tensors[0][2]] if len(tensors) == 1 else None
+        rows, names = (
+            {tensor: row for row, tensor in enumerate(tensors)},
+            [tensors[0][2]] if len(tensors) == 1 else None,
+        )
         self._request = Request(run._following(), rows, self._buckets, [*_LAYERS.values()], names=names, **where)
 
     def read(self, steps: Any, marked: Sequence[int]) -> dict[str, Any]:

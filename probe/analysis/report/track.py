@@ -73,7 +73,9 @@ class Track:
         """Return the label of a tensor or module. A module with no row of its own stands for its first parameter."""
         if not name:
             return None
-        inside = (own for (_, at, inner), own in self.tensors.items() if at == (stage or 0) and inner.startswith(f"{name}."))
+        inside = (
+            own for (_, at, inner), own in self.tensors.items() if at == (stage or 0) and inner.startswith(f"{name}.")
+        )
         description = self.tensors.get((self.id.optimizer, stage or 0, name)) or next(inside, None)
         return None if description is None else description.label
 

@@ -84,7 +84,7 @@ class StepHooks(ABC):
     def busy(self) -> bool | None:
         """Return whether a pass for the next step has begun since `mark`, or None if that cannot be told."""
 
-    def doubt_of_forward_pass(self) -> Callable[[], bool] | None:
+    def validation_pass_test(self) -> Callable[[], bool] | None:
         """Return a test of whether the forward pass just seen was a validation's, and not part of the coming step.
 
         This is called when `busy` is true, and the test is run at the step's end. Return None if more than a forward
@@ -103,7 +103,7 @@ class StepHooks(ABC):
         return None
 
     @property
-    def no_gate(self) -> str | None:
+    def gate_obstacle(self) -> str | None:
         """The reason why no check can run just before this optimizer's updates, or None if one can."""
         return None
 

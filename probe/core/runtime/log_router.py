@@ -68,7 +68,7 @@ class LogRouter:
             row is not None or not candidates or any(hooks.recorder.keeps_values for hooks in candidates)
         ):
             doubts = [
-                None if hooks.recorder.in_step else hooks.doubt_of_forward_pass() for hooks, state in states if state
+                None if hooks.recorder.in_step else hooks.validation_pass_test() for hooks, state in states if state
             ]
             ended = row if doubts and None not in doubts else None
             waiting = self._waiting.setdefault(threading.get_ident() if by_thread else _ANY_THREAD, {})

@@ -106,7 +106,7 @@ class Recorder:
         self.is_dropped = False  # whether its session has stopped following this optimizer
         self.clock: DeviceClock | None = None  # set if the optimizer trains on a device
         self.is_audited = False  # whether the step under way or to come is audited
-        self.is_guarded = False  # whether `bad_step` judges each step before its update, recorded or not
+        self.is_judged_before_update = False  # whether `bad_step` judges each step before its update, recorded or not
         self.overlapped = False  # whether another thread has stepped the same parameters during this step
         self.record: StepRecord | None = None  # the record of the step under way, if that step is recorded
         # `last_gradient` is when a backward pass last made a gradient, before any all-reduce.
@@ -166,7 +166,7 @@ class Recorder:
         return any(type(monitor).reads_gradients for monitor in self._live.schedule.possible)
 
     @property
-    def has_users_monitors(self) -> bool:
+    def has_user_monitors(self) -> bool:
         """Whether a user-defined monitor is on, and the step under way or to come may be recorded."""
         return self._live.schedule.has_user_monitors and self.due
 
@@ -277,7 +277,7 @@ class Recorder:
         Return None otherwise, or if a gradient cannot be read.
         """
         if (
-            not (self.is_guarded or self.is_audited)
+            not (self.is_judged_before_update or self.is_audited)
             and GradMonitor.kind not in self._live.schedule.due(self.numbers.next).kinds
         ):
             return None
@@ -498,7 +498,7 @@ class Recorder:
         """Record a gap for a tensor that cannot be read in this step, and warn. The name `*` stands for all."""
         step = self.numbers.next or 0
         self._sink.note(Gap(self.source.label, step, step, reason, name))
-        self._policy.report(reason.partition(": ")[2], f"{name}: {reason}. run.gaps() lists such tensors")
+        self._policy.report(reason.partition(": ")[2] or reason, f"{name}: {reason}. run.gaps() lists such tensors")
 
     def monitor_failed(self, kind: str, error: Exception) -> None:
         """Record a gap for a monitor that raised in this step, and warn."""

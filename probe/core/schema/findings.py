@@ -9,7 +9,7 @@ from trainprobe.core.schema.audits import AUDIT_RULES
 from trainprobe.core.schema.table import INT32, table
 
 BAD_STEP = "bad_step"  # in place of a rule's id
-OF_REPLAYS = frozenset({BAD_STEP, *AUDIT_RULES.values()})  # these findings can be made only live
+REPLAY_RULE_IDS = frozenset({BAD_STEP, *AUDIT_RULES.values()})  # these findings can be made only live
 
 
 @table("findings", "rule", "severity")

@@ -20,7 +20,7 @@ def usable_cores() -> int:
     """Return a thread count for a framework that has no such setting: at most 8, as memory is the bottleneck."""
     configured = os.environ.get("OMP_NUM_THREADS", "")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(int(configured) if configured.isdecimal() else cores, cores, 8)
+    return min((int(configured) if configured.isdecimal() else 0) or cores, cores, 8)
 
 
 class Threads:

@@ -12,7 +12,7 @@ from trainprobe.core import schema
 from trainprobe.core.arrays import Floats, Int64s
 from trainprobe.core.lazy import Lazy, now
 from trainprobe.core.scalars import shorten
-from trainprobe.core.shards import AT_HOME
+from trainprobe.core.shards import WHOLE_TENSOR_POSITION
 from trainprobe.core.source import AdamConstants, Sampling, Signal
 from trainprobe.kernels.cpu import checksum
 from trainprobe.kernels.cpu.host import HostSamples
@@ -62,7 +62,9 @@ class DevicePart(Part):
         self.dtype, self.item_size = TYPE_NAMES[self.kind], int(ITEM_SIZE[self.kind])
         self.numel = np.array([form.numel for form in forms], np.int64)
         self.sampled = np.minimum(self.numel, schema.SAMPLE)
-        self.positions = np.repeat(np.array(AT_HOME)[:, None], len(forms), 1) if positions is None else positions
+        self.positions = (
+            np.repeat(np.array(WHOLE_TENSOR_POSITION)[:, None], len(forms), 1) if positions is None else positions
+        )
 
 
 class FloatPart(DevicePart):

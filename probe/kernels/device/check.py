@@ -10,7 +10,7 @@ from trainprobe.core import schema
 from trainprobe.core.errors import describe, warn
 from trainprobe.core.interrupts import own_faults
 from trainprobe.core.lazy import now
-from trainprobe.core.shards import AT_HOME, Position
+from trainprobe.core.shards import WHOLE_TENSOR_POSITION, Position
 from trainprobe.core.source import Sampling, Signal
 from trainprobe.kernels.cpu import checksum
 from trainprobe.kernels.cpu.sampling import sampled_elements
@@ -30,21 +30,24 @@ def cases(dtype: str, full: bool) -> list[Case]:
     huge, tiny = (6e4, 1e-4) if dtype == "float16" else (3e38, 1e-30)
     special = np.append(random.standard_normal(2100), [math.nan, math.inf, -math.inf, 0.0, -0.0])
     test_cases = [
-        ("ordinary values", random.standard_normal(9001) + 1, AT_HOME),
-        ("NaN, Inf and zeros", special, AT_HOME),
-        ("huge values", random.uniform(-huge, huge, 50), AT_HOME),
-        ("tiny values", random.uniform(-2 * tiny, -tiny, 50), AT_HOME),
+        ("ordinary values", random.standard_normal(9001) + 1, WHOLE_TENSOR_POSITION),
+        ("NaN, Inf and zeros", special, WHOLE_TENSOR_POSITION),
+        ("huge values", random.uniform(-huge, huge, 50), WHOLE_TENSOR_POSITION),
+        ("tiny values", random.uniform(-2 * tiny, -tiny, 50), WHOLE_TENSOR_POSITION),
         ("a shard", random.standard_normal(900), (7, 301, 3001, 5)),
     ]
     if full:
         test_cases += [
-            (f"{size:,} elements", random.standard_normal(size), AT_HOME) for size in (1, 4096, 4097, 5_000_001)
+            (f"{size:,} elements", random.standard_normal(size), WHOLE_TENSOR_POSITION)
+            for size in (1, 4096, 4097, 5_000_001)
         ]
         test_cases += [
-            ("no finite value", np.full(9, math.nan), AT_HOME),
-            ("a constant", np.full(99_999, 0.1), AT_HOME),
+            ("no finite value", np.full(9, math.nan), WHOLE_TENSOR_POSITION),
+            ("a constant", np.full(99_999, 0.1), WHOLE_TENSOR_POSITION),
         ]
-        test_cases += [("denormals", random.uniform(1, 9, 50) * (1e-7 if dtype == "float16" else 1e-39), AT_HOME)]
+        test_cases += [
+            ("denormals", random.uniform(1, 9, 50) * (1e-7 if dtype == "float16" else 1e-39), WHOLE_TENSOR_POSITION)
+        ]
     return [(name, _to_bits(values, dtype), position) for name, values, position in test_cases]
 
 
@@ -116,7 +119,7 @@ def faults(backend: Backend, dtype: str, full: bool = False) -> list[str]:
         messages = list(_reading_faults(Uploaded(backend, test_cases, dtype, channel), test_cases, dtype))
         messages += _signal_faults(backend, dtype, channel)
         if dtype == "float32":
-            unscaled = [("unscaled values", _to_bits(bits.view(np.float32) / 1024, dtype), AT_HOME)]
+            unscaled = [("unscaled values", _to_bits(bits.view(np.float32) / 1024, dtype), WHOLE_TENSOR_POSITION)]
             messages += _reading_faults(Uploaded(backend, ordinary, dtype, channel), unscaled, dtype, 1024.0)
     except own_faults() as error:  # a device may lack any operation
         return [f"in {dtype} it raised {describe(error)}"]
@@ -152,7 +155,9 @@ def _signal_faults(backend: Backend, dtype: str, channel: Channel) -> Iterator[s
         values = [
             change(np.append(random.standard_normal(size).round(1), [math.nan, math.inf])) for size in (5000, 300)
         ]
-        lists.append(Uploaded(backend, [("", _to_bits(array, dtype), AT_HOME) for array in values], dtype, channel))
+        lists.append(
+            Uploaded(backend, [("", _to_bits(array, dtype), WHOLE_TENSOR_POSITION) for array in values], dtype, channel)
+        )
     parts, samples = [uploaded.part for uploaded in lists], [uploaded.read()[1] for uploaded in lists]
     copies = [now(part.on_host(part_samples)) for part, part_samples in zip(parts, samples, strict=True)]
     constants, counts = np.array([[0.9, 0.0], [0.999, 0.5], [1e-8, 0.1], [1, 0]]), np.array([700.0, 3.0])

@@ -9,7 +9,7 @@ import numpy as np
 from trainprobe.core import schema
 from trainprobe.core.arrays import Int64s
 from trainprobe.core.lazy import Lazy, now
-from trainprobe.core.shards import AT_HOME
+from trainprobe.core.shards import WHOLE_TENSOR_POSITION
 from trainprobe.core.source import Sampling
 from trainprobe.kernels.cpu import checksum, sampling
 from trainprobe.kernels.cpu.host import HostPart, HostSamples
@@ -22,7 +22,7 @@ CHUNK = 1 << 23  # elements; less than twice as many are held as float32 at once
 LEAST = 1 << 18  # a smaller tensor is cheaper to send to the host whole
 
 
-def stays_on_device(form: Form, position: Sequence[int] = AT_HOME) -> bool:
+def stays_on_device(form: Form, position: Sequence[int] = WHOLE_TENSOR_POSITION) -> bool:
     """Return whether a tensor is measured on its device by an `IntegerPart`, rather than copied to the host.
 
     It must be a large integer or 8-bit tensor, and not a shard that is misaligned with the checksum's 32-bit words.
@@ -59,7 +59,7 @@ class SentPart(DevicePart):
             addresses = (data().ctypes.data + self._starts).tolist()
             with self._lock:
                 stats, samples = self._host.read((), addresses, float(divisor), wants_stats, sampling)
-                return stats if samples is None else self._host.read_on_host(samples)
+                return stats if samples is None else self._host.on_host(samples)
 
         return lambda: read_on_host(True, Sampling.NONE), lambda: read_on_host(False, Sampling.FOR_NOW)
 
@@ -103,7 +103,10 @@ class IntegerPart(DevicePart):
         """Return the `Shard.position` of tensor `index` from its element `start` on, counted in 32-bit words."""
         *first_run_stride, skip = self.positions[:, index].tolist()
         return [
-            *(count if count == AT_HOME[1] else count * self.item_size // 4 for count in first_run_stride),
+            *(
+                count if count == WHOLE_TENSOR_POSITION[1] else count * self.item_size // 4
+                for count in first_run_stride
+            ),
             (skip + start) * self.item_size // 4,
         ]
 

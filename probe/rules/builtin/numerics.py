@@ -24,7 +24,7 @@ _ADVICE = {
         "Check this batch, and the forward pass for log(0), 0/0, sqrt(0) or an overflow. In fp16, use a loss scaler."
     ),
     schema.PARAM_POST: "The gradient was finite, so the update made it: check the learning rate, and epsilon in fp16.",
-    "guard": "Check this batch's labels. If they are right, guard that operation with a clamp, an epsilon or a mask.",
+    "unsafe": "Check this batch's labels. If they are right, guard that operation with a clamp, an epsilon or a mask.",
     "backward": (
         "Look for an operation whose slope is infinite where its value is finite: sqrt, norm or std at 0, acos at 1, "
         "or the unused side of a where. In fp16, use a loss scaler."
@@ -84,7 +84,9 @@ def _add_root_cause(step: StepView, finding: Finding | None) -> Finding | None:
     if (cause := nonfinite_cause(step, has_harmed=True)) is None:
         for operation in (loss.undefined for loss in step.losses if loss.undefined):
             return replace(
-                finding, message=f"the loss has {operation}; so {_first_clause(finding)}", advice=_ADVICE["guard"]
+                finding,
+                message=f"the loss has {operation}; so {_first_clause(finding)}",
+                advice=_ADVICE["unsafe"],
             )
         losses = [loss.value for loss in step.losses]
         is_sound = bool(losses) and all(value is not None and abs(value) < 1e6 for value in losses)

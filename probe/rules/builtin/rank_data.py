@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainprobe.core.schema.findings import Finding
-from trainprobe.core.shards import spoken
+from trainprobe.core.shards import ranks_phrase
 from trainprobe.rules.builtin.ranks import Job, Rank, RankRule
 
 
@@ -37,7 +37,9 @@ class SameBatchOnRanks(RankRule):
                 if len(set(row.tolist())) >= self.steps:  # else it is one batch, over and over
                     ranks_by_batches.setdefault(row.tobytes(), []).append(rank.number)
             for duplicates in (duplicates for duplicates in ranks_by_batches.values() if len(duplicates) > 1):
-                message = f"{spoken(set(duplicates))} are given the same batches, so all but one of them add nothing"
+                message = (
+                    f"{ranks_phrase(set(duplicates))} are given the same batches, so all but one of them add nothing"
+                )
                 yield self.rank_finding(
                     optimizer, steps[columns[self.steps - 1]], duplicates[1], message, ranks=len(duplicates)
                 )

@@ -10,7 +10,7 @@ import numpy as np
 from trainprobe.core import schema
 from trainprobe.core.arrays import Floats, Int64s
 from trainprobe.core.schema.findings import Finding
-from trainprobe.core.shards import ranks_in, spoken
+from trainprobe.core.shards import ranks_in, ranks_phrase
 from trainprobe.rules.rule import SPIKES, Rule
 
 _MOST_STEPS_READ = 50
@@ -32,7 +32,7 @@ class Series:
 
 
 @dataclass
-class Calls:
+class CollectiveCalls:
     """One rank's collective calls in one process group, in order."""
 
     ranks: str
@@ -49,7 +49,7 @@ class Rank:
     number: int
     model_part: tuple[str, ...]
     series: dict[str, Series] = field(default_factory=dict)
-    calls: dict[str, Calls] | None = None  # None if they were not all recorded
+    calls: dict[str, CollectiveCalls] | None = None  # None if they were not all recorded
     sharded: bool = False
     fully_sharded: bool = False  # by FSDP alone
     silent: bool = False
@@ -136,7 +136,7 @@ def _misnumbered_steps(series: Sequence[Series], holders: tuple[int, ...]) -> se
         other_steps = dict(zip(rank_series.digests[holders].tolist(), rank_series.steps.tolist(), strict=True))
         steps.update(
             step
-            for digest in other_steps.keys() & first_steps.keys()
+            for digest in (other_steps.keys() & first_steps.keys()) - {0}  # 0 stands for a step with no checksums
             if other_steps[digest] != first_steps[digest]
             for step in (other_steps[digest], first_steps[digest])
         )
@@ -194,7 +194,9 @@ class ReplicaDivergence(RankRule):
         when += f", and has since some step after {last}" * (scope == schema.PARAM_PRE and last < step - 1)
         why = ": so did its gradient" * (scope == schema.PARAM_POST and (stage, name, schema.GRAD) in differing)
         more = f" (and so for {len(replicas) - 1} more)" * (len(replicas) > 1)
-        message = f"its copy on {spoken(minority)} differs from that on {spoken(majority)} {when}{why}{more}"
+        message = (
+            f"its copy on {ranks_phrase(minority)} differs from that on {ranks_phrase(majority)} {when}{why}{more}"
+        )
         return self.rank_finding(
             optimizer, step, minority[0], message, stage, name, scope, ranks=len(minority), tensors=len(replicas)
         )
@@ -331,7 +333,7 @@ class CollectiveMismatch(RankRule):
         yield from findings[:1]
 
     def _check_group(
-        self, job: Job, optimizer: str, ranks: dict[int, Rank], members: dict[int, Calls | None]
+        self, job: Job, optimizer: str, ranks: dict[int, Rank], members: dict[int, CollectiveCalls | None]
     ) -> Iterator[Finding]:
         """Yield a finding for a process group's first collective that its members disagree on or do not all join."""
         recorded = {number: calls for number, calls in members.items() if calls is not None}
@@ -352,15 +354,17 @@ class CollectiveMismatch(RankRule):
         if minority:
             got = job.call_at(minority[0], *rows[minority[0]])
             message = (
-                f"{spoken(minority)} called {_describe_collective(got)}, "
-                f"where {spoken(majority)} called {_describe_collective(expected)}"
+                f"{ranks_phrase(minority)} called {_describe_collective(got)}, "
+                f"where {ranks_phrase(majority)} called {_describe_collective(expected)}"
             )
             yield self.rank_finding(got["optimizer"], got["step"], minority[0], message, call=got["call"], missing=0)
             return
         absent = sorted(members.keys() - rows.keys())
         stuck = any(ranks[number].silent for number in majority)
         if stuck or all(ranks[number].finished for number in members):  # else a kill may have cut the record short
-            message = f"{spoken(absent)} never joined {spoken(majority)} in {_describe_collective(expected)}"
+            message = (
+                f"{ranks_phrase(absent)} never joined {ranks_phrase(majority)} in {_describe_collective(expected)}"
+            )
             finding = self.rank_finding(
                 expected["optimizer"], expected["step"], absent[0], message, call=expected["call"], missing=1
             )

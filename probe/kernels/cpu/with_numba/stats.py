@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from trainprobe.core.shards import AT_HOME, Position
+from trainprobe.core.shards import WHOLE_TENSOR_POSITION, Position
 from trainprobe.kernels.cpu import checksum
 from trainprobe.kernels.cpu import table as t
 from trainprobe.kernels.cpu.checksum import BLOCK_BYTES
@@ -279,8 +279,13 @@ def _scan_chunk(
 
 @helper
 def _unsharded_position() -> Position:
-    """Return `AT_HOME`, the `Shard.position` of a tensor that is not sharded, as int64 values."""
-    return i64(AT_HOME[0]), i64(AT_HOME[1]), i64(AT_HOME[2]), i64(AT_HOME[3])
+    """Return `WHOLE_TENSOR_POSITION`, the `Shard.position` of a tensor that is not sharded, as int64 values."""
+    return (
+        i64(WHOLE_TENSOR_POSITION[0]),
+        i64(WHOLE_TENSOR_POSITION[1]),
+        i64(WHOLE_TENSOR_POSITION[2]),
+        i64(WHOLE_TENSOR_POSITION[3]),
+    )
 
 
 @helper

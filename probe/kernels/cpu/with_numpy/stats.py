@@ -8,7 +8,7 @@ import numpy as np
 from trainprobe.core import schema
 from trainprobe.core.arrays import Int64s
 from trainprobe.core.scalars import shorten
-from trainprobe.core.shards import AT_HOME
+from trainprobe.core.shards import WHOLE_TENSOR_POSITION
 from trainprobe.kernels.cpu import checksum
 from trainprobe.kernels.cpu import table as t
 from trainprobe.kernels.cpu.table import HostTable
@@ -32,7 +32,7 @@ def _partial_checksum(bits: Any, where: int | Int64s, position: list[int] | None
         if not len(words) % checksum.BLOCK_WORDS:
             sums = np.einsum("ij,j->i", words.reshape(-1, checksum.BLOCK_WORDS), _KEYS)
             return sums @ checksum.block_weights(where * bits.itemsize // checksum.BLOCK_BYTES + np.arange(len(sums)))
-    first, run, stride, skip = position or AT_HOME
+    first, run, stride, skip = position or WHOLE_TENSOR_POSITION
     rows, columns = np.divmod(skip + (where + np.arange(len(bits)) if isinstance(where, int) else where), run)
     byte_offsets = ((first + rows * stride + columns) * bits.itemsize)[:, None] + np.arange(0, bits.itemsize, 4)
     words, byte_in_word = np.divmod(byte_offsets.ravel(), 4)
@@ -45,7 +45,7 @@ def _batches(table: HostTable, divisor: float) -> Iterator[tuple[int, list[_Chun
     chunks, size, kind = list[_Chunk](), 0, t.F32
     shards = table.positions.T.tolist()
     for index, tensor in enumerate(elements.tensors_of(table)):
-        position = shards[index] if shards and tuple(shards[index]) != AT_HOME else None
+        position = shards[index] if shards and tuple(shards[index]) != WHOLE_TENSOR_POSITION else None
         for bits, where in tensor.stored_chunks():
             if chunks and (tensor.kind != kind or size >= elements.CHUNK):
                 yield kind, chunks
