@@ -13,7 +13,7 @@ PYTHON_VERSION = $(shell $(PYTHON) -c "import sys; print('%d.%d' % sys.version_i
 REPORT ?= build/device-report.txt
 # What the version of NumPy or pyarrow can bear on, less what is slow or needs the other environment's packages.
 BESIDE_NUMPY_2 = tests/kernels tests/rules tests/analysis tests/exporters/test_formats.py tests/exporters/test_convert.py \
-	tests/api tests/adapters/torch/test_steps.py --ignore tests/analysis/test_report.py \
+	tests/api tests/adapters/torch/test_steps.py --ignore tests/analysis/report \
 	-m "not slow" --ignore tests/analysis/test_compare.py \
 	--deselect tests/rules/test_zoo.py::test_every_rule_has_a_faulty_program --ignore tests/rules/test_copies_and_start.py \
 	--ignore tests/kernels/test_start.py --ignore tests/analysis/test_ports.py --ignore tests/analysis/test_operations.py \

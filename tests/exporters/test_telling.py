@@ -4,7 +4,9 @@ import contextlib
 import json
 import math
 import queue
+import socket
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -21,7 +23,7 @@ SECRET = "hunter2"
 
 
 @contextlib.contextmanager
-def receiver(statuses=(), gate=None):
+def receiver(statuses=(), gate=None, answer=b"", retry_after=None):
     posts, statuses = queue.Queue(), list(statuses)
 
     class Handler(BaseHTTPRequestHandler):
@@ -30,10 +32,13 @@ def receiver(statuses=(), gate=None):
             assert gate is None or gate.wait(60)
             self.send_response(status := statuses.pop(0) if statuses else 200)
             self.send_header("Location", "/elsewhere")
+            if retry_after is not None:
+                self.send_header("Retry-After", retry_after)
             if status == 200:
                 posts.put(body | {"path": self.path, "login": self.headers["Authorization"]})
             with contextlib.suppress(ConnectionError):
                 self.end_headers()
+                self.wfile.write(answer)
 
         def log_message(self, *_):
             pass
@@ -88,6 +93,62 @@ def test_a_finding_outlasts_an_outage(out, monkeypatch):
     with receiver([503] * 4) as (url, posts), pytest.warns(trainprobe.RecordingWarning, match="nonfinite of step 3"):
         go_nan(out, lambda: posts.put(posts.get(timeout=60)), notify=url)
     assert (posts.get_nowait()["rule"], len(trainprobe.load(out).gaps())) == ("nonfinite", 0)
+
+
+@pytest.mark.parametrize(
+    ("path", "text_in"),
+    [
+        ("/open-apis/bot/v2/hook/abc", lambda body: body["msg_type"] == "text" and body["content"]["text"]),
+        ("/robot/send?access_token=abc", lambda body: body["msgtype"] == "text" and body["text"]["content"]),
+        ("/api/webhooks/123/abc", lambda body: body["allowed_mentions"] == {"parse": []} and body["content"]),
+        ("/workflows/abc/triggers/manual/paths/invoke", lambda body: str(body["attachments"][0]["content"]["body"])),
+        ("/plain", lambda body: body["rule"] and body["text"]),
+    ],
+)
+def test_each_chat_gets_the_body_that_it_takes(out, path, text_in):
+    with receiver(answer=b'{"code": 0, "errcode": 0}') as (url, posts):
+        go_nan(out, notify=url + path)
+    assert "error [nonfinite] step 3" in text_in(posts.get_nowait())
+
+
+@pytest.mark.parametrize(("path", "key"), [("/open-apis/bot/v2/hook/abc", "code"), ("/robot/send", "errcode")])
+def test_a_refusal_inside_a_200_is_warned_of(out, path, key):
+    with (
+        receiver(answer=json.dumps({key: 19002, "msg": SECRET}).encode()) as (url, _),
+        pytest.warns(trainprobe.RecordingWarning, match="refused it with code 19002") as caught,
+    ):
+        go_nan(out, notify=url + path)
+    assert_secret_kept(out, [str(warning.message) for warning in caught])
+
+
+def test_any_service_of_apprise_and_its_url_is_never_logged(out, caplog):
+    caplog.set_level("DEBUG")
+    with receiver() as (url, posts):
+        go_nan(out, notify=url.replace("http", "json"))
+    assert "error [nonfinite] step 3" in posts.get_nowait()["message"]
+    assert_secret_kept(out, caplog.text)
+
+
+def test_a_last_finding_waits_as_long_as_the_receiver_asks(out):
+    began = time.monotonic()
+    with receiver([429], retry_after="2") as (url, posts):
+        go_nan(out, notify=url)
+    assert (posts.get_nowait()["rule"], time.monotonic() - began >= 2) == ("nonfinite", True)
+
+
+def test_a_last_finding_outlasts_timeouts_in_connecting(out, monkeypatch):
+    connect, failures = socket.create_connection, [TimeoutError()] * 3
+
+    def slow_to_connect(*args, **kwargs):
+        if failures:
+            raise failures.pop()
+        return connect(*args, **kwargs)
+
+    monkeypatch.setattr(socket, "create_connection", slow_to_connect)
+    monkeypatch.setattr(notify, "_QUICK_PAUSE_S", 0.01)
+    with receiver() as (url, posts), pytest.warns(trainprobe.RecordingWarning, match="not posted yet"):
+        go_nan(out, notify=url)
+    assert posts.get_nowait()["rule"] == "nonfinite"
 
 
 @pytest.mark.parametrize("url", [f"ftp://x/{SECRET}", f"http://x:{SECRET}", f"http://x/{SECRET} y", [SECRET], SECRET])
@@ -157,8 +218,8 @@ def wandb_records(kind):
     return [getattr(one, kind) for one in found if one.HasField(kind)]
 
 
-@pytest.mark.parametrize("logs", [True, False])
-def test_wandb_gets_curves_and_findings_and_keeps_the_programs_steps(out, monkeypatch, logs):
+@pytest.fixture
+def offline_wandb(monkeypatch):
     for name, value in {
         "MODE": "offline",
         "ERROR_REPORTING": "false",
@@ -168,6 +229,27 @@ def test_wandb_gets_curves_and_findings_and_keeps_the_programs_steps(out, monkey
         "DATA_DIR": ".",
     }.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
+
+
+@pytest.mark.usefixtures("offline_wandb")
+@pytest.mark.parametrize("options", ["", "reinit='create_new'"])
+def test_leaving_a_block_of_wandb_sends_the_rows_and_the_last_alert(out, options):
+    done = warm.python(
+        script(f"""{TRAINING}
+import wandb
+with trainprobe.attach(model, optimizer, out={str(out)!r}, format="wandb", strict=True) as probe, wandb.init({options}):
+    train(model, optimizer, 4), probe.flush()
+    model[0].weight.register_hook(lambda gradient: gradient * math.nan)
+    train(model, optimizer, 1)""")
+    )
+    assert done.returncode == 0, done.stderr
+    assert len(wandb_records("history")) >= 4
+    assert [alert.title for alert in wandb_records("alert")] == ["trainprobe: nonfinite"]
+
+
+@pytest.mark.usefixtures("offline_wandb")
+@pytest.mark.parametrize("logs", [True, False])
+def test_wandb_gets_curves_and_findings_and_keeps_the_programs_steps(out, logs):
     done = warm.python(
         script(f"""{TRAINING}
 import wandb
@@ -211,6 +293,33 @@ print(json.dumps([sorted(curve)[:5], tags, len(files), len(runs)]))""")
     curve, tags, files, runs = json.loads(done.stdout)
     assert curve == [list(pair) for pair in enumerate(trainprobe.load(out).steps().loss[:5])]
     assert (len(tags), tags[0].startswith("error [nonfinite] step 6"), files, runs) == (1, True, 1, 2)
+
+
+def test_mlflow_through_lightnings_logger_whose_artifact_store_refuses(out, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    Path("artifacts").touch()
+    done = warm.python(
+        script(f"""
+import json, lightning, torch
+from trainprobe.adapters.lightning import ProbeCallback
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(2, 1)
+    def training_step(self, batch, index):
+        self.trainer.callbacks[0].probe.flush()
+        return self.layer(batch).sum() / (index != 2)
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+logger = lightning.pytorch.loggers.MLFlowLogger(tracking_uri="sqlite:///mlflow.db", artifact_location="artifacts")
+trainer = lightning.Trainer(max_epochs=1, logger=logger, enable_progress_bar=False, enable_checkpointing=False,
+    enable_model_summary=False, callbacks=[ProbeCallback(out={str(out)!r}, format="mlflow")])
+trainer.fit(Module(), torch.utils.data.DataLoader(torch.randn(12, 2), 2))
+steps = [point.step for point in logger.experiment.get_metric_history(logger.run_id, "trainprobe/lr")]
+print(json.dumps([sorted(steps), [key for key in logger.experiment.get_run(logger.run_id).data.tags if "nonf" in key]]))""")
+    )
+    assert json.loads(done.stdout.splitlines()[-1]) == [list(range(6)), ["trainprobe.nonfinite.step2"]], done.stderr
+    assert ("exporter 'mlflow' raised" in done.stderr, len(trainprobe.load(out).gaps())) == (True, 0)
 
 
 def test_a_tracker_with_no_run_is_warned_of(out):

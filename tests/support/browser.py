@@ -32,6 +32,8 @@ def chromium():
 
 def open_page(driver, path):
     driver.get("about:blank"), driver.get_log("performance"), driver.get_log("browser")
+    if path is None:
+        return
     driver.get(path if isinstance(path, str) else path.absolute().as_uri())
     settle(driver)
 

@@ -1,5 +1,5 @@
 // Charts of lines, drawn with Plotly. All charts of one optimizer's steps zoom together, and share a cursor.
-const MARGIN = { l: 12, r: 14, t: 8, b: 24 };
+const MARGIN = { l: 14, r: 14, t: 8, b: 26 };
 const MOST_READ_OUT = 3;
 
 /** Makes the place of a chart. `paint` draws into it, and is called again only when `inputs`, the data or its size have changed. */
@@ -24,7 +24,7 @@ const upright = (step, colour, dash, text) => ({
 
 /** Draws traces. With an `owner`, the x axis has the steps of that track's optimizer. */
 function draw(plot, owner, traces, { xaxis, yaxis, shapes = [], ...more }) {
-  const axis = { gridcolor: themed("grid"), zeroline: false, tickangle: 0, automargin: false };
+  const axis = { gridcolor: themed("grid"), zeroline: false, tickangle: 0, ticklabelstandoff: 4, automargin: false };
   const margin = { ...MARGIN, l: MARGIN.l + 6.6 * Math.max(0, ...(yaxis.ticktext ?? []).map((text) => text.length)) };
   const width = plot.clientWidth - margin.l - margin.r;
   const steps = owner && stepAxis(stepsInSight(owner), width);
@@ -74,7 +74,7 @@ function readOut(plot) {
 
 function drawLines(plot, owner, series, inSight, isLog, more) {
   const weight = smoothing();
-  const isDense = inSight.some((values) => values.length > 60);
+  const isDense = inSight.some((values) => values.length > 30);
   const prefix = (name) => name && `${plain(name).replace(/((?:&\w+;|%&#123;|.){40})/gu, "$1<br>")}<br>`;
   const lines = series.map(({ x, y, colour, name = "", width = 1.5, notes }) => ({
     x, y: y.map((value) => (Number.isFinite(value) ? value : null)), text: notes ?? "", opacity: weight ? 0.25 : 1,

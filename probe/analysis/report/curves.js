@@ -17,7 +17,7 @@ function thinnedNote(curves) {
 }
 
 function chartsOf(places, isWanted, isOneOfSeveral) {
-  const lines = places.map((place, at) => ({ place, name: lineName(place), colour: colourOf(place, places), width: places.length === 2 && !at ? 2.5 : 1.5 }));
+  const lines = places.map((place, at) => ({ place, name: lineName(place), colour: colourOf(place, places), width: places.length === 2 && !at ? 3.2 : 1.4 }));
   const curves = lines.flatMap((line) => (contentOf("curves", line.place)?.curves ?? []).filter(isWanted).map((curve) => ({ ...curve, ...line })));
   const owner = data.tracks[places[0]];
   const resumed = lines.filter(({ place }) => data.tracks[place].attempt > 0);

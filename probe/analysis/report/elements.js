@@ -66,3 +66,5 @@ const swatch = (colour) => make("i", { className: "swatch", style: `background: 
 const legend = (entries) => make("div", { key: "legend", className: "legend" }, entries.map(({ colour, name }) => make("span", {}, swatch(colour), name)));
 const searchable = (text) => text.normalize("NFKC").toLowerCase();
 const matcher = (search) => (text) => searchable(search).split(/[\s*]+/).every((word) => searchable(text).includes(word));
+/** Makes a name that breaks after its dots where a line is too short for it. */
+const breakable = (name) => make("span", {}, name.split(/(?<=\.)/).flatMap((part) => [part, make("wbr", {})]));

@@ -25,9 +25,10 @@ function groupsOf(rows, tensors) {
   });
 }
 
-/** Returns the weight matrices among the rows, or else those that are trained. A bias starts near 0, so its ratios mislead. */
+/** Returns the weight matrices among the rows, or else those that are trained and no bias. A bias starts near 0, so its ratios mislead. */
 function typicalRows(rows, tensors) {
-  return [rows.filter((row) => tensors[row].kind === "matrix"), rows.filter((row) => tensors[row].kind !== "frozen"), rows].find(({ length }) => length) ?? [];
+  return [({ kind }) => kind === "matrix", ({ kind, label }) => kind !== "frozen" && !/(bias|beta)$/.test(label), () => true]
+    .map((isTypical) => rows.filter((row) => isTypical(tensors[row]))).find(({ length }) => length) ?? [];
 }
 
 /** Returns, for each bucket, the median of the typical rows' values above 0. */
@@ -43,15 +44,15 @@ function assess({ grid, tensors }) {
   const stride = Math.max(1, ...inSight.map((at) => grid.lasts[at] - grid.firsts[at] + 1));
   // Single steps near a finding must not outvote the stretches elsewhere.
   const even = inSight.filter((at, index) => !index || Math.floor(grid.firsts[at] / stride) > Math.floor(grid.firsts[at - 1] / stride));
-  const ratios = grid.layers.get("update_ratio");
-  const baseline = ratios && baselineOf(ratios, tensors);
+  const baselines = new Map(["update_ratio", "grad"].filter((key) => grid.layers.has(key)).map((key) => [key, baselineOf(grid.layers.get(key), tensors)]));
   return tensors.map((tensor, row) => {
     const usualOf = (key) => median(even.map((at) => grid.layers.get(key)?.get(row)?.values[at]).filter(Number.isFinite));
-    const paces = (buckets) => buckets.filter((at) => baseline?.[at] > 0).map((at) => ratios.get(row)?.values[at] / baseline[at]).filter(Number.isFinite);
+    const multiples = (key, buckets) => buckets.map((at) => grid.layers.get(key)?.get(row)?.values[at] / (baselines.get(key)?.[at] || NaN)).filter(Number.isFinite);
     const isBad = [...grid.layers.values()].some((layer) => layer.has(row) && inSight.some((at) => layer.get(row).values[at] === Infinity));
-    const recent = paces(inSight).slice(-RECENT);
-    const isStill = tensor.kind !== "frozen" && recent.length > 1 && recent.every((pace) => !pace);
-    return { ...tensor, row, isBad, isStill, pace: median(paces(even)), usual: Object.fromEntries(["update_ratio", "grad", "dead"].map((key) => [key, usualOf(key)])) };
+    // Weight decay and momentum go on moving a tensor that gets no gradient.
+    const recent = [...baselines.keys()].map((key) => multiples(key, inSight.slice(-20 * RECENT)).slice(-RECENT));
+    const isStill = tensor.kind !== "frozen" && recent.some((values) => values.length > 1 && values.every((value) => !value));
+    return { ...tensor, row, isBad, isStill, pace: median(multiples("update_ratio", even)), usual: Object.fromEntries(["update_ratio", "grad", "dead"].map((key) => [key, usualOf(key)])) };
   });
 }
 
@@ -78,7 +79,7 @@ function layerWords(health, tensors) {
   const percent = ({ usual }) => `${figure(100 * usual.update_ratio, 2)}%`;
   const sentences = [
     bad.length > 0 && ["NaN or Inf is in ", ...listOf(bad)],
-    still.length > 0 && [`${counted(still.length, one, many)} no longer ${still.length > 1 ? "change" : "changes"}, while others do: `, ...listOf(still)],
+    still.length > 0 && [`${counted(still.length, one, many)} ${still.length > 1 ? "have" : "has"} had no gradient or no update in the last steps, while others have: `, ...listOf(still)],
     moving.length > 1 && [`Of ${whole(moving.length)} ${many} that learn, `, named(moving[0]), ` is the fastest: a step changes it by ${percent(moving[0])}. `,
       named(moving.at(-1)), ` is the slowest, at ${percent(moving.at(-1))}, and the median is ${percent(moving[moving.length >> 1])}.`],
     moving.length === 1 && ["A step changes ", named(moving[0]), ` by ${percent(moving[0])}.`],
@@ -99,7 +100,10 @@ function layersSection() {
   if (!grid.layers.size) return null;
   const key = grid.layers.has(view.layer) ? view.layer : grid.layers.keys().next().value;
   const [layer, health] = [grid.layers.get(key), assess(content)];
-  let groups = groupsOf([...layer.keys()], tensors);
+  const isNamed = (row) => data.findings.some((finding) => finding.track === chosenPlace() && finding.tensor === tensors[row].label);
+  const isNotable = (row) => ["matrix", "module", "buffer"].includes(tensors[row].kind) || health[row].isBad || health[row].isStill || isNamed(row);
+  const canHide = [...layer.keys()].some((row) => tensors[row].kind === "matrix") && ![...layer.keys()].every(isNotable);
+  let groups = groupsOf([...layer.keys()].filter((row) => !canHide || view.all || isNotable(row)), tensors);
   const opened = [];
   for (const name of view.fold) {
     const group = groups.find((candidate) => candidate.name === name);
@@ -108,27 +112,28 @@ function layersSection() {
     groups = groupsOf(group.members, tensors);
   }
   const [isAlarming, takesHighest] = [ALARMING_ZERO.includes(key), HIGHEST_COUNTS.includes(key)];
-  const pick = (sorted, lowest) => (takesHighest ? sorted.at(-1) : isAlarming && lowest === 0 ? sorted[0] : sorted[sorted.length >> 1]);
+  const pick = (sorted, lowest) => (takesHighest ? sorted.at(-1) : isAlarming && lowest === 0 ? sorted[0] : sorted[(sorted.length - 1) >> 1]);
   const open = (row, step = view.step) => go({ tensor: tensors[row].label, step: String(step), search: "", section: "tensors" });
   const rows = groups.map(({ name, members }) => ({
     members, rows: representatives(layer, members, typicalRows(members, tensors), pick), remark: remarkOn(members, health, tensors),
     label: members.length > 1
-      ? make("button", { key: name, className: "group", onclick: () => go({ fold: [...opened, name] }) }, `${name} (${whole(members.length)}) ▸`)
-      : make("button", { key: name, onclick: () => open(members[0]) }, name),
+      ? make("button", { key: name, className: "group", onclick: () => go({ fold: [...opened, name] }) }, breakable(`${name} (${whole(members.length)})\u00a0▸`))
+      : make("button", { key: name, onclick: () => open(members[0]) }, breakable(name)),
   }));
   const canCompare = layer.size > 2 && !takesHighest;
   const isRelative = canCompare && (view.relative ? view.relative === "1" : key === "update_ratio");
   const relative = make("input", { type: "checkbox", checked: isRelative, onchange: () => go({ relative: isRelative ? "0" : "1" }) });
+  const all = make("input", { type: "checkbox", checked: Boolean(view.all), onchange: () => go({ all: view.all ? "" : "1", fold: [] }) });
   const trail = ["all tensors", ...opened].map((name, depth) => make("button", { onclick: () => go({ fold: opened.slice(0, depth) }) }, `${name} ›`));
   const folding = `A folded row shows ${takesHighest ? "its highest value" : "its median weight matrix"}, unless a member is NaN${isAlarming ? " or a matrix is 0" : ""}: click its name to open it. `;
   return [
     layerWords(health, tensors),
     tabs([...grid.layers.keys()].map((other) => [other, titleOf(other)]), key, (other) => go({ layer: other, fold: [], relative: "" }),
-      canCompare && make("label", {}, relative, "against the median layer of each step")),
+      make("span", { className: "options" }, canCompare && make("label", { key: "relative" }, relative, "against each step's median layer"), canHide && make("label", { key: "all" }, all, "with biases and norms"))),
     make("div", { key: "map", className: "card" },
       make("p", { key: "meaning", className: "meaning" }, MEASURES[key][1]), opened.length > 0 && make("p", { key: "trail", className: "trail" }, trail),
       heatMap({
-        grid, layer, groups: rows, nameOfRow: (row) => tensors[row].label, onCell: open, inputs: [key, opened, isRelative, content.stamp],
+        grid, layer, groups: rows, nameOfRow: (row) => tensors[row].label, onCell: open, inputs: [key, opened, isRelative, view.all, content.stamp],
         baseline: isRelative && baselineOf(layer, tensors), isShare: key === "dead", isAlarming,
       })),
     hint(`${groups.some(({ members }) => members.length > 1) ? folding : ""}Click a cell for its tensor. The words are medians over the steps in sight.`),

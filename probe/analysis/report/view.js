@@ -1,7 +1,7 @@
 // What the reader has chosen. All of it is in the address, so that reload, Back and a link give the same view.
 const MOST_DEFAULT_LINES = 30;
 const DEFAULTS = {
-  section: "", track: "", step: "", tensor: "", search: "", layer: "", relative: "", ranks: "", scaling: "", smooth: "0", scale: "", theme: "", big: "",
+  section: "", track: "", step: "", tensor: "", search: "", layer: "", relative: "", all: "", ranks: "", scaling: "", smooth: "0", scale: "", theme: "", big: "",
   line: [], pin: [], fold: [], span: [], log: [], linear: [], // `line` has the tracks that are drawn, and `pin` the tensors beside the chosen one
 };
 let start = {}; // what differs from DEFAULTS when the address says nothing

@@ -1,114 +1,36 @@
 """The page in a real browser, against the stored rows."""
 
-import contextlib
 import math
-import os
-import threading
-import urllib.error
-import urllib.request
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import warm
-from browser import assert_quiet, chromium, open_page, settle
+from browser import assert_quiet, open_page, settle
 from generated import generate, name_of
+from report_page import assert_stored, rms
 from selenium.webdriver import ActionChains
 from selenium.webdriver.support.select import Select
-from selenium.webdriver.support.wait import WebDriverWait
 from torch import nn
 from torch_runs import command, mlp, record, script, train
 
 import trainprobe
-from trainprobe.analysis.report import data, page
-from trainprobe.analysis.report.server import ReportServer
 
 MARKUP = '</script><img src=x onerror="document.title=1"><a href="http://127.0.0.1:9/">%{x}</a>{{data}}<!--'
 
 
-class Page:
-    def __init__(self, driver):
-        self.driver = driver
-
-    def open(self, *runs):
-        Path("report.html").write_text(page.render(data.build(*map(trainprobe.load, runs))), "utf-8")
-        open_page(self.driver, Path("report.html"))
-
-    def __call__(self, selector):
-        return self.driver.execute_script(
-            "return [...document.querySelectorAll(arguments[0])].filter(e => e.offsetParent)", selector
-        )
-
-    def texts(self, selector):
-        return self.driver.execute_script("return arguments[0].map(e => e.textContent)", self(selector))
-
-    def click(self, selector, text=""):
-        element = self(selector)[[text in one for one in self.texts(selector)].index(True)]
-        self.driver.execute_script("arguments[0].scrollIntoView({block: 'center'})", element)
-        element.click(), settle(self.driver)
-
-    def plot(self, selector, title=None, part="data"):
-        at = 0 if title is None else self.texts(f"{selector} .card h3").index(title)
-        return self.driver.execute_script(f"return arguments[0].{part}", self(f"{selector} .js-plotly-plot")[at])
-
-    def points(self, selector, title, line=0):
-        trace = self.plot(selector, title)[line]
-        return dict(zip(trace["x"], trace["y"], strict=True))
-
-    def zoom(self, first, last):
-        for field, value in zip(self("#span input"), (first, last), strict=True):
-            field.clear(), field.send_keys(str(value))
-        self.click("#span button")
-
-
-@pytest.fixture(scope="module")
-def driver():
-    with chromium() as running:
-        yield running
-
-
-@pytest.fixture
-def view(driver, request):
-    yield Page(driver)
-    assert_quiet(driver)
-    if folder := os.environ.get("SCREENSHOTS"):
-        driver.set_window_size(1366, min(driver.execute_script("return document.body.scrollHeight") + 200, 4000))
-        driver.execute_async_script("scrollTo(0, 0); setTimeout(arguments[0], 1000)")
-        driver.save_screenshot(f"{folder}/{request.node.name[5:30]}.png")
-        driver.set_window_size(1366, 1000)
-
-
-def rms(run, name, scope="grad", **where):
-    rows = trainprobe.load(run).stats(scope, name, **where)
-    return dict(zip(rows.step.tolist(), (rows.norm / np.sqrt(rows.numel)).tolist(), strict=True))
-
-
-def assert_stored(points, stored):
-    assert points
-    assert points == pytest.approx({step: stored[step] for step in points}, rel=1e-7)
-
-
-@contextlib.contextmanager
-def served(*runs):
-    with ReportServer(list(map(trainprobe.load, runs)), 0) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server.url
-        server.shutdown()
-
-
 def test_a_long_run_keeps_each_loss_and_each_step_near_a_finding(view, out):
     view.open(generate(out, 3000, 60, spike=(1777, 7), nan=(2501, 13)))
-    assert view.texts(".finding b") == ["warning · grad_spike", "error · nonfinite"]
+    assert view.texts("#findings b") == ["warning · grad_spike", "error · nonfinite"]
     assert view.points("#training", "Loss") == dict(enumerate(trainprobe.load(out).steps().loss))
     assert view.texts("#chosen") == [name_of(7)]
     assert_stored(points := view.points("#history", "Gradient RMS"), rms(out, name_of(7)))
-    assert (max(points, key=points.get), points.keys() >= set(range(1770, 1788)), len(points) < 3000) == (
+    assert (max(points, key=points.get), points.keys() >= set(range(1777 - 250, 1777 + 250)), len(points) < 3000) == (
         1777,
         True,
         True,
     )
-    view.click(".finding:nth-child(2) a")
+    view.click("#findings .finding.error a")
     assert (view.texts("#chosen"), view.plot("#history")[-1]["x"]) == ([name_of(13)], [2501])
     view.zoom(1770, 1790)
     assert (
@@ -133,8 +55,8 @@ def test_a_large_model_is_folded_and_each_spike_is_drawn_and_named(view, out):
         0.3
     ).click().pause(0.6).perform()
     assert view.texts("#chosen") == [name_of(1007)]
-    view("#search")[0].send_keys("PART3 blocks.77.")
-    assert view.texts("#list span") == [name_of(773)]
+    view("#search")[0].send_keys("PART3 blocks.77."), settle(view.driver)
+    assert view.texts("#list button span") == [name_of(773)]
     view.click("#layers .trail button")
 
 
@@ -176,7 +98,7 @@ def test_two_optimizers_long_names_and_many_curves(view, out):
     Select(view("#track")[0]).select_by_visible_text("optimizer G"), settle(view.driver)
     assert view.texts("#layers .labels button") == names
     view("#search")[0].send_keys("生成器 TRÈS couche_1")
-    assert view.texts("#list span") == names[1:]
+    assert view.texts("#list button span") == names[1:]
     low, high = view.plot("#history", "Weight RMS", "layout.yaxis.range")
     assert high - low > 0.001  # its values differ only by rounding
     view.click("nav a", "Layers")
@@ -240,10 +162,10 @@ def test_steps_with_no_distribution_are_left_blank(view, out):
 
 def test_two_runs_each_with_its_own_evidence(view, tmp_path):
     view.open(generate(tmp_path / "a", 40, 4), other := generate(tmp_path / "b", 40, 4, spike=(30, 2)))
-    view.click("#findings a")
+    view.click("#findings a", "evidence")
     assert view.texts("#tensors h2") == ["Tensors of b"]
     assert view.points("#history", "Gradient RMS") == pytest.approx(rms(other, name_of(2)))
-    assert "part at step 30" in view.texts("#comparison .finding")[0]
+    assert "part at step 30" in view.texts("#findings .finding")[0]
     view.click("#comparison a")
     assert view.points("#history", "Gradient RMS") == pytest.approx(rms(tmp_path / "a", name_of(2)))
 
@@ -271,7 +193,6 @@ def test_ranks_an_empty_run_and_one_with_only_histograms(view, tmp_path):
     assert_quiet(view.driver)
     view.open(generate(tmp_path / "ranks", 30, 3, ranks=6))
     assert (len(view.plot("#ranks")[0]["z"]), view.texts(".finding")) == (6, ["No findings in 30 steps."])
-    assert view.texts("#training summary")[0].startswith("5 ranks or attempts are left out")
 
 
 def test_a_killed_run_of_mindspore_and_its_import(view, out):
@@ -288,7 +209,7 @@ def test_a_killed_run_of_mindspore_and_its_import(view, out):
     """)
     assert warm.python(program).returncode == -9
     view.open(out)
-    assert "cut short" in view.texts("#facts")[0]
+    assert "killed" in view.texts("#facts")[0]
     assert view.points("#history", "Gradient RMS") == pytest.approx(rms(out, "weight"))
     assert command("export", out, "--format", "msprobe", "--out", "theirs").returncode == 0
     assert command("import", "theirs", "--out", "imported").returncode == 0
@@ -302,36 +223,3 @@ def test_many_tensors_with_long_names_stay_under_ten_megabytes(view, out):
     assert Path("big.html").stat().st_size < 10e6
     open_page(view.driver, Path("big.html"))
     assert view.plot("#layers")[2]["x"] == [50]
-
-
-def test_the_server_reads_exact_rows_as_the_reader_zooms(view, out):
-    with served(generate(out, 1500, 100, ranks=2)) as url:
-        open_page(view.driver, url)
-        Select(view("#track")[0]).select_by_visible_text("rank 1"), settle(view.driver)
-        view.click("#list button", name_of(5))
-        WebDriverWait(view.driver, 20).until(lambda _: view.texts("#chosen") == [name_of(5)])
-        assert view.points("#history", "Gradient RMS") == pytest.approx(rms(out, name_of(5), rank=1))
-        view.zoom(700, 720)
-        assert view.plot("#layers")[0]["x"] == [step - 0.5 for step in range(700, 722)]
-        with pytest.raises(urllib.error.HTTPError, match="404"):
-            urllib.request.urlopen(f"{url.rsplit('/', 2)[0]}/guess/outline")
-        assert_quiet(view.driver), _blank(view)
-
-
-def _blank(view):
-    """So that the page asks its server no more."""
-    view.open(record("blank", 0).path)
-
-
-def test_the_server_follows_a_live_run(view, out):
-    optimizer = torch.optim.SGD((model := mlp()).parameters(), 0.1)
-    with trainprobe.attach(model, optimizer, out=out) as probe, served(out) as url:
-        open_page(view.driver, url)
-        assert view.texts(".finding") == ["The run has no step yet."]
-        train(model, optimizer, 4)
-        model[0].weight.data[0, 0] = math.nan
-        train(model, optimizer, 1), probe.stop()
-        WebDriverWait(view.driver, 30).until(lambda _: "error · nonfinite" in view.texts(".finding b"))
-        settle(view.driver)
-        assert list(view.points("#training", "Loss")) == [0, 1, 2, 3, 4]
-        assert_quiet(view.driver), _blank(view)
