@@ -50,9 +50,9 @@ def healthy(program):
 
 def load_reports(with_mindspore=True):
     for module in pkgutil.walk_packages(reports.__path__, "reports."):
-        if with_mindspore or not module.name.endswith("ported"):
+        if with_mindspore or "mindspore" not in module.name:
             importlib.import_module(module.name)
-    return [one for one in REPORTS if with_mindspore or not one.program.__module__.endswith("ported")]
+    return [one for one in REPORTS if with_mindspore or "mindspore" not in one.program.__module__]
 
 
 def score(word=""):
@@ -61,7 +61,7 @@ def score(word=""):
     habits = [one for one in HABITS if word in f"{one.program.__module__} {one.id}"]
     classic, modern = (
         [
-            [one for one in listed if (".language_" in one.program.__module__) == is_modern]
+            [one for one in listed if (".language." in one.program.__module__) == is_modern]
             for listed in (chosen, habits)
         ]
         for is_modern in (False, True)

@@ -1,0 +1,1 @@
+"""Reports from small classic training loops."""

@@ -1,0 +1,1 @@
+"""Models, data and pieces of loops for the programs. A program depends on the draws of its own kit."""

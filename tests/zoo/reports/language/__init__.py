@@ -1,0 +1,1 @@
+"""Reports from language-model, RL, MoE and diffusion training."""

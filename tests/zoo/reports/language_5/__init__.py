@@ -1,1 +1,0 @@
-"""Thirty reports from language-model, RL, MoE and diffusion training, written without a look at the rules."""
