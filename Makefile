@@ -25,60 +25,68 @@ ON_THE_OLDEST = tests/adapters/torch/test_steps.py tests/adapters/mindspore/test
 	tests/adapters/mindspore/test_bad_step.py -k "not (inductor or compiled_optimizer)"
 
 .PRECIOUS: .venv/version-%/ready
-.PHONY: demo quick docs lock test test-oldest test-versions test-aarch64 test-ports test-both test-slow test-latest browser test-engines test-deepspeed test-device device-report links lint bench soak zoo zoo-pretrained clean
+.PHONY: help demo quick docs site lock test test-oldest test-versions test-aarch64 test-ports test-both test-slow test-latest browser test-engines test-deepspeed test-device device-report links lint bench soak zoo zoo-pretrained clean
 
-demo: .venv/latest/ready
+help: ## List the targets.
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' Makefile
+
+demo: .venv/latest/ready ## Train a small transformer, record it and print the summary.
 	$(LATEST)/trainprobe demo --out runs/demo
 
 # The smaller environment is made and tested while the larger one installs.
-test:
-	$(MAKE) --no-print-directory -j 2 lint test-latest test-oldest test-both
+test: ## Run the linters, build the manual and run the tests.
+	$(MAKE) --no-print-directory -j 2 lint test-latest $(ALSO) site test-both
 
 test-both: browser .venv/both/ready .venv/triton_ascend/ready
 	$(BOTH)/pytest -n 2 --dist loadfile -q -m "not slow"
 
-test-slow: .venv/both/ready
+test-slow: .venv/both/ready ## Run the tests that are marked slow.
 	$(BOTH)/pytest -n 2 --dist loadfile -q -m slow
 
 test-latest: .venv/latest/ready
 	$(LATEST)/pytest -q $(BESIDE_NUMPY_2)
 
-test-oldest: .venv/version-oldest/ready .venv/torch_npu/ready
+test-oldest: .venv/version-oldest/ready .venv/torch_npu/ready ## Run a short set on the oldest PyTorch and MindSpore. Needs micromamba.
 	TORCH_NPU="$(CURDIR)/.venv/torch_npu" $(<D)/bin/pytest -q $(ON_THE_OLDEST)
 
-test-versions: $(VERSIONS:%=test-version-%)
+test-versions: $(VERSIONS:%=test-version-%) ## Run the core tests on each line of tests/versions/environments.txt. Needs micromamba.
 
 test-version-%: .venv/version-%/ready
 	$(<D)/bin/pytest -n 2 --dist loadfile -q $(ON_EACH_VERSION) $(if $(shell grep '^$* .*mindspore' tests/versions/environments.txt),tests/adapters/mindspore,-k 'not (triton or inductor or mindspore)')
 
-test-aarch64:
+test-aarch64: ## Run the CPU kernel's tests under QEMU.
 	tests/versions/aarch64.sh .venv/aarch64
 
-test-ports: .venv/both/ready
+test-ports: .venv/both/ready ## Compare each faulty port to MindSpore with its original.
 	ALL_PORTS=1 $(BOTH)/pytest -q tests/analysis/test_ports.py
 
-quick: lint
+quick: lint ## Run the linters and the tests of the core.
 	$(BOTH)/pytest -n 2 -q tests/core tests/api tests/test_docs.py tests/rules/test_claims.py
 
 # The report's tests drive a real Chromium.
 browser:
 	command -v chromedriver || test -x .venv/browser/bin/chromedriver || tests/support/unpack_chromium.sh .venv/browser
 
-docs: .venv/both/ready
+docs: .venv/both/ready ## Rewrite the generated tables, and build the manual in build/site.
 	$(BOTH)/python tests/support/reference.py
+	$(MAKE) --no-print-directory site
+
+# It fails on a broken link, and on a page that the navigation lacks.
+site: .venv/both/ready links
+	$(BOTH)/mkdocs build
 
 # PyTorch is pinned in the requirements themselves: its version names the build, which differs between machines.
-lock:
+lock: ## Pin the test environments anew, for this Python.
 	rm -rf .venv/both .venv/latest $(LOCKS)/*-$(PYTHON_VERSION).txt
 	$(MAKE) --no-print-directory -j 2 .venv/both/ready .venv/latest/ready
 	for name in both latest; do \
 		.venv/$$name/bin/pip list --format freeze --exclude-editable --exclude torch --exclude pip >$(LOCKS)/$$name-$(PYTHON_VERSION).txt; \
 	done
 
-test-engines: .venv/engines/ready
+test-engines: .venv/engines/ready ## Test DeepSpeed, Megatron-core and few-bit optimizers.
 	$(ENGINES) pytest -q tests/engines/heavy_engines.py tests/engines/heavy_optimizers.py
 
-test-deepspeed: $(OLDER_DEEPSPEEDS:%=test-deepspeed-%)
+test-deepspeed: $(OLDER_DEEPSPEEDS:%=test-deepspeed-%) ## Test older versions of DeepSpeed.
 
 test-deepspeed-%: .venv/engines/ready
 	test -d .venv/deepspeed-$* || $(ENGINES) DS_ACCELERATOR=cpu pip install --quiet --no-deps --no-build-isolation \
@@ -90,34 +98,34 @@ links:
 	rm -rf build/links && mkdir -p build/links/trainprobe
 	ln -s "$(CURDIR)"/probe/* "$(CURDIR)/adapters" "$(CURDIR)/exporters" build/links/trainprobe/
 
-lint: .venv/both/ready links
+lint: .venv/both/ready links ## Run ruff, mypy and the check of the layers.
 	$(BOTH)/ruff check .
 	$(BOTH)/ruff format --check .
 	$(BOTH)/mypy -p trainprobe
 	PYTHONPATH=build/links $(BOTH)/lint-imports --no-cache
 
-bench: .venv/$(if $(DEVICE),device,bench)/ready
+bench: .venv/$(if $(DEVICE),device,bench)/ready ## Run the benchmarks. ONLY=word picks some, and DEVICE=cuda those for a device.
 	DEVICE=$(DEVICE) RECORD=$(RECORD) $(HELPERS) $(<D)/bin/python tests/bench/main.py "$(ONLY)"
 
-test-device: .venv/device/ready
+test-device: .venv/device/ready ## Run the self-test and the device tests on DEVICE=cuda or npu.
 	.venv/device/bin/trainprobe selftest --device $(DEVICE)
 	TRAINPROBE_TEST_DEVICE=$(DEVICE) .venv/device/bin/pytest -q $(DEVICE_TESTS)
 
 # For a machine with no network: it takes the packages that $(PYTHON) has.
-device-report: links
+device-report: links ## Test and benchmark DEVICE with the packages that are there, and write a report.
 	$(HELPERS):"$(CURDIR)/build/links:$$PYTHONPATH" $(PYTHON) tests/device/main.py $(or $(DEVICE),cuda) $(REPORT) $(DEVICE_TESTS)
 
-zoo: .venv/both/ready
+zoo: .venv/both/ready ## Score the rules on faulty and healthy programs. ONLY=word picks some.
 	$(HELPERS) $(BOTH)/python tests/zoo/main.py "$(ONLY)"
 
-zoo-pretrained: .venv/both/ready
+zoo-pretrained: .venv/both/ready ## Score the rules on fine-tuning distilgpt2, which is downloaded.
 	$(BOTH)/python tests/zoo/distilgpt2.py
 
-soak: .venv/latest/ready
+soak: .venv/latest/ready ## Kill 200 recording processes, and pre-empt and resume 200 random jobs.
 	TRAINPROBE_KILLS=200 $(LATEST)/pytest -q tests/exporters/test_death.py -k a_kill
 	OMP_NUM_THREADS=1 $(LATEST)/python tests/engines/soak.py 0 200
 
-clean:
+clean: ## Delete the environments, the builds and runs/.
 	rm -rf .venv build runs *.egg-info
 
 # It builds on the machine's own PyTorch, which is the one that fits its device.

@@ -1,6 +1,7 @@
 import copy
 import json
 import re
+import shlex
 from dataclasses import fields
 from pathlib import Path
 
@@ -8,7 +9,8 @@ import pytest
 import reference
 import torch
 from doc_blocks import ROOT, assert_recorded, blocks, recipes, run_block
-from torch_runs import mlp, train
+from torch_runs import command, mlp, script, train
+import warm
 
 import trainprobe
 from trainprobe.core.config.settings import CHECKS
@@ -55,9 +57,28 @@ def test_the_tables_that_follow_from_the_code_are_current(page):
 
 
 def test_the_reference_has_every_public_name():
-    members = [name for kind in (trainprobe.Run, trainprobe.Probe) for name in dir(kind) if not name.startswith("_")]
-    described = re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text(encoding="utf-8"))
-    assert {*trainprobe.__all__, *members} <= set(described)
+    described = re.findall(r"(?:`|::: trainprobe\.)(\w+)", (ROOT / "docs/api.md").read_text(encoding="utf-8"))
+    assert set(trainprobe.__all__) <= set(described)
+    members = {name: getattr(kind, name) for kind in (trainprobe.Run, trainprobe.Probe) for name in dir(kind)}
+    assert [name for name, member in members.items() if not name.startswith("_") and not member.__doc__] == []
+
+
+def test_the_tutorial_prints_what_it_shows():
+    text, (program,) = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8"), blocks("docs/tutorial.md")
+    programs = [program, program.replace(", nn.Softmax(dim=1)", "").replace("runs/first", "runs/second")]
+
+    def words(output):
+        return set(re.findall(r"(?<![\w/.])[a-z_]{3,}", output)) - {"path"}
+
+    for line, shown in re.findall(r"^\$ (.*)\n((?:[^$`].*\n|\n)*)", text, re.M):
+        done = warm.python(script(programs.pop(0))) if line == "python train.py" else command(*shlex.split(line)[1:])
+        assert done.returncode == 0, done.stderr
+        assert words(shown) <= words(done.stdout + done.stderr), line
+    assert not programs
+
+
+def test_the_page_on_many_runs():
+    assert run_block(*blocks("docs/sweeps.md"), **a_loop())["runs"].table().width.tolist() == [64, 256]
 
 
 def test_the_extension_page():
@@ -97,7 +118,8 @@ def test_the_pages_on_looking_comparing_and_msprobe():
 
 
 def test_links_lead_somewhere():
-    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+    """The build of the manual checks its own."""
+    for page in ROOT.glob("*.md"):
         for path, anchor in re.findall(r"]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
             content = (page.parent / path if path else page).read_bytes().decode(errors="ignore")
             headings = {re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in re.findall("# (.*)", content.lower())}

@@ -77,6 +77,11 @@ SECTIONS = {
         "100M rows": ("scale_cases.offline", 20_000, 1_000, 1),
         "256 ranks": ("scale_cases.offline", 200, 400, 256),
     },
+    "the served report: 60 tensors, all in one journal": {
+        "1,600 steps": ("report_cases.refresh", 1_600, 1),
+        "18,000 steps, a part of 30 minutes": ("report_cases.refresh", 18_000, 5),
+    },
+    "many runs": {"200 runs of 2,000 steps": ("report_cases.table_of_runs", 200)},
     "a week of 512 ranks": {
         "one attempt": ("scale_cases.a_week", 512, 1),
         "56 attempts": ("scale_cases.a_week", 512, 56),

@@ -316,7 +316,8 @@ trainer = lightning.Trainer(max_epochs=1, logger=logger, enable_progress_bar=Fal
     enable_model_summary=False, callbacks=[ProbeCallback(out={str(out)!r}, format="mlflow")])
 trainer.fit(Module(), torch.utils.data.DataLoader(torch.randn(12, 2), 2))
 steps = [point.step for point in logger.experiment.get_metric_history(logger.run_id, "trainprobe/lr")]
-print(json.dumps([sorted(steps), [key for key in logger.experiment.get_run(logger.run_id).data.tags if "nonf" in key]]))""")
+tags = logger.experiment.get_run(logger.run_id).data.tags
+print(json.dumps([sorted(steps), [key for key in tags if "nonfinite" in key]]))""")
     )
     assert json.loads(done.stdout.splitlines()[-1]) == [list(range(6)), ["trainprobe.nonfinite.step2"]], done.stderr
     assert ("exporter 'mlflow' raised" in done.stderr, len(trainprobe.load(out).gaps())) == (True, 0)

@@ -122,14 +122,16 @@ def test_a_sweep_says_which_run_is_healthiest_and_how_layers_scale(view, out):
 
 
 OVERLAPS = """
-const boxes = (within, selector) => [...within.querySelectorAll(selector)].map((e) => [e.textContent, e.getBoundingClientRect()]);
-const faults = $$(".js-plotly-plot").flatMap((plot) => {
-  const [frame, labels] = [plot.getBoundingClientRect(), boxes(plot, ".xtick text, .ytick text")];
-  const meet = (a, b) => a.left < b.right && b.left < a.right && a.top + 2 < b.bottom && b.top + 2 < a.bottom;
-  return labels.filter(([, a], at) => a.left < frame.left || a.right > frame.right || labels.slice(0, at).some(([, b]) => meet(a, b)));
-}).map(([text]) => text);
-const cut = $$("main *, header *").filter((e) => e.offsetParent && !e.closest("svg") && e.getBoundingClientRect().right > innerWidth);
-return [...faults, ...cut.map((e) => e.outerHTML.slice(0, 80))];
+const meet = (a, b) => a.left < b.right && b.left < a.right && a.top + 2 < b.bottom && b.top + 2 < a.bottom;
+const ticks = $$(".js-plotly-plot").flatMap((plot) => {
+  const [frame, labels] = [plot.getBoundingClientRect(), [...plot.querySelectorAll(".xtick text, .ytick text")]];
+  const boxes = labels.map((label) => label.getBoundingClientRect());
+  const isCut = (box) => box.left < frame.left || box.right > frame.right;
+  return labels.filter((_, at) => isCut(boxes[at]) || boxes.slice(0, at).some((box) => meet(box, boxes[at])));
+});
+const shown = $$("main *, header *").filter((element) => element.offsetParent && !element.closest("svg"));
+const cut = shown.filter((element) => element.getBoundingClientRect().right > innerWidth);
+return [...ticks, ...cut].map((element) => element.textContent.slice(0, 80));
 """
 
 

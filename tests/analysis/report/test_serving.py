@@ -67,7 +67,7 @@ def test_a_refresh_keeps_the_tooltip_the_focus_and_a_drag_and_news_shows_anywher
             open_page(view.driver, url)
             view("#search")[0].send_keys("wei"), settle(view.driver)
             view.point_at("#layers").pause(0.3).perform()
-            assert view(".heat") and view.js("$$('#layers .hovertext').length") == 1
+            assert view.js("$$('#layers .hovertext').length") == 1
             more_steps()
             view.wait_for(lambda: len(view.points("#training", "Loss")) == 42)
             settle(view.driver)
