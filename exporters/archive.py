@@ -1,4 +1,4 @@
-"""Exporters whose files are the run itself, which `load` reads."""
+"""The base of the Parquet and CSV exporters, whose files are the run itself and are what `load` reads."""
 
 import uuid
 from typing import Protocol
@@ -11,18 +11,21 @@ from trainprobe.exporters.layout import PartId, unfinished
 
 
 class TableWriter(Protocol):
+    """Writes one table's rows to one file, in one format."""
+
     def write(self, rows: pa.Table) -> None: ...
     def finish(self) -> None: ...
 
 
 class ArchiveExporter(Exporter):
-    """It writes one part of the run, as a file for each table. They grow under hidden names until `close`.
+    """An exporter that writes one part of the run, as a file for each table. The files have hidden names until `close`.
 
-    The store drives it in step with the journal, which its files then replace. Rows come as they are stored there: with
-    no `rank`, which is the name of a folder, and with strings that may be coded.
+    The store gives it the same rows as the journal, which its files then replace. The rows are in the journal's form:
+    without `rank`, which is the name of a folder, and with strings that may be dictionary-encoded.
     """
 
     def writer(self, file: RawFile, rank: int) -> TableWriter:
+        """Return this format's writer for a new table file."""
         raise NotImplementedError
 
     def open(self, destination: Destination) -> None:
@@ -30,6 +33,7 @@ class ArchiveExporter(Exporter):
         self._files: dict[str, tuple[RawFile, TableWriter]] = {}
 
     def write(self, table: str, rows: pa.Table) -> None:
+        """Append rows to the table's hidden file, which is created on first use."""
         if table not in self._files:  # after a kill, several processes may be sealing the same part
             path = self._part.path(self._folder, self.kind, table)
             file = RawFile(unfinished(path.with_name(f"{path.name}.{uuid.uuid4().hex}")))
@@ -37,11 +41,12 @@ class ArchiveExporter(Exporter):
         self._files[table][1].write(rows)
 
     def close(self) -> None:
+        """Finish each table's file, and rename it to its final name."""
         for table, (file, writer) in self._files.items():
             writer.finish()
             file.publish(self._part.path(self._folder, self.kind, table))
 
     def discard(self) -> None:
-        """Remove all that `close` has not published."""
+        """Delete the hidden files that `close` has not renamed."""
         for file, _ in self._files.values():
             file.discard()

@@ -10,8 +10,9 @@ from trainprobe.exporters.layout import unfinished
 
 
 class RawFile:
-    """An unbuffered file. In a forked child it takes no more bytes, whatever a destructor sends it."""
+    """An unbuffered file for writing. A forked child's writes to it, as from a destructor, are dropped."""
 
+    # whether `crc` is kept as the CRC-32 of all bytes written
     keeps_crc = False
 
     def __init__(self, path: Path, overwrite: bool = False) -> None:
@@ -23,6 +24,7 @@ class RawFile:
         self.closed = False
 
     def write(self, data: bytes | memoryview) -> int:
+        """Write all of `data`, and return its length. In a forked child or after `close`, the bytes are dropped."""
         rest = memoryview(data).cast("B")
         length, self.crc = len(rest), zlib.crc32(rest, self.crc) if self.keeps_crc else 0
         while rest and not self._file.closed and os.getpid() == self._pid:
@@ -34,9 +36,10 @@ class RawFile:
         return self.size
 
     def flush(self) -> None:
-        """Nothing is buffered."""
+        """Do nothing, since nothing is buffered."""
 
     def sync(self) -> None:
+        """Call `fsync` if the file has grown since the last sync."""
         if self._synced != self.size:
             os.fsync(self._file.fileno())
             self._synced = self.size
@@ -45,30 +48,32 @@ class RawFile:
         self._file.truncate(size)
 
     def is_in_place(self) -> bool:
-        """False once the file has been removed or replaced, which writes to it would not show."""
+        """Return whether this open file is still the one at its path. Writes to a removed file would not fail."""
         try:
             return os.path.samestat(os.fstat(self._file.fileno()), self.path.stat())
         except OSError:  # on NFS, a file that another machine has removed is stale
             return False
 
     def close(self) -> None:
-        """Close without telling pyarrow, whose writers complain from their destructors about a closed file."""
+        """Close the file, but leave `closed` False: pyarrow's writers complain of a closed file when destroyed."""
         with contextlib.suppress(OSError):
             self._file.close()
 
     def publish(self, path: Path) -> None:
-        """Give the whole file its name. It is on the disk first, so that a power cut leaves no empty one."""
+        """Sync, close and rename the file to `path`. The sync comes first, so that a power cut leaves no empty file."""
         os.fsync(self._file.fileno())
         self._file.close()
         os.replace(self.path, path)
 
     def discard(self) -> None:
+        """Close and delete the file."""
         self.close()
         with contextlib.suppress(OSError):
             self.path.unlink()
 
 
 def replace_file(path: Path, data: bytes) -> None:
+    """Replace a file's content atomically, by writing a hidden file and renaming it."""
     file = RawFile(unfinished(path.with_name(f"{path.name}.{uuid.uuid4().hex}")))
     try:
         file.write(data)

@@ -1,4 +1,4 @@
-"""The setting `notify`: each warning and error is posted once, and again until it has arrived."""
+"""The setting `notify`: each warning or error finding is posted to a URL once, with retries if that fails."""
 
 import contextlib
 import hashlib
@@ -16,37 +16,45 @@ from trainprobe.exporters.webhook import NotAnswered, NotDelivered, post
 _QUICK_TRIES, _QUICK_PAUSE_S = 3, 1.0
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 5.0, 300.0
 LAST_WAIT_S = 30.0  # the longest Retry-After that is waited for when the run ends
+# the folder of marker files by which ranks agree who posts a finding
 _CLAIMS = ".notified"
 
 
-def _is_worth_a_quick_try(error: BaseException) -> bool:
+def _should_retry_soon(error: BaseException) -> bool:
+    """Return whether a post failed for a reason that may be temporary, and the receiver asked for no pause."""
     return isinstance(error, NotDelivered) and error.may_pass and error.retry_after_s is None
 
 
 class Outbox:
-    """Posts findings. One that cannot be delivered is tried again, ever less often, and a last time at `close`."""
+    """Posts findings to a URL. A failed post is retried with exponential backoff, and a last time at `close`."""
 
     def __init__(self, url: str, run: Path) -> None:
-        self._url, self._run, self._closed = url, run, threading.Event()
+        self._url, self._run_folder, self._closed = url, run, threading.Event()
         self._retrying: dict[threading.Thread, Finding] = {}
-        self._not_before = 0.0  # on the monotonic clock, as the receiver has asked
+        self._not_before = 0.0  # the monotonic time until which the receiver has asked for a pause
 
     def send(self, finding: Finding) -> None:
-        """Raise NotDelivered if the first tries fail, unless the receiver has only asked for a pause."""
+        """Post a warning or error finding, unless another rank has. If a few quick tries fail, retry in a thread.
+
+        Raise NotDelivered if those tries fail, unless the receiver has only asked for a pause. A post that got no
+        answer may have arrived, so it is not retried.
+        """
         if finding.severity == "info" or not self._claim(finding):
             return
-        quickly = tenacity.Retrying(
+        quick_tries = tenacity.Retrying(
             stop=tenacity.stop_after_attempt(_QUICK_TRIES),
             wait=tenacity.wait_fixed(_QUICK_PAUSE_S),
-            retry=tenacity.retry_if_exception(_is_worth_a_quick_try),
+            retry=tenacity.retry_if_exception(_should_retry_soon),
             reraise=True,
         )
         try:
-            quickly(self._post, finding)
+            quick_tries(self._post, finding)
         except NotAnswered as error:
             raise NotDelivered(f"{finding.rule} of step {finding.step} may not have arrived: {error}") from None
         except NotDelivered as error:
-            thread = threading.Thread(target=self._retry, args=(finding,), name="trainprobe-notify", daemon=True)
+            thread = threading.Thread(
+                target=self._retry_with_backoff, args=(finding,), name="trainprobe-notify", daemon=True
+            )
             self._retrying[thread] = finding
             with contextlib.suppress(RuntimeError):  # no thread starts while Python exits, and `close` posts it
                 thread.start()
@@ -54,7 +62,7 @@ class Outbox:
                 raise NotDelivered(f"{finding.rule} of step {finding.step} is not posted yet: {error}") from None
 
     def close(self) -> None:
-        """Try what is left a last time. Raise NotDelivered at the first finding that still cannot be delivered."""
+        """Stop the retry threads, and try the undelivered findings a last time. The first failure is raised."""
         self._closed.set()
         deadline = time.monotonic() + LAST_WAIT_S
         for thread in list(self._retrying):
@@ -73,27 +81,29 @@ class Outbox:
                 raise NotDelivered(f"{finding.rule} of step {finding.step} was not posted: {error}") from None
 
     def _post(self, finding: Finding) -> None:
+        """Try once to post a finding. During a pause that the receiver has asked for, raise NotDelivered instead."""
         if (wait_s := self._not_before - time.monotonic()) > 0:
             raise NotDelivered(f"the receiver asks for a pause of {wait_s:.0f} s", retry_after_s=wait_s)
         try:
-            post(self._url, finding, self._run)
+            post(self._url, finding, self._run_folder)
         except NotDelivered as error:
             if error.retry_after_s is not None:
                 self._not_before = time.monotonic() + max(error.retry_after_s, _QUICK_PAUSE_S)
             raise
 
     def _claim(self, finding: Finding) -> bool:
-        """Return whether this rank is the first to post the finding, among those that share the run's folder."""
+        """Claim a finding with a marker file in the run's folder, and return whether this rank is the first."""
         key = repr((finding.attempt, finding.optimizer, finding.rule, finding.step, finding.scope, finding.advice))
-        claim = self._run / _CLAIMS / hashlib.sha256(key.encode()).hexdigest()[:20]
+        claim = self._run_folder / _CLAIMS / hashlib.sha256(key.encode()).hexdigest()[:20]
         try:
             claim.parent.mkdir(exist_ok=True)
             claim.touch(exist_ok=False)
-        except OSError as error:  # any other, such as a full disk, must not keep the news back
+        except OSError as error:  # any other error, such as a full disk, must not prevent the post
             return not isinstance(error, FileExistsError)
         return True
 
-    def _retry(self, finding: Finding) -> None:
+    def _retry_with_backoff(self, finding: Finding) -> None:
+        """Post a finding again after ever longer pauses, until it has been sent or the outbox closes."""
         pause_s = _FIRST_RETRY_S
         while not self._closed.wait(asked_s if (asked_s := self._not_before - time.monotonic()) > 0 else pause_s):
             pause_s = min(2 * pause_s, _LONGEST_RETRY_S)
@@ -116,6 +126,7 @@ class Notifier(Exporter):
         self._outbox = Outbox(self._url, destination.folder)
 
     def write(self, table: str, rows: pa.Table) -> None:
+        """Post each finding among the rows. Raise the last failure, once all have been tried."""
         failure = None
         for row in rows.to_pylist():
             try:

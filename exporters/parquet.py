@@ -10,7 +10,7 @@ from trainprobe.exporters.files import RawFile
 _GROUP_BYTES = 4 << 20
 _MOST_CHUNKS = 64
 VERSION_KEY = b"trainprobe.format_version"
-CHECKSUM_KEY = b"trainprobe.crc32"  # of all bytes before the footer
+CHECKSUM_KEY = b"trainprobe.crc32"  # the CRC-32 of all bytes before the footer
 
 
 class ParquetExporter(ArchiveExporter):
@@ -21,35 +21,41 @@ class ParquetExporter(ArchiveExporter):
 
 
 class ParquetWriter:
+    """Writes one table's rows to a Parquet file, with a checksum of the file in its footer."""
+
     def __init__(self, file: RawFile) -> None:
         self._file, file.keeps_crc = file, True
         self._writer: pq.ParquetWriter | None = None
-        self._waiting: list[pa.Table] = []
-        self._bytes = 0
+        self._buffered: list[pa.Table] = []
+        self._buffered_bytes = 0
 
     def write(self, rows: pa.Table) -> None:
-        self._waiting.append(rows)
-        self._bytes += rows.get_total_buffer_size()
-        if self._bytes >= _GROUP_BYTES:
+        """Buffer the rows, and write a row group once about 4 MiB are buffered."""
+        self._buffered.append(rows)
+        self._buffered_bytes += rows.get_total_buffer_size()
+        if self._buffered_bytes >= _GROUP_BYTES:
             self._write_group()
-        elif len(self._waiting) >= _MOST_CHUNKS:  # many small tables cost more in objects than in data
-            self._waiting = [pa.concat_tables(self._waiting).combine_chunks()]
-            self._bytes = self._waiting[0].get_total_buffer_size()
+        elif len(self._buffered) >= _MOST_CHUNKS:  # many small tables cost more in objects than in data
+            self._buffered = [pa.concat_tables(self._buffered).combine_chunks()]
+            self._buffered_bytes = self._buffered[0].get_total_buffer_size()
 
     def finish(self) -> None:
-        if self._waiting:
+        """Write the buffered rows, and then the footer with the checksum."""
+        if self._buffered:
             self._write_group()
         if self._writer is not None:
             self._writer.add_key_value_metadata({CHECKSUM_KEY: str(self._file.crc)})
             self._writer.close()
 
     def _write_group(self) -> None:
-        table, self._waiting, self._bytes = pa.concat_tables(self._waiting), [], 0
+        """Write all buffered rows as a row group."""
+        table, self._buffered, self._buffered_bytes = pa.concat_tables(self._buffered), [], 0
         if self._writer is None:
-            self._writer = self._open(table.schema)
+            self._writer = self._open_writer(table.schema)
         self._writer.write_table(table)
 
-    def _open(self, schema: pa.Schema) -> pq.ParquetWriter:
+    def _open_writer(self, schema: pa.Schema) -> pq.ParquetWriter:
+        """Return a pyarrow writer for the file, with zstd compression and an encoding that suits each column's type."""
         # Floats hold 24 significant bits or fewer, so split into byte streams they compress to half.
         floats = [field.name for field in schema if pa.types.is_floating(field.type)]
         texts = [field.name for field in schema if pa.types.is_dictionary(field.type) or pa.types.is_string(field.type)]
@@ -64,7 +70,7 @@ class ParquetWriter:
             write_statistics=["attempt", "step"],
             write_page_checksum=True,
             write_batch_size=8192,
-            store_schema=False,  # other readers get plain strings, not this process's dictionaries
+            store_schema=False,  # so that other readers get plain strings, not dictionary-encoded ones
         )
         writer.add_key_value_metadata({VERSION_KEY: str(FORMAT_VERSION)})
         return writer

@@ -1,7 +1,7 @@
-"""Weights & Biases.
+"""The exporter to Weights & Biases.
 
-Each `log` moves the run's step on, and W&B then drops what the program logs for an earlier one. So nothing is
-committed here while the program may log: values join its next row, and have their own step as their axis.
+Each `log` advances the run's step, and W&B then drops what the program logs for an earlier one. So nothing is committed
+here while the program may log: values join the program's next row, and have their own step as their axis.
 """
 
 import contextlib
@@ -19,52 +19,60 @@ from trainprobe.exporters.tracker import Point, Tracker
 
 _COLUMNS = ["attempt", "rank", "optimizer", "step", "severity", "rule", "name", "message", "advice"]
 _PEAKS = ("loss", "grad_norm", "grad_norm_before_clip")
-_MOST_KEPT = 10_000  # steps
+_MOST_RECENT_POINTS = 10_000  # steps
 
 
 class WandbExporter(Tracker):
+    """Sends the main curves and the findings to the program's W&B run."""
+
     kind = "wandb"
 
     def open(self, destination: Destination) -> None:
         super().open(destination)
         self._run: Any = None
-        self._unfinished: Any = None
+        self._unfinished_run: Any = None
         self._undo = ExitStack()
         self.current_run()
 
     def current_run(self) -> Any:
-        run = getattr(sys.modules.get("wandb"), "run", None) or self._unfinished or _newest_run()
+        """Return the program's open W&B run, or None. For a new run, reset the state and hook its `finish`."""
+        run = getattr(sys.modules.get("wandb"), "run", None) or self._unfinished_run or _newest_run()
         if run is not None and run is not self._run:
             self._undo.close()
-            self._run = self._unfinished = run
-            self._row, self._prefixes = None, set[str]()
-            self._kept, self._peaks = deque[Point](maxlen=_MOST_KEPT), dict[str, float]()
+            self._run = self._unfinished_run = run
+            self._wandb_step, self._defined_prefixes = None, set[str]()
+            self._recent_points, self._peaks = deque[Point](maxlen=_MOST_RECENT_POINTS), dict[str, float]()
             for ending in ("finish", "__exit__"):
                 self._undo.callback(intercept(type(run), ending, self._around_finish))
         return run
 
     def send_points(self, run: Any, points: list[Point]) -> None:
-        for prefix in {point.prefix for point in points} - self._prefixes:
-            self._prefixes.add(prefix)
+        """Add the latest values, and the peaks of the loss and gradient norms, to the run's uncommitted row.
+
+        In a run that several processes share, each step is logged as a row of its own instead.
+        """
+        for prefix in {point.prefix for point in points} - self._defined_prefixes:
+            self._defined_prefixes.add(prefix)
             for key in ("lr", "loss_scale", *_PEAKS, *(f"{key}_peak" for key in _PEAKS)):
                 run.define_metric(prefix + key, step_metric=f"{prefix}step")
         if _is_shared(run):
             for point in points:
-                run.log(_named(point))
+                run.log(_metrics_of(point))
             return
-        if self._row != (row := run.step):
-            self._row, self._peaks = row, {}
+        if self._wandb_step != (row := run.step):
+            self._wandb_step, self._peaks = row, {}
         values: dict[str, Any] = {}
         for point in points:
-            values |= _named(point)
+            values |= _metrics_of(point)
             for key in (key for key in _PEAKS if key in point.values):  # a row may stand for several steps
                 name, value = f"{point.prefix}{key}_peak", point.values[key]
                 self._peaks[name] = value if math.isnan(value) else max(self._peaks.get(name, value), value)
-        self._kept += points
+        self._recent_points += points
         run.log(values | self._peaks, commit=False)
 
-    def send_findings(self, run: Any, news: list[Finding]) -> None:
-        for finding in (finding for finding in news if finding.severity != "info"):
+    def send_findings(self, run: Any, new_findings: list[Finding]) -> None:
+        """Send a W&B alert for each new warning or error, and log all findings as a table and in the run's summary."""
+        for finding in (finding for finding in new_findings if finding.severity != "info"):
             title, text = f"trainprobe: {finding.rule}"[:64], f"{finding.line}. {finding.advice}"[:4096]
             run.alert(title, text, "ERROR" if finding.severity == "error" else "WARN", wait_duration=1)
         rows = [[getattr(finding, key) for key in _COLUMNS] for finding in self.findings]
@@ -72,6 +80,7 @@ class WandbExporter(Tracker):
         run.log({"trainprobe/findings_table": sys.modules["wandb"].Table(_COLUMNS, rows)}, commit=_is_shared(run))
 
     def close(self) -> None:
+        """Send what is buffered. The hook on `finish` stays for as long as the W&B run is open."""
         try:
             super().close()
         finally:
@@ -79,18 +88,19 @@ class WandbExporter(Tracker):
                 self._undo.close()
 
     def _around_finish(self, call: Callable[..., Any], run: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Send what is left before the run ends. If the program has made no row, each step gets its own."""
+        """Send the pending rows before the W&B run finishes. If the program logged no row, log one for each step."""
         if run is self._run:
             with contextlib.suppress(Exception):
                 self._undo.close()
                 self.destination.flush()
-                for point in self._kept.copy() if self._kept and not run.step else ():
-                    run.log(_named(point))
-            self._unfinished = None
+                for point in self._recent_points.copy() if self._recent_points and not run.step else ():
+                    run.log(_metrics_of(point))
+            self._unfinished_run = None
         return call(run, *args, **kwargs)
 
 
-def _named(point: Point) -> dict[str, float]:
+def _metrics_of(point: Point) -> dict[str, float]:
+    """Return a point's step and values by their full metric names."""
     return {point.prefix + key: value for key, value in {"step": point.step, **point.values}.items()}
 
 
@@ -101,5 +111,5 @@ def _newest_run() -> Any:
 
 
 def _is_shared(run: Any) -> bool:
-    """Return whether several processes log to the run. It then has no step that a row of ours could move."""
+    """Return whether several processes log to the run. Such a run has no step that logging could advance."""
     return bool(run.settings.mode == "shared")

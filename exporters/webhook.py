@@ -28,7 +28,7 @@ _LONGEST_TEXT = 2000  # Discord's limit
 
 
 class NotDelivered(Exception):
-    """A post failed. The message holds no part of the URL."""
+    """A post failed. `may_pass` says whether the failure may be temporary. The message holds no part of the URL."""
 
     def __init__(self, reason: str, may_pass: bool = True, retry_after_s: float | None = None) -> None:
         super().__init__(reason)
@@ -39,15 +39,16 @@ class NotAnswered(Exception):
     """A post was sent and got no answer, so it may have arrived."""
 
 
-class _Chat(NamedTuple):
-    """A chat service, which is known by the path of its webhooks so that it is also known behind a relay."""
+class _ChatService(NamedTuple):
+    """A chat service's webhook format. It is recognised by the URL's path, so that it is also known behind a relay."""
 
     path: str
     body: Callable[[str], dict[str, Any]]
-    error_key: str | None = None  # of the code with which it refuses a post inside a 200
+    error_key: str | None = None  # the key of the error code with which it refuses a post in a response of status 200
 
 
 def _adaptive_card(text: str) -> dict[str, Any]:
+    """Return the body of a Microsoft Teams message that shows `text`."""
     block = {"type": "RichTextBlock", "inlines": [{"type": "TextRun", "text": text}]}  # it reads no Markdown
     card = {"type": "AdaptiveCard", "version": "1.4", "body": [block]}
     attachment = {"contentType": "application/vnd.microsoft.card.adaptive", "content": card}
@@ -55,22 +56,22 @@ def _adaptive_card(text: str) -> dict[str, Any]:
 
 
 # Apprise takes neither Feishu's nor DingTalk's own URLs, misses DingTalk's refusals, and does not pass on Retry-After.
-_CHATS = {
-    "Feishu, Lark": _Chat(
+_CHAT_SERVICES = {
+    "Feishu, Lark": _ChatService(
         "/open-apis/bot/v2/hook/", lambda text: {"msg_type": "text", "content": {"text": text}}, "code"
     ),
-    "DingTalk, WeCom": _Chat(
+    "DingTalk, WeCom": _ChatService(
         "/(robot|cgi-bin/webhook)/send$", lambda text: {"msgtype": "text", "text": {"content": text}}, "errcode"
     ),
-    "Discord": _Chat(
+    "Discord": _ChatService(
         r"/api/(v\d+/)?webhooks/\d+/[^/]+/?$", lambda text: {"content": text, "allowed_mentions": {"parse": []}}
     ),
-    "Teams": _Chat("/workflows/[^/]+/triggers/|^/webhookb2/", _adaptive_card),
+    "Teams": _ChatService("/workflows/[^/]+/triggers/|^/webhookb2/", _adaptive_card),
 }
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """A redirect would turn the POST into a GET, and lose the finding."""
+    """A handler that refuses redirects, since one would turn the POST into a GET and lose the finding."""
 
     def redirect_request(self, *_: Any) -> None:
         return None
@@ -83,19 +84,22 @@ def _is_http(url: str) -> bool:
 def check_url(url: str) -> None:
     """Raise ValueError for a URL that is neither a webhook nor that of a service that Apprise knows."""
     if not _is_http(url):
-        _apprise(url)
+        _apprise_client(url)
 
 
 def post(url: str, finding: Finding, run: Path) -> None:
-    """Try once to deliver the finding, without the lines of the user's code that it quotes."""
+    """Try once to deliver a finding to a webhook or an Apprise service, without the user's code that it quotes.
+
+    Raise NotDelivered if that fails, and NotAnswered if the receiver does not answer in time.
+    """
     finding = replace(finding, message=without_source(finding.message))
     text = f"trainprobe: {printable(run.name)}: {finding}. {printable(finding.advice)}".rstrip()
     # Chat services read markup, and some call everyone at a bare `@channel`. A space of no width prevents that.
     text = html.escape(text, quote=False).replace("@", "@\u200b")
     if not _is_http(url):
-        if not _apprise(url).notify(text, notify_type="failure" if finding.severity == "error" else "warning"):
+        if not _apprise_client(url).notify(text, notify_type="failure" if finding.severity == "error" else "warning"):
             raise NotDelivered("the receiver did not take it")
-    elif chat := next((chat for chat in _CHATS.values() if re.search(chat.path, urlsplit(url).path)), None):
+    elif chat := next((chat for chat in _CHAT_SERVICES.values() if re.search(chat.path, urlsplit(url).path)), None):
         _post_json(url, chat.body(text[:_LONGEST_TEXT]), chat.error_key)
     else:
         figures = {key: value if math.isfinite(value) else None for key, value in finding.figures.items()}
@@ -103,6 +107,10 @@ def post(url: str, finding: Finding, run: Path) -> None:
 
 
 def _post_json(url: str, body: dict[str, Any], error_key: str | None) -> None:
+    """POST `body` as JSON, with any login in the URL as basic authentication. Raise NotDelivered or NotAnswered.
+
+    A code other than 0 under `error_key` in the response counts as a refusal.
+    """
     parts, headers = urlsplit(url), {"Content-Type": "application/json", "User-Agent": "trainprobe"}
     login, _, host = parts.netloc.rpartition("@")
     if login:
@@ -112,9 +120,12 @@ def _post_json(url: str, body: dict[str, Any], error_key: str | None) -> None:
         with urllib.request.build_opener(_NoRedirects).open(request, timeout=_TIMEOUT_S) as response:
             answer = response.read(1 << 16) if error_key else b""
     except urllib.error.HTTPError as error:
-        may_pass, wait_s = error.code >= 500 or error.code == 429, _seconds_in(error.headers.get("Retry-After", ""))
+        may_pass, wait_s = (
+            error.code >= 500 or error.code == 429,
+            _parse_retry_after(error.headers.get("Retry-After", "")),
+        )
         raise NotDelivered(f"the receiver answered {error.code}", may_pass, wait_s) from None
-    except TimeoutError:  # one while connecting is wrapped in a URLError
+    except TimeoutError:  # a timeout while connecting is wrapped in a URLError instead
         raise NotAnswered("the receiver did not answer in time") from None
     except (OSError, HTTPException, ValueError) as error:
         raise NotDelivered(
@@ -125,7 +136,7 @@ def _post_json(url: str, body: dict[str, Any], error_key: str | None) -> None:
             raise NotDelivered(f"the receiver refused it with code {code}", may_pass=False)
 
 
-def _seconds_in(retry_after: str) -> float | None:
+def _parse_retry_after(retry_after: str) -> float | None:
     """Return the wait that a Retry-After header asks for, which is a number of seconds or a date."""
     with contextlib.suppress(ValueError):
         is_number = re.fullmatch(r"\d{1,6}(\.\d+)?", retry_after)
@@ -133,16 +144,17 @@ def _seconds_in(retry_after: str) -> float | None:
     return None
 
 
-def _is_from_elsewhere(_: logging.LogRecord) -> bool:
-    """Return False for what is logged during a call of this module, since those lines hold the URL."""
+def _is_logged_elsewhere(_: logging.LogRecord) -> bool:
+    """Return False for a log record that is made during a call from this module, since such records hold the URL."""
     return not any(frame.f_globals is globals() for frame, _line in traceback.walk_stack(sys._getframe(1)))
 
 
-def _apprise(url: str) -> Any:
+def _apprise_client(url: str) -> Any:
+    """Return an Apprise client for the URL, with its logging filtered out. Raise ValueError for an unknown service."""
     import apprise
 
     for name in ("apprise", "urllib3.connectionpool"):
-        logging.getLogger(name).addFilter(_is_from_elsewhere)
+        logging.getLogger(name).addFilter(_is_logged_elsewhere)
     if not (services := apprise.Apprise(url, apprise.AppriseAsset(async_mode=False))):
         raise ValueError("expected a URL that starts with https:// or http://, or that of a service that Apprise knows")
     return services

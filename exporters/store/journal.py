@@ -23,6 +23,8 @@ _MOST_TABLES = 64
 
 
 class NewerFormat(ValueError):
+    """A file was written in a later format version than this release can read."""
+
     def __init__(self, version: object) -> None:
         super().__init__(
             f"it has format version {version}, and this trainprobe reads up to {FORMAT_VERSION}: upgrade trainprobe"
@@ -30,12 +32,13 @@ class NewerFormat(ValueError):
 
 
 class TornJournal(ValueError):
-    """The file ends inside a frame, as it does during a write and after a kill in one."""
+    """The journal ends inside a frame, as it does during a write or after a kill in the middle of one."""
 
 
 def append(file: RawFile, tables: Mapping[str, pa.Table]) -> None:
+    """Append the tables to a journal as one frame. If the write fails, cut the partial frame off and raise."""
     start = file.size
-    streams = {name: _stream(table) for name, table in tables.items()}
+    streams = {name: _serialize(table) for name, table in tables.items()}
     entries = b"".join(_ENTRY.pack(name.encode(), stream.size) for name, stream in streams.items())
     try:
         file.write(_HEADER.pack(_START, FORMAT_VERSION, len(streams)) + entries)
@@ -49,7 +52,8 @@ def append(file: RawFile, tables: Mapping[str, pa.Table]) -> None:
         raise
 
 
-def _stream(table: pa.Table) -> pa.Buffer:
+def _serialize(table: pa.Table) -> pa.Buffer:
+    """Return a table as an Arrow IPC stream, in a buffer of exactly its size."""
     counter = pa.MockOutputStream()
     with pa.ipc.new_stream(counter, table.schema) as writer:
         writer.write_table(table)
@@ -60,12 +64,12 @@ def _stream(table: pa.Table) -> pa.Buffer:
 
 
 def frames(path: Path, wanted: set[str] | None = None) -> Iterator[dict[str, pa.Table]]:
-    """Yield the frames of a journal, with only the `wanted` tables read. Raise where the sound part ends early."""
+    """Yield each frame of a journal as a dict of its `wanted` tables, or of all. Raise at a torn or damaged frame."""
     return (tables for tables, _ in frames_from(path, 0, wanted))
 
 
 def frames_from(path: Path, offset: int, wanted: set[str] | None) -> Iterator[tuple[dict[str, pa.Table], int]]:
-    """Yield the frames from the byte `offset` on, each with the offset of the next."""
+    """Yield a journal's frames from the byte `offset` on, as `frames` does, each with the offset of the next."""
     with path.open("rb") as file:
         size = file.seek(0, 2)
         position = file.seek(offset)

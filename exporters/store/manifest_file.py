@@ -12,7 +12,10 @@ _MOST_BYTES = 16 << 20
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
-    """Raises OSError or ValueError if it is missing or damaged, and `NewerFormat` if that is what it is."""
+    """Return a manifest file's content.
+
+    Raise OSError if it cannot be read, ValueError if it is damaged, and `NewerFormat` if a later format was used.
+    """
     with path.open("rb") as file:
         data = file.read(_MOST_BYTES)
     try:

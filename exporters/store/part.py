@@ -16,7 +16,7 @@ from trainprobe.exporters.store import journal
 
 
 class Archives:
-    """A part's exporters, one for each format that holds the run."""
+    """The Parquet and CSV exporters of one part, which are written, published and discarded together."""
 
     def __init__(self, root: Path, identity: PartId, kinds: Sequence[type[ArchiveExporter]]) -> None:
         self._exporters = [kind() for kind in kinds]
@@ -25,23 +25,28 @@ class Archives:
             exporter.open(Destination(root, identity.attempt, identity.rank, identity.number))
 
     def write(self, tables: Mapping[str, pa.Table]) -> None:
+        """Give the tables to each exporter and count their rows, leaving out the steps that are still open."""
         for name in tables.keys() - {journal.OPEN_STEPS}:
             self.rows[name] += tables[name].num_rows
             for exporter in self._exporters:
                 exporter.write(name, tables[name])
 
     def publish(self) -> None:
+        """Finish the part's files, and give them their final names."""
         for exporter in self._exporters:
             exporter.close()
 
     def discard(self) -> None:
-        """All that is not published."""
+        """Delete the files that have not been published."""
         for exporter in self._exporters:
             exporter.discard()
 
 
 class Part:
-    """Only the journal has to succeed. If a table file fails, sealing makes them all anew from the journal."""
+    """A part that is being written: its journal, and the Parquet or CSV files that grow beside it.
+
+    Only the journal has to succeed. If a table file fails, sealing rebuilds them all from the journal.
+    """
 
     def __init__(self, root: Path, identity: PartId, kinds: Sequence[type[ArchiveExporter]]) -> None:
         self.identity = identity
@@ -51,6 +56,7 @@ class Part:
         self._files: Archives | None = self._new_files()
 
     def append(self, tables: Mapping[str, pa.Table]) -> None:
+        """Append the tables to the journal, and to the table files unless those have failed."""
         journal.append(self.journal, tables)
         self.rows.update({name: table.num_rows for name, table in tables.items() if name != journal.OPEN_STEPS})
         if self._files is not None:
@@ -60,6 +66,7 @@ class Part:
                 self._discard_files()
 
     def seal(self) -> None:
+        """Publish the part's table files, rebuilt from the journal if they had failed, and delete the journal."""
         self.journal.close()
         try:
             if self._files is None:
@@ -73,7 +80,7 @@ class Part:
         self.journal.path.unlink(missing_ok=True)
 
     def abandon(self) -> None:
-        """Let go of the files, and leave the journal as it is."""
+        """Delete the unpublished table files, and close the journal but leave it on disk."""
         self._discard_files()
         self.journal.close()
 

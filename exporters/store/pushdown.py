@@ -1,7 +1,7 @@
-"""A few names' rows out of large Parquet files.
+"""Reading the rows of a few tensor names out of large Parquet files, with DuckDB's filter pushdown.
 
 Every row group holds every tensor. Arrow would decode all its rows, and DuckDB only those that are asked for. DuckDB
-does not check pages, so its rows count only if a file's own checksum holds.
+does not verify pages, so its rows are used only if the file's own checksum matches.
 """
 
 import glob
@@ -15,42 +15,58 @@ import pyarrow as pa
 
 from trainprobe.exporters.store import parquet_reader
 
-_LEAST_BYTES = 64 << 20  # for which it pays
+_LEAST_BYTES = 64 << 20  # smaller files are not worth starting DuckDB for
 _MOST_GLOBS, _MOST_PICKED = 64, 2_000_000
-Globs = Mapping[str, Collection[str]]  # for text columns
+Globs = Mapping[str, Collection[str]]  # glob patterns, by text column
 SETTINGS = {"autoinstall_known_extensions": "false", "enable_external_file_cache": "false"}  # no network, less memory
 
 
 def literal(text: str) -> str:
+    """Return text as a quoted SQL string."""
     return "'" + text.replace("'", "''") + "'"
 
 
 def listed(paths: Iterable[Path]) -> str:
+    """Return the paths as a DuckDB list of strings, with glob characters escaped."""
     return f"[{', '.join(literal(glob.escape(str(path))) for path in paths)}]"
 
 
-def _like(pattern: str) -> str:
-    """A pattern for LIKE that matches at least what the glob does."""
+def _like_pattern(pattern: str) -> str:
+    """Return a pattern for SQL's LIKE that matches at least what the glob `pattern` does."""
     head, bracket, _ = pattern.partition("[")
     return re.sub(r"[%_\\]", r"\\\g<0>", head).replace("*", "%").replace("?", "_") + "%" * bool(bracket)
 
 
-def _test(column: str, pattern: str) -> str:
+def _sql_condition(column: str, pattern: str) -> str:
+    """Return an SQL condition that holds at least where `column` matches the glob `pattern`."""
     is_glob = re.search(r"[*?\[]", pattern)
-    return f"{column} like {literal(_like(pattern))} escape '\\'" if is_glob else f"{column} = {literal(pattern)}"
+    return (
+        f"{column} like {literal(_like_pattern(pattern))} escape '\\'" if is_glob else f"{column} = {literal(pattern)}"
+    )
 
 
 def pick(paths: Sequence[Path], globs: Globs, columns: Collection[str] | None) -> dict[Path, pa.Table]:
-    """For each file, at least the rows that match. A file that is better read whole is left out."""
-    globs = {column: some for column, some in globs.items() if 0 < len(some) <= _MOST_GLOBS and "*" not in some}
+    """Return, by file, at least the rows that match `globs`, read with DuckDB.
+
+    A file whose checksum fails is left out, for the caller to read whole. So are all files if there is no filter on
+    names, if they are small, if too many rows match, or if DuckDB fails.
+    """
+    globs = {
+        column: patterns
+        for column, patterns in globs.items()
+        if 0 < len(patterns) <= _MOST_GLOBS and "*" not in patterns
+    }
     if "name" not in globs:
         return {}
     import duckdb
 
-    tests = (f"({' or '.join(_test(column, one) for one in some)})" for column, some in globs.items())
-    wanted = "*" if columns is None else f"columns('^({'|'.join(columns)})$')"
+    conditions = (
+        f"({' or '.join(_sql_condition(column, pattern) for pattern in patterns)})"
+        for column, patterns in globs.items()
+    )
+    selected = "*" if columns is None else f"columns('^({'|'.join(columns)})$')"
     source = f"read_parquet({listed(paths)}, hive_partitioning = false, union_by_name = true)"
-    query = f"select file_index, {wanted} from {source} where {' and '.join(tests)}"
+    query = f"select file_index, {selected} from {source} where {' and '.join(conditions)}"
     try:
         if sum(path.stat().st_size for path in paths) < _LEAST_BYTES:
             return {}
@@ -63,7 +79,7 @@ def pick(paths: Sequence[Path], globs: Globs, columns: Collection[str] | None) -
             rows = pa.Table.from_batches(batches, reader.schema)
         with ThreadPoolExecutor(pa.cpu_count()) as pool:
             sound = list(pool.map(parquet_reader.checksum_holds, paths))
-    except (duckdb.Error, pa.ArrowException, OSError, ValueError):  # the other reader says what is wrong
+    except (duckdb.Error, pa.ArrowException, OSError, ValueError):  # parquet_reader then reports what is wrong
         return {}
     edges = np.searchsorted(rows["file_index"].to_numpy(), np.arange(len(paths) + 1))
     return {path: rows[edges[index] : edges[index + 1]] for index, path in enumerate(paths) if sound[index]}

@@ -1,4 +1,4 @@
-"""Reading a run folder: all that is sound, and a sentence for each thing that is not."""
+"""Reading a run folder: every undamaged row is returned, and each problem is described in a sentence."""
 
 import contextlib
 import os
@@ -23,8 +23,8 @@ from trainprobe.exporters.store.csv_reader import read_csv
 from trainprobe.exporters.store.journal import NewerFormat
 from trainprobe.exporters.store.manifest_file import read_manifest
 
-_DAMAGE = (OSError, ValueError, pa.ArrowException)
-_KINDS = tuple(ARCHIVES)
+_READ_ERRORS = (OSError, ValueError, pa.ArrowException)
+_ARCHIVE_FORMATS = tuple(ARCHIVES)
 _JOURNAL_CHUNK_BYTES, _JOURNAL_CHUNK_FRAMES = 4 << 20, 256
 
 
@@ -40,67 +40,75 @@ class Bookmark:
 Bookmarks = dict[tuple[str, PartId], Bookmark]  # by table and part
 
 
-def _journal_chunks(log: Path, table: str, columns: Collection[str] | None, bookmark: Bookmark) -> Iterator[pa.Table]:
-    """Yield a table's rows from the bookmark on. Frames are joined, since each chunk costs its reader time."""
-    names = [table, journal.OPEN_STEPS] if table == "steps" else [table]
-    waiting, size = list[pa.Table](), 0
+def _journal_chunks(
+    journal_path: Path, table: str, columns: Collection[str] | None, bookmark: Bookmark
+) -> Iterator[pa.Table]:
+    """Yield a table's rows in a journal from the bookmark on, and advance the bookmark.
 
-    def joined() -> Iterator[pa.Table]:
-        for _, alike in groupby(waiting, lambda rows: rows.schema):
-            yield conform(pa.concat_tables(alike), table, columns).combine_chunks()
-        waiting.clear()
+    Frames are joined into larger chunks, since each chunk has an overhead for its reader.
+    """
+    names = [table, journal.OPEN_STEPS] if table == "steps" else [table]
+    buffered, size = list[pa.Table](), 0
+
+    def drain_buffer() -> Iterator[pa.Table]:
+        """Yield the buffered rows, joined into one table for each run of equal schemas, and empty the buffer."""
+        for _, same_schema in groupby(buffered, lambda rows: rows.schema):
+            yield conform(pa.concat_tables(same_schema), table, columns).combine_chunks()
+        buffered.clear()
 
     try:
-        for frame, end in journal.frames_from(log, bookmark.journal_offset, set(names)):
+        for frame, end in journal.frames_from(journal_path, bookmark.journal_offset, set(names)):
             bookmark.journal_offset = end
             bookmark.rows += frame[table].num_rows if table in frame else 0
-            waiting += (frame[name] for name in names if name in frame)
+            buffered += (frame[name] for name in names if name in frame)
             size += sum(rows.get_total_buffer_size() for rows in frame.values())
-            if size >= _JOURNAL_CHUNK_BYTES or len(waiting) >= _JOURNAL_CHUNK_FRAMES:
+            if size >= _JOURNAL_CHUNK_BYTES or len(buffered) >= _JOURNAL_CHUNK_FRAMES:
                 size = 0
-                yield from joined()
-    except _DAMAGE:
-        yield from joined()
+                yield from drain_buffer()
+    except _READ_ERRORS:
+        yield from drain_buffer()
         raise
-    yield from joined()
+    yield from drain_buffer()
 
 
-def is_behind(path: Path, table: str, log: Path) -> bool:
-    """Return whether a part's journal has more of a table's rows than its file has.
+def is_behind(path: Path, table: str, journal_path: Path) -> bool:
+    """Return whether a part's journal has more of a table's rows than the file at `path` has.
 
-    Both hold a start of the same rows. In a copy that was made twice, either may be the older.
+    Each holds a prefix of the same rows. In a run that was copied twice to one place, either may be the older.
     """
-    logged, steps = 0, set[tuple[str, int]]()
-    with contextlib.suppress(*_DAMAGE):
-        for frame in journal.frames(log, {table, journal.OPEN_STEPS} if table == "steps" else {table}):
+    journal_rows, steps = 0, set[tuple[str, int]]()
+    with contextlib.suppress(*_READ_ERRORS):
+        for frame in journal.frames(journal_path, {table, journal.OPEN_STEPS} if table == "steps" else {table}):
             for rows in frame.values():
                 if table == "steps":
                     steps.update(zip(rows["optimizer"].to_pylist(), rows["step"].to_pylist(), strict=True))
-                logged = len(steps) or logged + rows.num_rows
-    return logged > rows_in(path, table)
+                journal_rows = len(steps) or journal_rows + rows.num_rows
+    return journal_rows > rows_in(path, table)
 
 
 def rows_in(path: Path, table: str) -> int:
     """Return how many rows a table's file holds, or 0 if it is damaged."""
-    with contextlib.suppress(*_DAMAGE):
+    with contextlib.suppress(*_READ_ERRORS):
         return parquet_reader.count_rows(path) if path.suffix == ".parquet" else read_csv(path, table, 0, []).num_rows
     return 0
 
 
 class Folder:
-    """A run's files. Each call looks at the folder anew, so a live run shows its latest rows."""
+    """A reader of a run's files. Each call lists the folder again, so a live run shows its latest rows."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
         self.problems: dict[str, None] = {}  # an ordered set
 
     def manifests(self, of: Iterable[PartId] | None = None) -> list[dict[str, Any]]:
-        """Return the sound manifest of each attempt and rank, or of those parts, in that order."""
-        found = []
-        own = {layout.rank_manifest(self.root, part.attempt, part.rank) for part in of or ()}
-        paths = self.root.glob(f"{layout.ATTEMPTS}/*/rank=*.json") if of is None else filter(Path.exists, own)
+        """Return the valid manifests, sorted by attempt and rank: all, or only those that the parts `of` belong to."""
+        manifests = []
+        part_manifests = {layout.rank_manifest(self.root, part.attempt, part.rank) for part in of or ()}
+        paths = (
+            self.root.glob(f"{layout.ATTEMPTS}/*/rank=*.json") if of is None else filter(Path.exists, part_manifests)
+        )
         for path in sorted(paths):
-            with self._reading(path):
+            with self._reporting_errors(path):
                 content = read_manifest(path)
                 for key, kind in (("attempt", int), ("rank", int), ("parts", dict), ("gaps", list), ("settings", dict)):
                     if not isinstance(content.get(key), kind):
@@ -110,26 +118,35 @@ class Folder:
                     content["parts"] = {int(number): dict(rows) for number, rows in content["parts"].items()}
                 except TypeError as error:
                     raise ValueError(error) from None
-                found.append(content)
-        return sorted(found, key=lambda content: (content["attempt"], content["rank"]))
+                manifests.append(content)
+        return sorted(manifests, key=lambda content: (content["attempt"], content["rank"]))
 
     def journals(self, ranks: Container[int] | None = None) -> dict[PartId, Path]:
-        return self._list(JOURNAL, "", ranks)
+        """Return the path of each part's journal, for these ranks or for all."""
+        return self._list_files(JOURNAL, "", ranks)
 
     def parts(self, ranks: Container[int] | None = None) -> set[PartId]:
-        listings = (self._list(kind, table, ranks) for kind in _KINDS for table in ("steps", "findings", "collectives"))
+        """Return the parts that have a journal or a table file, for these ranks or for all."""
+        listings = (
+            self._list_files(kind, table, ranks)
+            for kind in _ARCHIVE_FORMATS
+            for table in ("steps", "findings", "collectives")
+        )
         return set(self.journals(ranks)).union(*listings)
 
     def inspect(self) -> dict[str, Any]:
-        """Check what can be checked without reading rows. Returns the run's own manifest, if it is sound."""
+        """Check the manifests, file lists and Parquet footers, and add what is wrong to `problems`. No rows are read.
+
+        Return the run's own manifest, or {} if it is unreadable. Raise `RunError` if the folder is not a run.
+        """
         if not self.root.is_dir():
             raise RunError(f"{self.root} is not a folder" if self.root.exists() else f"{self.root} does not exist")
         manifest: dict[str, Any] = {}
-        with self._reading(self.root / layout.MANIFEST):
+        with self._reporting_errors(self.root / layout.MANIFEST):
             manifest = read_manifest(self.root / layout.MANIFEST)
         manifests = self.manifests()
         journals = self.journals()
-        files = {(kind, table): self._list(kind, table) for kind in _KINDS for table in SCHEMAS}
+        files = {(kind, table): self._list_files(kind, table) for kind in _ARCHIVE_FORMATS for table in SCHEMAS}
         present = {(part.attempt, part.rank) for listing in (journals, *files.values()) for part in listing}
         if not manifest and not manifests and not present:
             inside = [path.parent.name for path in sorted(self.root.glob(f"*/{layout.MANIFEST}"))[:3]]
@@ -137,30 +154,40 @@ class Folder:
             raise RunError(f"{self.root} is not a trainprobe run: it has no manifest and no tables{hint}")
         for (kind, _), listing in files.items():
             for path in listing.values() if kind == "parquet" else ():
-                with self._reading(path):
+                with self._reporting_errors(path):
                     parquet_reader.count_rows(path)
         for attempt, rank in sorted(present - {(content["attempt"], content["rank"]) for content in manifests}):
             self.report(f"attempt {attempt}, rank {rank} has no manifest, so any gaps in it are unknown")
         for content in manifests:
-            self._check_against(content, files)
-        self._check_ranks(manifests, present)
+            self._report_missing_files_and_gaps(content, files)
+        self._report_missing_ranks(manifests, present)
         return manifest
 
-    def _check_against(self, manifest: dict[str, Any], files: dict[tuple[str, str], dict[PartId, Path]]) -> None:
+    def _report_missing_files_and_gaps(
+        self, manifest: dict[str, Any], files: dict[tuple[str, str], dict[PartId, Path]]
+    ) -> None:
+        """Report the table files that a rank's manifest lists but that do not exist, and the manifest's first gaps."""
         attempt, rank = manifest["attempt"], manifest["rank"]
         for number, rows in manifest["parts"].items():
             part = PartId(attempt, rank, number)
             for table, count in rows.items():
-                if table in SCHEMAS and not any(part in files[kind, table] for kind in _KINDS):
-                    kind = "csv" if {*manifest["settings"].get("format", ())} & {*_KINDS} == {"csv"} else "parquet"
-                    self.report(f"{self._name(part.path(self.root, kind, table))} is missing, with {count} rows")
+                if table in SCHEMAS and not any(part in files[kind, table] for kind in _ARCHIVE_FORMATS):
+                    kind = (
+                        "csv"
+                        if {*manifest["settings"].get("format", ())} & {*_ARCHIVE_FORMATS} == {"csv"}
+                        else "parquet"
+                    )
+                    self.report(
+                        f"{self._relative_name(part.path(self.root, kind, table))} is missing, with {count} rows"
+                    )
         for gap in manifest["gaps"][:5]:
             steps = f"steps {gap.first_step} to {gap.last_step}" + ("" if gap.name is None else f" of {gap.name}")
             self.report(f"attempt {attempt}, rank {rank}: {steps} are missing: {gap.reason}")
         if len(manifest["gaps"]) > 5:
             self.report(f"attempt {attempt}, rank {rank} has {len(manifest['gaps']) - 5} more gaps: see run.gaps()")
 
-    def _check_ranks(self, manifests: list[dict[str, Any]], present: set[tuple[int, int]]) -> None:
+    def _report_missing_ranks(self, manifests: list[dict[str, Any]], present: set[tuple[int, int]]) -> None:
+        """Report the ranks that an attempt lacks, and the attempts that mix the ranks of several launches."""
         known = present | {(content["attempt"], content["rank"]) for content in manifests}
         launches = {(content["attempt"], content.get("job"), content.get("world_size")) for content in manifests}
         for attempt, count in Counter(attempt for attempt, *_ in launches).items():
@@ -184,67 +211,80 @@ class Folder:
         newest_first: bool = False,
         bookmarks: Bookmarks | None = None,
     ) -> Iterator[pa.Table]:
-        """The rows of `table` in chunks, in the order written. `steps` and `globs` are hints: other rows may come too.
+        """Yield the rows of `table` in chunks, from the files or journal of each `wanted` part, in the order written.
 
-        A row of `steps` can come more than once, and then the last one holds. Strings may be coded. With
-        `bookmarks`, only the rows come that no earlier scan with them has given.
+        `steps` and `globs` are hints: other rows may come too. A row of the table `steps` can come more than once, and
+        then the last one holds. Strings may be dictionary-encoded. With `bookmarks`, only rows that no earlier scan
+        with those bookmarks has yielded are read.
         """
         # Journals are listed first: a part that is sealed between the two listings is then in both, not in neither.
-        journals = self._list(JOURNAL, "", ranks)
-        files = {kind: self._list(kind, table, ranks) for kind in _KINDS}
+        journals = self._list_files(JOURNAL, "", ranks)
+        files = {kind: self._list_files(kind, table, ranks) for kind in _ARCHIVE_FORMATS}
         counts = {
             PartId(content["attempt"], content["rank"], number): rows.get(table)
             for content in self.manifests(filter(wanted, files["csv"].keys() - files["parquet"].keys()))
             for number, rows in content["parts"].items()
         }
         parts = sorted(filter(wanted, {*journals, *files["parquet"], *files["csv"]}), reverse=newest_first)
-        marks = {part: ({} if bookmarks is None else bookmarks).setdefault((table, part), Bookmark()) for part in parts}
-        parts = [part for part in parts if not marks[part].is_done]
+        part_bookmarks = {
+            part: ({} if bookmarks is None else bookmarks).setdefault((table, part), Bookmark()) for part in parts
+        }
+        parts = [part for part in parts if not part_bookmarks[part].is_done]
         for part in parts:
-            for kind in _KINDS if part in journals else ():
+            for kind in _ARCHIVE_FORMATS if part in journals else ():
                 if part in files[kind] and is_behind(files[kind][part], table, journals[part]):
                     del files[kind][part]
-        sealed = [files["parquet"][part] for part in parts if part in files["parquet"] and not marks[part].rows]
+        sealed = [
+            files["parquet"][part] for part in parts if part in files["parquet"] and not part_bookmarks[part].rows
+        ]
         picked = (
             pushdown.pick(sealed, globs, columns)
             if sealed and globs and table in ("stats", "signals") and not steps
             else {}
         )
         for part in parts:
-            paths = {kind: files[kind][part] for kind in _KINDS if part in files[kind]}
+            paths = {kind: files[kind][part] for kind in _ARCHIVE_FORMATS if part in files[kind]}
             if paths.get("parquet") in picked:
-                marks[part].is_done = True
+                part_bookmarks[part].is_done = True
                 yield with_rank(conform(picked[paths["parquet"]], table, columns), part.rank)
                 continue
             chunks = self._scan_part(
-                part, table, paths, journals.get(part), (steps, columns), counts.get(part), marks[part]
+                part, table, paths, journals.get(part), (steps, columns), counts.get(part), part_bookmarks[part]
             )
             for rows in reversed(list(chunks)) if newest_first else chunks:
                 yield with_rank(rows, part.rank)
 
     def sealed(self, table: str) -> dict[PartId, Path]:
-        """The Parquet files of a table that have no damage, which another reader might not notice."""
-        found, journals = {}, self.journals()
-        for part, path in sorted(self._list("parquet", table).items()):
-            with self._reading(path):
+        """Return a table's Parquet files that are undamaged and not behind their journal, by part.
+
+        These are safe for another reader, such as DuckDB, which might not notice damage.
+        """
+        sound_files, journals = {}, self.journals()
+        for part, path in sorted(self._list_files("parquet", table).items()):
+            with self._reporting_errors(path):
                 if parquet_reader.is_sound(path) and not (part in journals and is_behind(path, table, journals[part])):
-                    found[part] = path
-        return found
+                    sound_files[part] = path
+        return sound_files
 
     def _scan_part(
         self,
         part: PartId,
         table: str,
         paths: dict[str, Path],
-        log: Path | None,
+        journal_path: Path | None,
         hints: tuple[tuple[int, int] | None, Collection[str] | None],
         count: int | None,
         bookmark: Bookmark,
     ) -> Iterator[pa.Table]:
+        """Yield one part's rows of a table from the first of `paths` that can be read, or else from its journal.
+
+        `hints` are the span of steps and the columns to read. `count` is the number of rows that a CSV file should
+        have.
+        """
         for kind, path in paths.items():
             faults: list[str] = []
             opened = False
-            with self._reading(path):
+            with self._reporting_errors(path):
                 if kind == "parquet":
                     chunks = parquet_reader.read_groups(path, hints[0], faults, hints[1], bookmark.rows)
                 else:
@@ -257,36 +297,37 @@ class Folder:
                     yield conform(chunk, table, hints[1])
                 opened = True
             for fault in faults:
-                self.report(f"{self._name(path)}: {fault}")
+                self.report(f"{self._relative_name(path)}: {fault}")
             if opened:
                 bookmark.is_done = True
                 return
-        if log is not None:
+        if journal_path is not None:
             # A torn last frame is a write in progress, or the one that a kill cut short.
-            with self._reading(log), contextlib.suppress(journal.TornJournal):
+            with self._reporting_errors(journal_path), contextlib.suppress(journal.TornJournal):
                 try:
-                    yield from _journal_chunks(log, table, hints[1], bookmark)
+                    yield from _journal_chunks(journal_path, table, hints[1], bookmark)
                 except FileNotFoundError:  # sealed since it was listed
-                    sealed = {kind: part.path(self.root, kind, table) for kind in _KINDS}
+                    sealed = {kind: part.path(self.root, kind, table) for kind in _ARCHIVE_FORMATS}
                     sealed = {kind: path for kind, path in sealed.items() if path.exists()}
                     yield from self._scan_part(part, table, sealed, None, hints, count, bookmark)
 
-    def _list(self, kind: str, table: str = "", ranks: Container[int] | None = None) -> dict[PartId, Path]:
+    def _list_files(self, kind: str, table: str = "", ranks: Container[int] | None = None) -> dict[PartId, Path]:
+        """Return each part's journal, or its file of `table` in the format `kind`. Report files that do not belong."""
         parts: dict[PartId, Path] = {}
         top = layout.folder(self.root, kind, table)
 
-        def unlisted(error: OSError) -> None:
+        def report_listing_error(error: OSError) -> None:
             if not isinstance(error, FileNotFoundError):
-                self.report(f"{self._name(Path(error.filename))} cannot be listed: {error.strerror}")
+                self.report(f"{self._relative_name(Path(error.filename))} cannot be listed: {error.strerror}")
 
-        for directory, folders, names in os.walk(top, onerror=unlisted, followlinks=True):
+        for directory, folders, names in os.walk(top, onerror=report_listing_error, followlinks=True):
             nested = Path(directory) != top
             for path in (Path(directory, name) for name in sorted(names + folders * nested)):
                 part = PartId.of(path, kind)
                 if part is not None and part not in parts and path.is_file():
                     parts[part] = path
                 elif not path.name.startswith((".", "_")):
-                    self.report(f"{self._name(path)} is not a file of this run and is ignored")
+                    self.report(f"{self._relative_name(path)} is not a file of this run and is ignored")
             if nested:
                 folders.clear()
             elif ranks is not None:
@@ -294,7 +335,11 @@ class Folder:
         return parts
 
     @contextlib.contextmanager
-    def _reading(self, path: Path) -> Iterator[None]:
+    def _reporting_errors(self, path: Path) -> Iterator[None]:
+        """Turn an error from reading `path` in the block into an entry of `problems`.
+
+        A newer format, or a CSV file that cannot be understood, raises `RunError` instead.
+        """
         try:
             yield
         except NewerFormat as error:
@@ -302,14 +347,17 @@ class Folder:
         except TextError as error:
             if path.suffix.lower() == ".csv":
                 raise RunError(f"{path}, {error}") from None
-            self.report(f"{self._name(path)}, {error}")
+            self.report(f"{self._relative_name(path)}, {error}")
         except FileNotFoundError:
-            self.report(f"{self._name(path)} is missing")
-        except _DAMAGE as error:
-            self.report(f"{self._name(path)} is damaged and is left out ({describe(error).partition(': ')[2]})")
+            self.report(f"{self._relative_name(path)} is missing")
+        except _READ_ERRORS as error:
+            self.report(
+                f"{self._relative_name(path)} is damaged and is left out ({describe(error).partition(': ')[2]})"
+            )
 
-    def _name(self, path: Path) -> str:
+    def _relative_name(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()
 
     def report(self, problem: str) -> None:
+        """Add a sentence to `problems`, unless it is there already."""
         self.problems[problem] = None

@@ -22,39 +22,52 @@ from trainprobe.exporters.store.reader import Folder, rows_in
 
 
 def seal_killed(root: Path, rank: int | None = None, progress: Callable[[], None] = lambda: None) -> None:
-    """What cannot be sealed, as in a folder that is read-only or another user's, stays a journal and loses nothing."""
+    """Turn the journals of killed processes, of one rank or of all, into Parquet or CSV files.
+
+    A journal that cannot be sealed, as in a folder that is read-only or another user's, stays and loses nothing.
+    `progress` is called for each frame that is read.
+    """
     folder = Folder(root)
     journals = folder.journals(None if rank is None else {rank})
     for manifest in folder.manifests(journals):
-        own = sorted(part for part in journals if (part.attempt, part.rank) == (manifest["attempt"], manifest["rank"]))
-        # A manifest that names no process is of a writer that gave no sign of life either.
-        if not own or "process" not in manifest:
+        rank_parts = sorted(
+            part for part in journals if (part.attempt, part.rank) == (manifest["attempt"], manifest["rank"])
+        )
+        # Nothing shows whether the writer is alive if its manifest names no process: such a writer has no heartbeat
+        # either.
+        if not rank_parts or "process" not in manifest:
             continue
         state = state_of(root, manifest)
-        if state is State.KILLED or (state is State.SILENT and _has_restarted(root, own[0])):
-            # It may have written more between our first look and its death.
-            manifest = next(iter(folder.manifests(own)), manifest)
-            if state is State.KILLED:  # sealing changes the times of its files
+        if state is State.KILLED or (state is State.SILENT and _has_restarted(root, rank_parts[0])):
+            # The process may have written more between the first read of its manifest and its death.
+            manifest = next(iter(folder.manifests(rank_parts)), manifest)
+            if state is State.KILLED:  # stored first, since sealing changes the files' modification times
                 manifest |= {"last_sign": last_sign(root, manifest), "batch": last_batch(manifest)}
-            for part in own:
-                is_last = part.number == max([own[-1].number, *manifest["parts"]])
+            for part in rank_parts:
+                is_last = part.number == max([rank_parts[-1].number, *manifest["parts"]])
                 with contextlib.suppress(OSError, ValueError, pa.ArrowException):
-                    _seal(root, part, manifest, state, _tables(journals[part], is_last, progress))
+                    _seal_part(root, part, manifest, state, _frames_to_seal(journals[part], is_last, progress))
 
 
 def _has_restarted(root: Path, part: layout.PartId) -> bool:
+    """Return whether the part's rank has a manifest in a later attempt."""
     later = (attempt for attempt in attempts_in(root, part.rank) if attempt > part.attempt)
     return any(layout.rank_manifest(root, attempt, part.rank).exists() for attempt in later)
 
 
-def _seal(
+def _seal_part(
     root: Path, part: layout.PartId, manifest: dict[str, Any], state: State, frames: Iterator[dict[str, pa.Table]]
 ) -> None:
-    log, formats = part.path(root, layout.JOURNAL), archives(manifest["settings"].get("format", ()))
-    if hasattr(os, "geteuid") and log.stat().st_uid != os.geteuid():  # its owner could not write to our folders
+    """Write a journal's frames as table files. For a killed writer, also update its manifest and delete the journal.
+
+    Nothing is done if the journal is another user's, the part is sealed already, or an existing file has more rows.
+    """
+    journal_path, formats = part.path(root, layout.JOURNAL), archives(manifest["settings"].get("format", ()))
+    # the run's owner could not write to folders that this user creates
+    if hasattr(os, "geteuid") and journal_path.stat().st_uid != os.geteuid():
         return
     if part.number in manifest["parts"] or (state is State.SILENT and _is_sealed(root, part, formats)):
-        return  # in a copy, the journal may be an earlier one than that which the files were made from
+        return  # in a copied run, the journal may be older than the files that were made from it
     files = Archives(root, part, formats)
     try:
         for tables in frames:
@@ -65,7 +78,7 @@ def _seal(
         files.publish()
     finally:
         files.discard()
-    if state is State.SILENT:  # if it wakes up, it goes on with its journal and replaces our files
+    if state is State.SILENT:  # a writer that wakes up goes on with its journal, and replaces these files
         return
     manifest["parts"][part.number] = dict(files.rows)
     stored = manifest | {"gaps": list(map(asdict, manifest["gaps"]))}
@@ -73,17 +86,18 @@ def _seal(
     for path, _ in paths:
         for leftover in path.parent.glob(f".{path.name}*.tmp"):
             leftover.unlink(missing_ok=True)
-    log.unlink(missing_ok=True)
+    journal_path.unlink(missing_ok=True)
     forget_last_batch(manifest)
 
 
 def _is_sealed(root: Path, part: layout.PartId, formats: Sequence[type[ArchiveExporter]]) -> bool:
+    """Return whether a part has a `steps` file that is at least as recent as its journal."""
     steps = part.path(root, formats[0].kind, "steps")
     return steps.exists() and steps.stat().st_mtime >= part.path(root, layout.JOURNAL).stat().st_mtime
 
 
-def _tables(path: Path, is_last: bool, progress: Callable[[], None]) -> Iterator[dict[str, pa.Table]]:
-    """The journal's frames, and then the rows of `steps` that were still open, unless a later part has those."""
+def _frames_to_seal(path: Path, is_last: bool, progress: Callable[[], None]) -> Iterator[dict[str, pa.Table]]:
+    """Yield a journal's frames. For a rank's last part, then yield its rows of `steps` that were never closed."""
     still_open: dict[tuple[str, int], pa.Table] = {}
     with contextlib.suppress(journal.TornJournal):
         for frame in journal.frames(path):

@@ -1,1 +1,1 @@
-"""Starting a probe: `attach`, and the automatic one of `trainprobe run`."""
+"""The ways to start recording: `attach`, the trainer callbacks' base, and the automatic probe of `trainprobe run`."""

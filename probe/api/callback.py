@@ -1,4 +1,4 @@
-"""What the trainer callbacks share."""
+"""The base class of the `ProbeCallback` of transformers, Lightning and MindSpore."""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -18,7 +18,11 @@ from trainprobe.exporters.mlflow import MlflowExporter, MlflowRun
 
 
 class TrainerCallback:
-    """Takes the settings of `attach`, and checks them at once. While training runs, `probe` is the probe."""
+    """A trainer callback that records from the start of training to its end, as `attach` does for a plain loop.
+
+    It takes `config` and the settings of `attach`, and raises `SettingsError` at once for a wrong one. While training
+    runs, its attribute `probe` is the `Probe`; before the first training, that is None.
+    """
 
     def __init__(self, *, config: Config = None, **settings: Unpack[Keywords]) -> None:
         super().__init__()
@@ -30,29 +34,38 @@ class TrainerCallback:
 
     @classmethod
     def joining(cls, join: Callable[[Any], Session | None]) -> Self:
-        """Make one for `trainprobe run`. It only reports, to the session that `join` gives for an optimizer."""
+        """Return a callback for `trainprobe run`, which starts no probe of its own. This is for internal use.
+
+        The callback only reports the trainer's metrics, to the session that `join` returns for the trainer's optimizer.
+        """
         callback = cls()
         callback._join = join
         return callback
 
     def __getstate__(self) -> dict[str, Any]:
+        """Return the state for pickling, without the live recording."""
         return {**vars(self), "probe": None, "_session": None, "_undo": None}
 
     def _start(self, model: Any, optimizer: Any, **defaults: Any) -> Session | None:
-        """`defaults` are what the trainer knows, for the settings that the user left out."""
+        """Start recording, or join the session of `trainprobe run`. Return the session, or None if this rank has none.
+
+        `defaults` are the trainer's values for the settings that the user left out.
+        """
         self._stop()
         if self._join is not None:
             self._session = self._join(optimizer)
             return self._session
-        known = {key: value for key, value in defaults.items() if value and getattr(self._settings, key) is None}
-        if "out" in known:
-            known["out"] = Path(known["out"]).absolute()
-        self._session, out = start_recording(model, optimizer, replace(self._settings, **known))
+        trainer_settings = {
+            key: value for key, value in defaults.items() if value and getattr(self._settings, key) is None
+        }
+        if "out" in trainer_settings:
+            trainer_settings["out"] = Path(trainer_settings["out"]).absolute()
+        self._session, out = start_recording(model, optimizer, replace(self._settings, **trainer_settings))
         self.probe = Probe(self._session, out)
         return self._session
 
     def _until_stop(self, session: Session, undo: Callable[[], None]) -> None:
-        """A session that was joined outlasts the training."""
+        """Call `undo` when training or the session stops, whichever is first. A joined session outlasts training."""
         if self._undo is None:
             self._undo = ExitStack()
             session.undo_at_stop(self._undo.close)
@@ -63,10 +76,12 @@ class TrainerCallback:
         MlflowExporter.trainer_run = MlflowRun(run_id, client)
 
     def _report(self, trainer_step: int | None, values: Mapping[str, Any]) -> None:
+        """Store the trainer's step number and metrics with the steps that have ended since its last report."""
         if self._session is not None:
             self._session.report(trainer_step, values)
 
     def _stop(self) -> None:
+        """End this training's recording: stop the callback's own probe or flush a joined session, and undo patches."""
         if self.probe is not None:
             self.probe.stop()
         if (undo := self._undo) is not None:

@@ -16,11 +16,15 @@ FormatName = Literal["parquet", "csv", "tensorboard", "wandb", "mlflow"]
 
 
 class Escalation(TypedDict, total=False):
+    """The setting `escalate` as a dict: the monitors that a finding switches on, and for how many steps."""
+
     monitors: MonitorName | Iterable[MonitorName]
     steps: int
 
 
 class BadStepTable(TypedDict, total=False):
+    """The setting `bad_step` as a dict."""
+
     action: BadStepAction
     incidents: int
     gigabytes: float
@@ -28,12 +32,14 @@ class BadStepTable(TypedDict, total=False):
 
 
 class AuditTable(TypedDict, total=False):
+    """The setting `audit` as a dict."""
+
     every: int
     skip: str | Iterable[str]
 
 
 class LiveKeywords(TypedDict, total=False):
-    """Those that may change during a run."""
+    """The settings that may change during a run, which `Probe.configure` takes."""
 
     monitors: MonitorName | Literal["all"] | Monitor | tuple[MonitorName | Monitor, ...] | list[Any] | None
     include: str | Iterable[str] | None
@@ -45,6 +51,8 @@ class LiveKeywords(TypedDict, total=False):
 
 
 class Keywords(LiveKeywords, total=False):
+    """All the settings that `attach` takes."""
+
     out: str | os.PathLike[str] | None
     format: FormatName | Exporter | tuple[FormatName | Exporter, ...] | list[Any] | None
     ranks: int | Iterable[int] | None

@@ -1,4 +1,4 @@
-"""`trace_nonfinite`."""
+"""`trace_nonfinite`, which finds the operations that make a NaN or Inf."""
 
 import contextlib
 import importlib
@@ -15,7 +15,11 @@ _MOST_ORIGINS = 20
 
 @dataclass(frozen=True)
 class Origin:
-    """`phase` is "forward" or "backward". A backward operation has the `file` and `line` of its forward one."""
+    """An operation at which a NaN or Inf began, with the numbers of `nans` and `infs` in its result.
+
+    `phase` is "forward" or "backward". A backward operation has the `file` and `line` of its forward one. `message` is
+    the text that was printed.
+    """
 
     operation: str
     phase: str
@@ -29,26 +33,29 @@ class Origin:
         return self.message
 
 
-class _Search(trace.Trace):
-    """Prints each place where NaN or Inf begins, once."""
+class _ReportingTrace(trace.Trace):
+    """A trace that reports each place where a NaN or Inf begins, once."""
 
     def __init__(self, raises: bool) -> None:
         super().__init__()
         self.origins: list[Origin] = []
-        self.tell, self._raises, self._told = self._print, raises, set[trace.Site]()
+        self.tell, self._raises, self._reported_sites = self._report_origin, raises, set[trace.Site]()
 
-    def _print(self, origin: trace.Origin) -> None:
+    def _report_origin(self, origin: trace.Origin) -> None:
+        """Add an origin to `origins`, and print or raise it. Skip masks, intended values and repeated places."""
         site, result = origin.site, origin.result
-        is_old = origin.holder is not None and bool(self.origins)
-        if origin.is_mask or origin.how == trace.AS_ASKED or is_old or site in self._told:
+        predates_the_pass = origin.holder is not None and bool(self.origins)
+        if origin.is_mask or origin.how == trace.AS_ASKED or predates_the_pass or site in self._reported_sites:
             return
         if len(self.origins) >= _MOST_ORIGINS:
             return
-        self._told.add(site)
+        self._reported_sites.add(site)
         how = origin.how or f"from inputs that came with {origin.made}"
         headline = f"{site.operation} made {result.nans:,} NaN and {result.infs:,} Inf {how}, in the {site.phase} pass"
-        shown = [f"  {file}:{line}: {linecache.getline(file, line).strip()}" for file, line in reversed(site.lines)]
-        message = "\n".join(map(printable, [headline, *shown]))
+        source_lines = [
+            f"  {file}:{line}: {linecache.getline(file, line).strip()}" for file, line in reversed(site.lines)
+        ]
+        message = "\n".join(map(printable, [headline, *source_lines]))
         file, line = site.lines[-1] if site.lines else (None, None)
         self.origins.append(Origin(site.operation, site.phase, file, line, result.nans, result.infs, message))
         if self._raises:
@@ -59,22 +66,28 @@ class _Search(trace.Trace):
 
 @contextlib.contextmanager
 def trace_nonfinite(raises: bool = False) -> Iterator[list[Origin]]:
-    """Check each operation in the block, forward and backward, for the start of a NaN or Inf.
+    """Find the operations that make a NaN or Inf inside a `with` block, in the forward and the backward pass.
 
-    Each origin is printed and added to the list that this yields. With `raises`, the first raises FloatingPointError.
+    The block yields a list. Each origin is printed to stderr and added to that list, once for each place in the code
+    and up to 20 in all. An origin has `operation`, `phase` ("forward" or "backward"), `file`, `line`, `nans` and
+    `infs`. An Inf that the program writes itself, as for a mask, is no origin. With `raises=True`, the first origin
+    raises `FloatingPointError` instead of being printed.
+
+    No probe is needed, but torch or mindspore must be imported, or `SettingsError` is raised. Every operation is
+    checked, which is slow. Operations in other threads and in MindSpore graphs are not seen.
     """
-    loaded = [name for name in ("torch", "mindspore") if name in sys.modules]
-    if not loaded:
+    frameworks = [name for name in ("torch", "mindspore") if name in sys.modules]
+    if not frameworks:
         raise SettingsError("trace_nonfinite: import torch or mindspore first")
-    search = _Search(raises)
+    tracer = _ReportingTrace(raises)
     with contextlib.ExitStack() as modes:
-        for name in loaded:
+        for name in frameworks:
             try:
                 modes.enter_context(
-                    importlib.import_module(f"trainprobe.adapters.{name}.replay.tracing").TraceMode(search)
+                    importlib.import_module(f"trainprobe.adapters.{name}.replay.tracing").TraceMode(tracer)
                 )
             except Unsupported as error:
                 warn(f"trace_nonfinite cannot see the operations of {name}: {error}")
-        yield search.origins
-    if not search.count:
+        yield tracer.origins
+    if not tracer.count:
         warn("trace_nonfinite saw no operation: it cannot look into a MindSpore graph, or into another thread")

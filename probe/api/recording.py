@@ -33,16 +33,19 @@ _running: "weakref.WeakKeyDictionary[Session, Path | None]" = weakref.WeakKeyDic
 
 
 def start_recording(model: Any, optimizer: Any, settings: Settings) -> tuple[Session | None, Path]:
-    """The session, which is None on a rank that does not record, and its folder."""
+    """Start a session for a model and optimizer. Return it, or None on a rank that does not record, and its folder.
+
+    An earlier session with the same `out` is stopped if it records the same optimizer, and otherwise flushed.
+    """
     model = settled(model)
     adapter = adapter_of(model, optimizer)
     followed = adapter.follow(model, optimizer, settings.exact)
-    subjects = _subjects([hooks.source for hooks in followed])
-    for earlier in [session for session, out in list(_running.items()) if out == settings.out]:
-        if not earlier.active or not subjects.isdisjoint(_subjects(earlier.sources())):
-            earlier.stop()  # as when a notebook cell is run again
+    recorded_ids = _recorded_object_ids([hooks.source for hooks in followed])
+    for earlier_session in [session for session, out in list(_running.items()) if out == settings.out]:
+        if not earlier_session.active or not recorded_ids.isdisjoint(_recorded_object_ids(earlier_session.sources())):
+            earlier_session.stop()  # as when a notebook cell is run again
         else:
-            earlier.flush()  # the new attempt may continue from its last step
+            earlier_session.flush()  # the new attempt may continue from its last step
     out = settings.out or default_folder()
     session = open_session(replace(settings, out=out), adapter, followed)
     if session is not None:
@@ -53,7 +56,10 @@ def start_recording(model: Any, optimizer: Any, settings: Settings) -> tuple[Ses
 def open_session(
     settings: Settings, adapter: Adapter, followed: list[StepHooks], stays_open: bool = False
 ) -> Session | None:
-    """A running session, or None if this rank is not one of `ranks`."""
+    """Build and start a session with its writer, rules, replays and `EndWatch`. Return None if `ranks` omits this rank.
+
+    With `stays_open`, as under `trainprobe run`, the session goes on when all its optimizers are gone.
+    """
     launch = current_launch()
     if settings.ranks is not None:
         if launch.world_size is not None and min(settings.ranks) >= launch.world_size:
@@ -72,8 +78,12 @@ def open_session(
     context = RunContext(writer.attempt, launch.rank, earlier_run(settings.out, writer.attempt, launch.rank))
     context.world_size = launch.world_size or 1
     engine = RuleEngine(rules, settings.accumulation_steps, writer.vocabulary, context, policy.warn)
-    store = IncidentFolder(settings.out, writer.attempt, launch.rank)
-    incidents = None if settings.bad_step is None else Incidents(settings.bad_step, store, writer.attempt, launch.rank)
+    incident_folder = IncidentFolder(settings.out, writer.attempt, launch.rank)
+    incidents = (
+        None
+        if settings.bad_step is None
+        else Incidents(settings.bad_step, incident_folder, writer.attempt, launch.rank)
+    )
     trial = trial_of_this_process(launch.rank) if stays_open else None
     plan = ReplayPlan(adapter.make_replayer, settings, incidents, writer.attempt, launch.rank, trial)
     extend = partial(Replays, plan) if plan.settings_on else None
@@ -84,11 +94,11 @@ def open_session(
     return session
 
 
-def _subjects(sources: list[Source]) -> set[int]:
-    """The ids of their optimizers or, where there is none, of their tensors."""
+def _recorded_object_ids(sources: list[Source]) -> set[int]:
+    """Return the ids of the sources' optimizers or, for a source with no optimizer, of its parameters."""
     optimizers = [(source, source.optimizer.instance) for source in sources]
     return {
-        id(one)
-        for s, optimizer in optimizers
-        for one in (s.model.parameters().parameters if optimizer is None else [optimizer])
+        id(recorded)
+        for source, optimizer in optimizers
+        for recorded in (source.model.parameters().parameters if optimizer is None else [optimizer])
     }

@@ -1,4 +1,4 @@
-"""Checking settings, with what only the exporters and the rules know."""
+"""Checking settings, including the checks that need the exporters and the rules, which `core` cannot import."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +13,10 @@ from trainprobe.rules.evidence import monitors_needed
 
 
 def checked_settings(config: Config, keywords: Mapping[str, Any]) -> Settings:
+    """Return the `Settings` from `config` and the keywords, or raise `SettingsError`.
+
+    Beyond the checks of `Settings.of`, this checks the formats, the rules, the monitors they need, and the notify URL.
+    """
     settings = Settings.of(config, keywords, {"format": check_formats, "rules": RuleSet, "notify": check_url})
     kinds = {*MONITORS, *map(name_of, settings.monitors)}
     for key, rule in RuleSet(settings.rules).own.items():

@@ -1,4 +1,4 @@
-"""What a framework can tell of the machine and of a failure, beyond its optimizers' tensors."""
+"""The interface through which a framework describes the machine and a failure."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,19 +9,19 @@ from trainprobe.core.source import Source
 
 class Platform:
     def facts(self) -> dict[str, dict[str, Any]]:
-        """Return the `devices`, and the settings that bear on `numerics`. No device is started for it."""
+        """Return the `devices` and `numerics` entries of the manifest's environment, without initialising a device."""
         return {}
 
     def bytes_of(self, tensor: Any) -> int:
-        """Return the size of this rank's part."""
+        """Return the size in bytes of this rank's shard of a tensor."""
         raise NotImplementedError
 
     def device_memory(self, sources: Sequence[Source]) -> tuple[int, int] | None:
-        """Return the bytes that tensors have on the device, and those that its allocator holds. None for the CPU."""
+        """Return the device's allocated and reserved bytes, or None if the sources' tensors are on the CPU."""
         return None
 
     def integers(self, name: str, value: Any) -> NotedField | None:
-        """Describe a tensor of integers that is on the host."""
+        """Return a description of `value` if it is an integer tensor on the host, and otherwise None."""
         return None
 
     def unfinished_collective(self) -> str | None:

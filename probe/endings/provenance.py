@@ -45,21 +45,24 @@ _VARIABLES = (
         "PYTHONHASHSEED",
     ),
 )
-_FILES = {
+_HARDWARE_FILES = {
     "cpu": ("/proc/cpuinfo", r"model name\s*: (.+)"),
     "nvidia driver": ("/proc/driver/nvidia/version", r"(\d+\.\d+(?:\.\d+)?)"),
     "amd driver": ("/sys/module/amdgpu/version", r"(\S+)"),
     "ascend driver": ("/usr/local/Ascend/driver/version.info", r"Version=(\S+)"),
 }
-_GIT_PATIENCE_S = 5.0
+_GIT_TIMEOUT_S = 5.0
 
 
 def launch_facts() -> dict[str, Any]:
-    """Return those that take no time to find."""
+    """Return the command line, the relevant environment variables, the CPU and drivers, and the memory limit.
+
+    All of these are quick to find, and secrets are hidden.
+    """
     devices = {"cpu": platform.machine()}
-    for name, (path, pattern) in _FILES.items():
+    for name, (path, pattern) in _HARDWARE_FILES.items():
         with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
-            devices |= {name: found[1]} if (found := re.search(pattern, file.read(4096))) else {}
+            devices |= {name: match[1]} if (match := re.search(pattern, file.read(4096))) else {}
     variables = {name: without_secrets(os.environ[name]) for name in _VARIABLES if name in os.environ}
     return {
         "command": safe_command(sys.argv),
@@ -70,6 +73,7 @@ def launch_facts() -> dict[str, Any]:
 
 
 def _memory_limit() -> int:
+    """Return the bytes of host memory that the process may use: the machine's, or its cgroup's limit if lower."""
     limits = [int(psutil.virtual_memory().total)]
     for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
@@ -78,19 +82,20 @@ def _memory_limit() -> int:
 
 
 def script_folder() -> str:
+    """Return the main script's folder, or the working directory if there is no script or it is in site-packages."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     return os.getcwd() if script is None or "-packages" in script else os.path.dirname(os.path.abspath(script))
 
 
 @functools.lru_cache(4)
 def git_facts(folder: str) -> dict[str, Any] | None:
-    """Return the commit of that folder's repository, and whether a tracked file differs from it."""
+    """Return the commit of a folder's git repository and whether a tracked file was changed, or None if unknown."""
     command = "git", "--no-optional-locks", "-c", "core.fsmonitor=false", "-C", folder, "status"
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         options = "--porcelain=v2", "--branch", "--no-ahead-behind", "--untracked-files=no"
-        done = subprocess.run(
-            (*command, *options), stdin=subprocess.DEVNULL, capture_output=True, timeout=_GIT_PATIENCE_S
+        status = subprocess.run(
+            (*command, *options), stdin=subprocess.DEVNULL, capture_output=True, timeout=_GIT_TIMEOUT_S
         )
-        if commit := re.search(rb"^# branch\.oid ([0-9a-f]+)$", done.stdout, re.M):
-            return {"commit": commit[1].decode(), "changed": bool(re.search(rb"^[^#\n]", done.stdout, re.M))}
+        if commit := re.search(rb"^# branch\.oid ([0-9a-f]+)$", status.stdout, re.M):
+            return {"commit": commit[1].decode(), "changed": bool(re.search(rb"^[^#\n]", status.stdout, re.M))}
     return None

@@ -1,1 +1,1 @@
-"""Settings: their checks, their files, and edits of those during a run."""
+"""Settings: how they are checked, read from config files, and reloaded when such a file is edited during a run."""

@@ -18,6 +18,7 @@ _TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
 
 
 def read_bytes(path: Path) -> bytes:
+    """Return a config file's bytes, up to one past the size limit. Raise `SettingsError` if it cannot be read."""
     try:
         with path.open("rb") as file:
             return file.read(MAX_BYTES + 1)
@@ -26,12 +27,15 @@ def read_bytes(path: Path) -> bytes:
 
 
 def parse_config(path: Path, data: bytes) -> tuple[dict[str, Any], str]:
-    """The file's settings and its text. A file may hold them at the top or in a `trainprobe` table."""
+    """Parse a config file's bytes, and return its unchecked settings and its text, or raise `SettingsError`.
+
+    The settings may be at the top level or in a `trainprobe` table.
+    """
     if len(data) > MAX_BYTES:
         raise SettingsError(f"config file {path} is larger than the limit of {MAX_BYTES // 1024} KiB")
     try:
         text = re.sub(r"\r+\n?", "\n", decode(data)).rstrip("\x1a")
-        parse = _PARSERS.get(path.suffix.lower()) or (_json if text.lstrip().startswith("{") else _toml)
+        parse = _PARSERS.get(path.suffix.lower()) or (_parse_json if text.lstrip().startswith("{") else _parse_toml)
         values = parse(text)
         _check_nesting(values)
     except TextError as error:
@@ -50,22 +54,25 @@ def parse_config(path: Path, data: bytes) -> tuple[dict[str, Any], str]:
 
 
 def line_of(key: str, text: str) -> int:
-    """The last line that sets `key`."""
-    places = [found.start() for found in re.finditer(rf"""(?<![\w-]){re.escape(key)}["']?\s*[=:.\]]""", text)]
+    """Return the number of the last line that sets `key` in a config file's text, or 1 if none does."""
+    offsets = [match.start() for match in re.finditer(rf"""(?<![\w-]){re.escape(key)}["']?\s*[=:.\]]""", text)]
     lines = text.split("\n")
-    numbers = [text.count("\n", 0, place) + 1 for place in places[-50:]]
+    numbers = [text.count("\n", 0, offset) + 1 for offset in offsets[-50:]]
     return max((number for number in numbers if not lines[number - 1].lstrip().startswith("#")), default=1)
 
 
-def _toml(text: str) -> Any:
+def _parse_toml(text: str) -> Any:
+    """Parse TOML text. Raise `TextError` with the line of a mistake."""
     try:
         return tomli.loads(text)
     except tomli.TOMLDecodeError as error:
         raise TextError(min(error.lineno, text.rstrip().count("\n") + 1), error.msg) from None
 
 
-def _json(text: str) -> Any:
+def _parse_json(text: str) -> Any:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        """Return a JSON object's pairs as a dict, or raise `TextError` if a key is repeated."""
+        """Parse JSON text, which may be empty. Raise `TextError` with the line of a mistake or a repeated key."""
         for key, count in Counter(key for key, _ in pairs).items():
             if count > 1:
                 raise TextError(line_of(key, text), f"{key!r} is given twice")
@@ -77,7 +84,8 @@ def _json(text: str) -> Any:
         raise TextError(error.lineno, f"not valid JSON: {error.msg}") from None
 
 
-def _yaml(text: str) -> Any:
+def _parse_yaml(text: str) -> Any:
+    """Parse YAML text safely, within the limits on depth and size. Raise `TextError` with the line of a mistake."""
     from ruamel import yaml
 
     loader = yaml.YAML(typ="safe", pure=True)
@@ -95,7 +103,10 @@ def _yaml(text: str) -> Any:
 
 
 def _expanded_size(node: Any, sizes: dict[int, int | None]) -> int:
-    """Aliases and merge keys can make a short file stand for any amount of text, so it is measured first."""
+    """Return the size of a YAML node with its aliases expanded. Raise if it is too large, cyclic, or repeats a key.
+
+    Aliases and merge keys can make a short file stand for any amount of text. `sizes` caches the results by node id.
+    """
     if id(node) not in sizes:
         sizes[id(node)], kind = None, getattr(node, "id", None)
         if kind == "mapping":
@@ -104,23 +115,26 @@ def _expanded_size(node: Any, sizes: dict[int, int | None]) -> int:
             for key, _ in reversed(node.value):
                 if key.id == "scalar" and keys[key.value] > 1:
                     raise TextError(key.start_mark.line + 1, f"{key.value!r} is given twice")
-        inner = chain.from_iterable(node.value) if kind == "mapping" else node.value if kind == "sequence" else ()
-        own = len(node.value) if kind == "scalar" else 0
-        sizes[id(node)] = max(own, 1) + sum(_expanded_size(child, sizes) for child in inner)
-    if (size := sizes[id(node)]) is None:  # it holds itself
+        children = chain.from_iterable(node.value) if kind == "mapping" else node.value if kind == "sequence" else ()
+        text_length = len(node.value) if kind == "scalar" else 0
+        sizes[id(node)] = max(text_length, 1) + sum(_expanded_size(child, sizes) for child in children)
+    if (size := sizes[id(node)]) is None:  # the node contains itself
         raise ValueError(_TOO_DEEP)
     if size > MAX_BYTES:
         raise ValueError(f"its aliases stand for more than the limit of {MAX_BYTES // 1024} KiB")
     return size
 
 
-_PARSERS = {".json": _json, ".yaml": _yaml, ".yml": _yaml}
+_PARSERS = {".json": _parse_json, ".yaml": _parse_yaml, ".yml": _parse_yaml}
 
 
 def _check_nesting(values: Any) -> None:
+    """Raise ValueError if parsed dicts and lists are nested deeper than `MAX_NESTING`."""
     level = [values]
     for _ in range(MAX_NESTING + 1):
-        inner = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
-        level = list(chain.from_iterable(inner))
-    if any(isinstance(one, dict | list) for one in level):
+        children = (
+            value.values() if isinstance(value, dict) else value for value in level if isinstance(value, dict | list)
+        )
+        level = list(chain.from_iterable(children))
+    if any(isinstance(value, dict | list) for value in level):
         raise ValueError(_TOO_DEEP)

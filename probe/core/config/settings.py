@@ -26,11 +26,12 @@ from trainprobe.core.selection import SELECTION_CHECKS, Selection
 
 LIVE = ("monitors", "include", "exclude", "start", "stop", "every", "escalate")  # may change during a run
 _MOST_TAGS, _LONGEST_TAG = 500, 1000
-_ALL = "all"  # among monitors
+_ALL = "all"  # in the setting `monitors`, this stands for every built-in monitor
 OWN_RULE = "a function of the program"  # stands for a user's rule in a manifest
 
 Config = Mapping[str, Any] | str | os.PathLike[str] | None
-MoreChecks = Mapping[str, Callable[[Any], object]] | None  # of what only higher layers know: formats and rules
+# extra checks by setting, for what only higher layers know, such as formats and rules
+MoreChecks = Mapping[str, Callable[[Any], object]] | None
 _Folder = Annotated[str, msgspec.Meta(pattern="^[^\0]+$", description="the path of a folder")]
 _Rules = Annotated[bool | dict[str, Any], msgspec.Meta(description="false, or a table such as {'lr_zero': False}")]
 _Size = Annotated[float, msgspec.Meta(ge=0, description="a number of 0 or more")]
@@ -39,18 +40,21 @@ _Audit = Annotated[bool | dict[str, Any], msgspec.Meta(description="true, or a t
 _Escalate = Annotated[bool | dict[str, Any], msgspec.Meta(description="true, or a table such as {'steps': 5}")]
 
 
-def _folder(value: Any) -> Path:
+def _check_folder(value: Any) -> Path:
+    """Return the setting `out` as an absolute path. Raise ValueError for a URL or anything else that is no path."""
     text = of_type(_Folder)(os.fspath(value) if isinstance(value, os.PathLike) else value)
     if "://" in text:
         raise ValueError("expected a folder on a mounted file system, got a URL")
     return Path(os.path.abspath(os.path.expanduser(text)))
 
 
-def _format(value: Any) -> Any:
+def _normalize_format(value: Any) -> Any:
+    """Return an entry of `format` with a name in lower case, or an exporter class instantiated."""
     return value.strip().lower() if isinstance(value, str) else value() if isinstance(value, type) else value
 
 
-def _monitor(value: Any) -> "str | Monitor":
+def _check_monitor(value: Any) -> "str | Monitor":
+    """Return an entry of `monitors` as a built-in name or a `Monitor` instance. Raise ValueError if it is unusable."""
     if isinstance(value, type) and issubclass(value, Monitor):
         value = value()
     if not isinstance(value, Monitor):
@@ -68,43 +72,51 @@ def _monitor(value: Any) -> "str | Monitor":
     return value
 
 
-def _monitors(value: Any) -> tuple[Any, ...]:
-    monitors = some(_monitor)(value)
+def _check_monitors(value: Any) -> tuple[Any, ...]:
+    """Return the setting `monitors` as a tuple, with "all" expanded. Raise ValueError if two are of the same kind."""
+    monitors = some(_check_monitor)(value)
     if _ALL in monitors:
-        given = [one for one in monitors if one != _ALL]
-        monitors = (*given, *(kind for kind in MONITORS if kind not in map(name_of, given)))
+        explicit = [monitor for monitor in monitors if monitor != _ALL]
+        monitors = (*explicit, *(kind for kind in MONITORS if kind not in map(name_of, explicit)))
     for kind, count in Counter(map(name_of, monitors)).items():
         if count > 1:
             raise ValueError(f"two monitors are of the kind {kind!r}; set another `kind` on one of them")
     return tuple(monitors)
 
 
-def name_of(given: Any) -> str:
-    """The name of a monitor or exporter, which may have been given by that name."""
-    return given if isinstance(given, str) else str(getattr(given, "kind", "") or type(given).__name__)
+def name_of(monitor_or_exporter: Any) -> str:
+    """Return the name of a monitor or exporter: the string itself, or else the object's `kind` or class name."""
+    return (
+        monitor_or_exporter
+        if isinstance(monitor_or_exporter, str)
+        else str(getattr(monitor_or_exporter, "kind", "") or type(monitor_or_exporter).__name__)
+    )
 
 
-def _rules(value: Any) -> dict[str, Any] | bool:
+def _check_rules(value: Any) -> dict[str, Any] | bool:
+    """Return the setting `rules` as a boolean or a dict, in which built-in rules' names are in lower case."""
     rules = of_type(_Rules)(value)
     if isinstance(rules, bool):
         return rules
-    return {key.strip().lower() if _is_tuning(given) else key: given for key, given in rules.items()}
+    return {key.strip().lower() if _tunes_built_in_rule(entry) else key: entry for key, entry in rules.items()}
 
 
-def _is_tuning(given: Any) -> bool:
-    """Whether an entry of `rules` is about a built-in rule, and is no rule itself."""
-    return given is None or isinstance(given, numbers.Number | str | Mapping | list)
+def _tunes_built_in_rule(entry: Any) -> bool:
+    """Return whether an entry of `rules` configures a built-in rule, rather than being a user's own rule."""
+    return entry is None or isinstance(entry, numbers.Number | str | Mapping | list)
 
 
-def _escalation(value: Any) -> dict[str, Any] | bool:
+def _check_escalate(value: Any) -> dict[str, Any] | bool:
+    """Return the setting `escalate` as False, or as a checked dict with the defaults filled in."""
     checks = {"monitors": some(one_of(DEEP_MONITORS)), "steps": of_type(Positive)}
     if (table := of_type(_Escalate)(value)) is False:
         return False
-    given = {} if table is True else {_spelled(key): inner for key, inner in table.items()}
-    return _table({"monitors": DEEP_MONITORS, "steps": 20} | given, checks)
+    options = {} if table is True else {_normalize_key(key): option for key, option in table.items()}
+    return _check_table({"monitors": DEEP_MONITORS, "steps": 20} | options, checks)
 
 
-def _bad_step(value: Any) -> dict[str, Any] | None:
+def _check_bad_step(value: Any) -> dict[str, Any] | None:
+    """Return the setting `bad_step`, an action or a dict, as a checked dict with the defaults. False gives None."""
     checks = {
         "action": one_of(("explain", "skip", "stop")),
         "incidents": of_type(Positive),
@@ -113,25 +125,31 @@ def _bad_step(value: Any) -> dict[str, Any] | None:
     }
     if value is False:
         return None
-    given = {_spelled(key): inner for key, inner in value.items()} if isinstance(value, Mapping) else {"action": value}
-    return _table({"action": "explain", "incidents": 10, "gigabytes": 20, "in_a_row": 10} | given, checks)
+    options = (
+        {_normalize_key(key): option for key, option in value.items()}
+        if isinstance(value, Mapping)
+        else {"action": value}
+    )
+    return _check_table({"action": "explain", "incidents": 10, "gigabytes": 20, "in_a_row": 10} | options, checks)
 
 
-def _audit(value: Any) -> dict[str, Any] | None:
+def _check_audit(value: Any) -> dict[str, Any] | None:
+    """Return the setting `audit` as a checked dict, which is empty for True. False gives None."""
     if (table := of_type(_Audit)(value)) is False:
         return None
-    given = {} if table is True else {_spelled(key): inner for key, inner in table.items()}
-    return _table(given, {"every": of_type(Positive), "skip": some(one_of(EXPERIMENTS))})
+    options = {} if table is True else {_normalize_key(key): option for key, option in table.items()}
+    return _check_table(options, {"every": of_type(Positive), "skip": some(one_of(EXPERIMENTS))})
 
 
-def _table(given: Mapping[str, Any], checks: Mapping[str, Check]) -> dict[str, Any]:
-    for key in sorted(given.keys() - checks.keys()):
+def _check_table(options: Mapping[str, Any], checks: Mapping[str, Check]) -> dict[str, Any]:
+    """Return a dict-valued setting with each value passed through its check. Raise ValueError for an unknown key."""
+    for key in sorted(options.keys() - checks.keys()):
         raise ValueError(f"unknown key {key!r}. {nearest(key, checks)}")
-    return {key: checks[key](inner) for key, inner in given.items()}
+    return {key: checks[key](option) for key, option in options.items()}
 
 
-def _tags(value: Any) -> dict[str, Any]:
-    """Check the user's labels of a run. NumPy's scalars become Python's."""
+def _check_tags(value: Any) -> dict[str, Any]:
+    """Return the setting `tags`, the user's labels of a run, checked and with NumPy's scalars made Python's."""
     if not isinstance(value, Mapping) or len(value) > _MOST_TAGS:
         raise ValueError(f"expected a table of at most {_MOST_TAGS} tags, such as {{'width': 256}}")
     tags = {name: tag.item() if isinstance(tag, np.generic) else tag for name, tag in value.items()}
@@ -145,25 +163,26 @@ def _tags(value: Any) -> dict[str, Any]:
     return tags
 
 
-def _function(value: Any) -> Any:
+def _check_callback(value: Any) -> Any:
+    """Return the setting `on_finding`. Raise ValueError if it is not callable."""
     if not callable(value):
         raise ValueError(f"expected a function that takes a finding, got {value!r}")
     return value
 
 
-def _url(value: Any) -> str:
-    """Check the form of `notify`'s URL. It is a secret, so no error shows it."""
+def _check_url(value: Any) -> str:
+    """Return the setting `notify` if it has the form of a URL. It is a secret, so no error shows it."""
     with contextlib.suppress(ValueError):
         parts = urlsplit(value := value.strip() if isinstance(value, str) else "")
-        is_of_apprise = parts.scheme not in ("http", "https") and "://" in value
-        if re.fullmatch("[!-~]+", value) and (is_of_apprise or (parts.hostname and parts.port != 0)):
+        is_apprise_url = parts.scheme not in ("http", "https") and "://" in value
+        if re.fullmatch("[!-~]+", value) and (is_apprise_url or (parts.hostname and parts.port != 0)):
             return str(value)
     raise ValueError("expected a URL that starts with https:// or http://, and has no spaces")
 
 
 @dataclass(frozen=True)
 class ConfigFile:
-    """The file, what it said, and the settings that keywords have taken out of its hands."""
+    """A config file's path, the settings that it held at the start, and the names of those that keywords override."""
 
     path: Path
     values: dict[str, Any] = field(repr=False)
@@ -172,9 +191,11 @@ class ConfigFile:
 
 @dataclass(frozen=True)
 class Settings:
-    out: Annotated[Path | None, _folder] = None
-    format: Annotated[tuple[Any, ...], some(_format)] = ("parquet",)
-    monitors: Annotated[tuple[str | Monitor, ...], _monitors] = DEFAULT_MONITORS
+    """The checked settings of a probe. Each field's annotation holds its check, and docs/settings.md its meaning."""
+
+    out: Annotated[Path | None, _check_folder] = None
+    format: Annotated[tuple[Any, ...], some(_normalize_format)] = ("parquet",)
+    monitors: Annotated[tuple[str | Monitor, ...], _check_monitors] = DEFAULT_MONITORS
     include: Annotated[tuple[str, ...], SELECTION_CHECKS["include"]] = ()
     exclude: Annotated[tuple[str, ...], SELECTION_CHECKS["exclude"]] = ()
     start: Annotated[int, SELECTION_CHECKS["start"]] = 0
@@ -184,46 +205,61 @@ class Settings:
     first_step: Annotated[int | None, of_type(Natural)] = None
     accumulation_steps: Annotated[int | None, of_type(Positive)] = None
     exact: Annotated[bool, of_type(Flag)] = False
-    rules: Annotated[Mapping[str, Any] | bool, _rules] = True
-    on_finding: Annotated[Callable[[Any], Any] | None, _function] = None
+    rules: Annotated[Mapping[str, Any] | bool, _check_rules] = True
+    on_finding: Annotated[Callable[[Any], Any] | None, _check_callback] = None
     strict: Annotated[bool, of_type(Flag)] = False
-    escalate: Annotated[Any, _escalation] = False
-    bad_step: Annotated[Mapping[str, Any] | None, _bad_step] = None
+    escalate: Annotated[Any, _check_escalate] = False
+    bad_step: Annotated[Mapping[str, Any] | None, _check_bad_step] = None
     side_pass: Annotated[bool, of_type(Flag)] = False
-    audit: Annotated[Mapping[str, Any] | None, _audit] = None
+    audit: Annotated[Mapping[str, Any] | None, _check_audit] = None
     stall_s: Annotated[float | None, of_type(_Seconds)] = None
-    notify: Annotated[str | None, _url] = field(default=None, repr=False)
-    tags: Annotated[Mapping[str, Any] | None, _tags] = None
+    notify: Annotated[str | None, _check_url] = field(default=None, repr=False)
+    tags: Annotated[Mapping[str, Any] | None, _check_tags] = None
     config_file: ConfigFile | None = field(default=None, compare=False)
 
     @staticmethod
-    def of(config: Config = None, keywords: Mapping[str, Any] | None = None, more: MoreChecks = None) -> "Settings":
-        """Keywords win over `config`. A value of None leaves a setting as it would be without it."""
+    def of(
+        config: Config = None, keywords: Mapping[str, Any] | None = None, more_checks: MoreChecks = None
+    ) -> "Settings":
+        """Build checked settings from a config dict or file and from keywords, which win. Raise `SettingsError`.
+
+        A value of None counts as not given. `more_checks` has extra checks by setting.
+        """
         path, values = None, {}
         if isinstance(config, str | os.PathLike):
             path = Path(os.path.expanduser(config))
-            values = file_values(path, read_bytes(path), more=more)
+            values = file_values(path, read_bytes(path), more_checks=more_checks)
         elif isinstance(config, Mapping):
-            values = _checked(_ours(config, "config"), lambda _: "config: ", more)
+            values = _check_values(_translate_if_msprobe(config, "config"), lambda _: "config: ", more_checks)
         elif config is not None:
             raise SettingsError(f"config: expected a dict or the path of a TOML, JSON or YAML file, got {config!r}")
-        given = _checked(keywords or {}, lambda _: "", more)
-        file = ConfigFile(path.absolute(), values, frozenset(given)) if path and path.is_file() else None
-        return Settings(**values | given, config_file=file)._consistent()
+        keyword_values = _check_values(keywords or {}, lambda _: "", more_checks)
+        file = ConfigFile(path.absolute(), values, frozenset(keyword_values)) if path and path.is_file() else None
+        return Settings(**values | keyword_values, config_file=file)._check_consistency()
 
     def changed(self, keywords: Mapping[str, Any]) -> "Settings":
-        """For a run that is live. A value of None puts a setting back to its default."""
-        defaults: dict[str, Any] = {_spelled(key): getattr(Settings, _spelled(key), None) for key in keywords}
-        values = defaults | _checked(keywords, lambda _: "")
+        """Return a copy with these settings changed, as on a live run. None restores a default.
+
+        Raise `SettingsError` for a wrong value, or for a change of a setting that is fixed during a run.
+        """
+        defaults: dict[str, Any] = {
+            _normalize_key(key): getattr(Settings, _normalize_key(key), None) for key in keywords
+        }
+        values = defaults | _check_values(keywords, lambda _: "")
         for name in (name for name, value in values.items() if name not in LIVE and value != getattr(self, name)):
             raise SettingsError(f"setting {name!r} cannot change during a run; these can: {', '.join(LIVE)}")
-        return replace(self, **values)._consistent()
+        return replace(self, **values)._check_consistency()
 
-    def _consistent(self) -> "Settings":
-        own = {
-            f"monitor {m.kind!r}, ": selection_of(m, self.selection) for m in self.monitors if isinstance(m, Monitor)
+    def _check_consistency(self) -> "Settings":
+        """Return these settings, or raise `SettingsError` for a contradiction, such as `stop` before `start`."""
+        selections = {
+            f"monitor {monitor.kind!r}, ": selection_of(monitor, self.selection)
+            for monitor in self.monitors
+            if isinstance(monitor, Monitor)
         }
-        for where, (stop, start) in ((key, (one.stop, one.start)) for key, one in ({"": self.selection} | own).items()):
+        for where, (stop, start) in (
+            (key, (selection.stop, selection.start)) for key, selection in ({"": self.selection} | selections).items()
+        ):
             if stop is not None and stop <= start:
                 raise SettingsError(f"{where}setting 'stop' ({stop}) must be above 'start' ({start})")
         if self.ranks is not None and self.bad_step is not None and self.bad_step["action"] != "explain":
@@ -234,37 +270,49 @@ class Settings:
 
     @property
     def selection(self) -> Selection:
-        """That of the monitors which have none of their own."""
+        """The filters and schedule of the monitors that have none of their own."""
         return Selection(self.include, self.exclude, self.start, self.stop, self.every)
 
     @property
     def has_own_rules(self) -> bool:
-        return not isinstance(self.rules, bool) and not all(map(_is_tuning, self.rules.values()))
+        """Whether `rules` holds any rule of the user's own."""
+        return not isinstance(self.rules, bool) and not all(map(_tunes_built_in_rule, self.rules.values()))
 
     def as_json(self) -> dict[str, Any]:
+        """Return the settings as the manifest stores them: objects by name, and without the callback and the notify
+        URL.
+        """
         values = {name: getattr(self, name) for name in CHECKS}
         if not isinstance(self.rules, bool):
-            values["rules"] = {key: given if _is_tuning(given) else OWN_RULE for key, given in self.rules.items()}
+            values["rules"] = {
+                key: entry if _tunes_built_in_rule(entry) else OWN_RULE for key, entry in self.rules.items()
+            }
         values |= {name: tuple(map(name_of, values[name])) for name in ("monitors", "format")}
         return values | {"out": None if self.out is None else str(self.out), "on_finding": None, "notify": None}
 
     def monitor_settings(self) -> dict[str, dict[str, Any]]:
-        """For the manifest: the filters and schedule of each monitor that was given as an object."""
-        own = {m.kind: selection_of(m, self.selection) for m in self.monitors if isinstance(m, Monitor)}
-        return {kind: {key: getattr(selection, key) for key in SELECTION_CHECKS} for kind, selection in own.items()}
+        """Return, for the manifest, the filters and schedule of each monitor that was given as an object."""
+        selections = {
+            monitor.kind: selection_of(monitor, self.selection)
+            for monitor in self.monitors
+            if isinstance(monitor, Monitor)
+        }
+        return {
+            kind: {key: getattr(selection, key) for key in SELECTION_CHECKS} for kind, selection in selections.items()
+        }
 
 
 CHECKS: dict[str, Check] = {
-    one.name: get_args(one.type)[1] for one in fields(Settings) if get_origin(one.type) is Annotated
+    setting.name: get_args(setting.type)[1] for setting in fields(Settings) if get_origin(setting.type) is Annotated
 }
 
 
-def _ours(given: Mapping[str, Any], where: str, quiet: bool = False) -> Mapping[str, Any]:
-    """Settings, from a config that may be msprobe's."""
-    if not is_msprobe(given):
-        return given
+def _translate_if_msprobe(config: Mapping[str, Any], where: str, quiet: bool = False) -> Mapping[str, Any]:
+    """Return a config as it is or, if it is msprobe's, translated. Warn of its unused keys unless `quiet`."""
+    if not is_msprobe(config):
+        return config
     try:
-        settings, unused = translated(given)
+        settings, unused = translated(config)
     except ValueError as error:
         raise SettingsError(f"{where}, which is msprobe's: {error}") from None
     if unused and not quiet:
@@ -272,30 +320,41 @@ def _ours(given: Mapping[str, Any], where: str, quiet: bool = False) -> Mapping[
     return settings
 
 
-def file_values(path: Path, data: bytes, quiet: bool = False, more: MoreChecks = None) -> dict[str, Any]:
+def file_values(path: Path, data: bytes, quiet: bool = False, more_checks: MoreChecks = None) -> dict[str, Any]:
+    """Parse a config file's bytes, and return its checked settings. An error names the file and the line.
+
+    `quiet` leaves out the warning about msprobe keys that have no effect.
+    """
     table, text = parse_config(path, data)
-    table = dict(_ours(table, f"config file {path}", quiet))
-    return _checked(table, lambda key: f"config file {path}, line {line_of(key, text)}: ", more)
+    table = dict(_translate_if_msprobe(table, f"config file {path}", quiet))
+    return _check_values(table, lambda key: f"config file {path}, line {line_of(key, text)}: ", more_checks)
 
 
-def _spelled(key: object) -> str:
+def _normalize_key(key: object) -> str:
+    """Return a setting's name in lower case, with underscores for hyphens."""
     return str(key).strip().lower().replace("-", "_")
 
 
-def _checked(given: Mapping[Any, Any], place: Callable[[str], str], more: MoreChecks = None) -> dict[str, Any]:
+def _check_values(
+    unchecked: Mapping[Any, Any], error_prefix: Callable[[str], str], more_checks: MoreChecks = None
+) -> dict[str, Any]:
+    """Return the checked value of each setting that is not None, by its normalized name, or raise `SettingsError`.
+
+    `error_prefix` returns the start of the error message for a key, such as its file and line.
+    """
     values: dict[str, Any] = {}
-    for key, value in given.items():
-        name = _spelled(key)
+    for key, value in unchecked.items():
+        name = _normalize_key(key)
         if name not in CHECKS:
-            raise SettingsError(f"{place(str(key))}unknown setting {key!r}. {nearest(name, CHECKS)}")
+            raise SettingsError(f"{error_prefix(str(key))}unknown setting {key!r}. {nearest(name, CHECKS)}")
         if name in values:
-            raise SettingsError(f"{place(key)}setting {name!r} is given twice")
+            raise SettingsError(f"{error_prefix(key)}setting {name!r} is given twice")
         if value is None:
             continue
         try:
             values[name] = CHECKS[name](value)
-            if more is not None and name in more:
-                more[name](values[name])
+            if more_checks is not None and name in more_checks:
+                more_checks[name](values[name])
         except ValueError as error:
-            raise SettingsError(f"{place(key)}setting {name!r}: {error}") from None
+            raise SettingsError(f"{error_prefix(key)}setting {name!r}: {error}") from None
     return values
