@@ -24,8 +24,9 @@ _CONFINED_MEMORY, _CONFINED_SPILL = 2 << 30, "4GB"
 
 
 class Database(ExitStack):
-    """One run, or several by their names. The tables of several have a column `run`, and `overview` gives the view
-    `runs`.
+    """A DuckDB connection in which each table of one run, or of several named runs, is a view.
+
+    With several runs, each table has a column `run`, and the DataFrame that `overview` returns is the view `runs`.
     """
 
     def __init__(
@@ -34,22 +35,22 @@ class Database(ExitStack):
         super().__init__()
         self._runs, self._overview, self._files = runs, overview, list[Path]()
         self._time_limit_s: float | None = None
-        spill = self.enter_context(tempfile.TemporaryDirectory(prefix="trainprobe-"))
-        self._memory = max(free_bytes() // 2, 256 << 20)
-        settings = SETTINGS | {"temp_directory": spill, "memory_limit": f"{self._memory}B"}
+        spill_folder = self.enter_context(tempfile.TemporaryDirectory(prefix="trainprobe-"))
+        self._memory_limit_bytes = max(free_bytes() // 2, 256 << 20)
+        settings = SETTINGS | {"temp_directory": spill_folder, "memory_limit": f"{self._memory_limit_bytes}B"}
         self._connection = self.enter_context(duckdb.connect(config=dict(settings)))
 
     def confine(self, time_limit_s: float) -> None:
-        """Allow only one SELECT, which may read the runs' tables and no other file, within that time."""
+        """Restrict `query` to one SELECT, which may read only the runs' tables and must end within `time_limit_s`."""
         self._time_limit_s = time_limit_s
 
     def query(self, text: str) -> Iterator[pa.Table]:
-        """Yield the result in chunks, at least one."""
+        """Run SQL and yield its result in chunks, of which the first is empty. Raise RunError on failure."""
         if not isinstance(text, str) or not text.strip():
             raise RunError(f"query: expected SQL on the tables {', '.join(sorted(SCHEMAS))}")
         try:
             for table in (table for table in SCHEMAS if table in text.lower() or "show" in text.lower()):
-                self._make_view(table)
+                self._create_view(table)
             if self._overview is not None and ("runs" in text.lower() or "show" in text.lower()):
                 self._connection.register("runs", self._overview())
             if self._time_limit_s is not None:
@@ -67,10 +68,13 @@ class Database(ExitStack):
             raise RunError(f"{str(error).split('LINE')[0].strip().splitlines()[0]}{hint}") from None
 
     def _lock_down(self, text: str, time_limit_s: float) -> None:
-        paths = {literal(spelled) for path in self._files for spelled in (str(path), glob.escape(str(path)))}
+        """Apply the restrictions of `confine`: limit files and memory, require that `text` is one SELECT, and start the
+        timer that interrupts it.
+        """
+        paths = {literal(spelling) for path in self._files for spelling in (str(path), glob.escape(str(path)))}
         for setting in (
             f"allowed_paths = [{', '.join(paths)}]",
-            f"memory_limit = '{min(self._memory, _CONFINED_MEMORY)}B'",
+            f"memory_limit = '{min(self._memory_limit_bytes, _CONFINED_MEMORY)}B'",
             f"max_temp_directory_size = '{_CONFINED_SPILL}'",
             "autoload_known_extensions = false",
             "python_enable_replacements = false",
@@ -84,46 +88,48 @@ class Database(ExitStack):
         self.callback(timer.cancel)
         timer.start()
 
-    def _make_view(self, table: str) -> None:
+    def _create_view(self, table: str) -> None:
+        """Create the SQL view of one table, which with several runs is the union of their rows."""
         if isinstance(self._runs, RunTables):
-            source = self._source(self._runs, table, f"_{table}")
+            source = self._select_sql(self._runs, table, f"_{table}")
         else:
             source = " union all by name ".join(
-                f"(select {literal(name)} as run, * from ({self._source(run, table, f'_{table}_{index}')}))"
+                f"(select {literal(name)} as run, * from ({self._select_sql(run, table, f'_{table}_{index}')}))"
                 for index, (name, run) in enumerate(self._runs.items())
             )
             self._connection.execute(f"set max_expression_depth = {1000 + 10 * len(self._runs)}")
         self._connection.execute(f"create view {table} as {source}")
 
-    def _source(self, run: RunTables, table: str, loose_name: str) -> str:
-        """Return a SELECT of one run's table. The rows that are in no sealed Parquet file are registered as
-        `loose_name`.
+    def _select_sql(self, run: RunTables, table: str, unsealed_name: str) -> str:
+        """Return a SELECT statement for one run's table. Rows outside sealed Parquet files are read into memory and
+        registered with DuckDB as `unsealed_name`.
         """
         folder = run._folder
         files = folder.sealed(table)
-        rest = map(decoded, folder.scan(table, lambda part: part not in files))
-        loose = pa.concat_tables([empty_table(table), *rest])
-        if table == "steps" and loose.num_rows:  # a row that may yet get logged values is there more than once
-            everything = pa.concat_tables([loose.schema.empty_table(), *map(decoded, folder.scan(table))])
-            lasts = everything.select(list(STEP_KEYS)).to_pandas().drop_duplicates(keep="last").index.to_numpy()
-            loose, files = everything.take(lasts), {}
-        self._connection.register(loose_name, loose)
-        source = f"select * from {loose_name}"
+        unsealed_chunks = map(decoded, folder.scan(table, lambda part: part not in files))
+        unsealed_rows = pa.concat_tables([empty_table(table), *unsealed_chunks])
+        # A step's row is written again when logged values are added to it.
+        if table == "steps" and unsealed_rows.num_rows:
+            all_rows = pa.concat_tables([unsealed_rows.schema.empty_table(), *map(decoded, folder.scan(table))])
+            last_versions = all_rows.select(list(STEP_KEYS)).to_pandas().drop_duplicates(keep="last").index.to_numpy()
+            unsealed_rows, files = all_rows.take(last_versions), {}
+        self._connection.register(unsealed_name, unsealed_rows)
+        source = f"select * from {unsealed_name}"
         if files:
             self._files += files.values()
             options = "union_by_name = true, hive_partitioning = false, filename = true"
             source += f" union all by name select * exclude (filename), {_RANK} as rank"
             source += f" from read_parquet({listed(files.values())}, {options})"
         ends = run._ends() if run._as_history else {}
-        replaced = [
+        superseded_conditions = [
             f"(attempt = {key[0]} and optimizer = {literal(key[1])} and step >= {end})" for key, end in ends.items()
         ]
         run._warn_of_problems()
-        return f"select * from ({source}) where not ({' or '.join(replaced) or 'false'})"
+        return f"select * from ({source}) where not ({' or '.join(superseded_conditions) or 'false'})"
 
 
 def distinct_names(names: list[str]) -> list[str]:
-    """Return the names of a result's columns, with a number after each that an earlier column has."""
+    """Return column names made unique by adding `_1`, `_2` and so on to repeated ones."""
     distinct: list[str] = []
     for name in names:
         candidates = (f"{name}_{number}" if number else name for number in count())

@@ -13,13 +13,13 @@ def tags_of(manifests: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def last_ending(root: Path, manifests: list[dict[str, Any]]) -> str:
-    """Return how the last attempt ended: of its ranks' endings, the first that is not `finished`."""
+    """Return how the last attempt ended: `finished` if all its ranks did, and otherwise the first other ending."""
     endings = (ending_of(root, manifest) for manifest in manifests if manifest["attempt"] == manifests[-1]["attempt"])
     return next((ending for ending in endings if ending != FINISHED), FINISHED)
 
 
 def launch_facts(manifest: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings, tags, versions, devices and command of one start, under dotted names."""
+    """Return the settings, tags, versions, devices and command in a manifest, as a flat dict with dotted keys."""
     environment, settings = manifest.get("environment", {}), dict(manifest.get("settings", {}))
     facts = {f"tags.{name}": tag for name, tag in (settings.pop("tags", None) or {}).items()}
     facts |= {f"settings.{key}": value for key, value in settings.items() if key != "out"}

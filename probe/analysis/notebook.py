@@ -1,4 +1,4 @@
-"""How a run shows itself in a notebook."""
+"""The HTML that a notebook shows for a `Run`."""
 
 from html import escape
 
@@ -11,14 +11,17 @@ _MOST_FINDINGS = 10
 
 
 def as_html(run: RunTables) -> str:
+    """Return a run's summary as HTML: its size, a table of each optimizer's curves, and its findings and problems."""
     data = summarise(run)
     facts = (
         f"{data.steps:,} steps of {data.tensors:,} tensors on {len(data.ranks):,} rank{'s' * (len(data.ranks) != 1)}"
     )
     parts = [f"<b>{escape(data.path)}</b><p>{facts}; {ENDING_WORDS[data.ending]}</p>"]
-    for one in data.optimizers:
-        table = pd.DataFrame({key: vars(series) for key, series in one.series.items()}).T
-        parts.append(table.rename_axis(columns=f"optimizer {one.optimizer}").to_html(float_format="{:.4g}".format))
+    for optimizer in data.optimizers:
+        table = pd.DataFrame({key: vars(series) for key, series in optimizer.series.items()}).T
+        parts.append(
+            table.rename_axis(columns=f"optimizer {optimizer.optimizer}").to_html(float_format="{:.4g}".format)
+        )
     notes = list(map(str, data.findings))
     if (first := data.first_nonfinite) is not None:
         notes.append(f"first NaN or Inf: step {first.step:,}, {first.scope} of {first.name}")

@@ -1,7 +1,7 @@
-"""The process that `notify` starts beside a job, to compare its ranks by reading their files.
+"""The process that the setting `notify` starts beside a job, to compare its ranks by reading their files.
 
-It takes the run's folder and the attempt. The first line of its standard input is the URL, which no list of processes
-may show. The next line, or the input's end, says that the job is over.
+Its arguments are the run's folder and the attempt. The URL comes as the first line of its standard input, so that `ps`
+cannot show it. The next line, or the end of the input, says that the job is over.
 """
 
 import contextlib
@@ -17,11 +17,11 @@ from trainprobe.exporters.base import Destination, Exporter
 from trainprobe.exporters.notify import Outbox
 from trainprobe.exporters.webhook import NotDelivered
 
-_LAST_LOOK_S = 8.0
+_FINAL_CHECK_TIMEOUT_S = 8.0
 
 
 class RankNotifier(Exporter):
-    """Starts and ends that process with the run. It takes no rows."""
+    """An exporter that takes no rows, and only starts and ends the process that compares ranks for `notify`."""
 
     kind, only_tables = "notify", ()
 
@@ -29,17 +29,20 @@ class RankNotifier(Exporter):
         self._url = url
 
     def open(self, destination: Destination) -> None:
+        """Start the comparing process, and pass it the webhook's URL on its standard input."""
         arguments = [sys.executable, "-m", __name__, str(destination.folder), str(destination.attempt)]
         self._process = subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0)
         assert self._process.stdin is not None
         self._process.stdin.write(f"{self._url}\n".encode())
 
     def close(self) -> None:
+        """Tell the comparing process that the job is over, and wait a few seconds for its final check."""
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.communicate(b"\n", timeout=_LAST_LOOK_S)
+            self._process.communicate(b"\n", timeout=_FINAL_CHECK_TIMEOUT_S)
 
 
 def main(folder: str, attempt: str) -> None:
+    """Compare a live job's ranks until the job ends. Print each finding, and post it to the URL on standard input."""
     from trainprobe.analysis.diagnose.live_ranks import LiveRanks  # the training process has no need of pandas
     from trainprobe.analysis.tables import RunTables
 
@@ -50,6 +53,7 @@ def main(folder: str, attempt: str) -> None:
     url, ended, run = sys.stdin.readline().strip(), threading.Event(), RunTables(folder)
 
     def wait_for_the_end() -> None:
+        """Block until standard input has another line or is closed, then set `ended`."""
         sys.stdin.readline()
         ended.set()
 
@@ -69,4 +73,4 @@ if __name__ == "__main__":
         main(*sys.argv[1:])
     except Exception as error:  # noqa: BLE001 - one line, in the job's log
         print(f"trainprobe: notify no longer compares the ranks: {describe(error)}", file=sys.stderr, flush=True)
-        os._exit(1)  # its other thread holds the standard input
+        os._exit(1)  # a normal exit would wait for the thread that is reading standard input

@@ -1,4 +1,4 @@
-"""Many runs at once, such as those of a sweep."""
+"""Loading and comparing many runs at once, such as those of a sweep."""
 
 import glob
 import math
@@ -21,62 +21,72 @@ from trainprobe.core.schema.table import STEP_KEYS
 from trainprobe.exporters import layout
 from trainprobe.exporters.store.reader import Folder
 
-Place = str | os.PathLike[str]
+PathLike = str | os.PathLike[str]
 _UNREADABLE = "unreadable"  # in place of an ending
-_CONSTANTS = ("optimizer_class", "group_beta2s", "group_epsilons", "group_weight_decays")
+_OPTIMIZER_CONSTANTS = ("optimizer_class", "group_beta2s", "group_epsilons", "group_weight_decays")
 
 
-def load_runs(folder_or_glob: Place | Iterable[Place]) -> "Runs":
-    """Open all runs in a folder, at any depth, or in the folders that match a glob, or in a list of those."""
-    places = [folder_or_glob] if isinstance(folder_or_glob, str | os.PathLike) else list(folder_or_glob)
+def load_runs(folder_or_glob: PathLike | Iterable[PathLike]) -> "Runs":
+    """Open all runs under a folder, at any depth, or under the folders that match a glob, or a list of those.
+
+    Raises `RunError` if a folder or glob has no run.
+    """
+    locations = [folder_or_glob] if isinstance(folder_or_glob, str | os.PathLike) else list(folder_or_glob)
     paths: list[Path] = []
-    for place in (os.path.abspath(os.path.expanduser(place)) for place in places):
-        folders = [place] if os.path.exists(place) else sorted(glob.glob(place, recursive=True), key=_natural)
-        if not (inside := [path for folder in folders for path in runs_under(Path(folder))]):
-            raise RunError(f"{place} has no trainprobe run" if folders else f"{place} does not exist")
-        paths += inside
+    for location in (os.path.abspath(os.path.expanduser(location)) for location in locations):
+        folders = (
+            [location]
+            if os.path.exists(location)
+            else sorted(glob.glob(location, recursive=True), key=_natural_sort_key)
+        )
+        if not (run_paths := [path for folder in folders for path in runs_under(Path(folder))]):
+            raise RunError(f"{location} has no trainprobe run" if folders else f"{location} does not exist")
+        paths += run_paths
     if not paths:
         raise RunError("expected a folder, a glob or a list of them, got an empty list")
-    is_one_folder = len(places) == 1 and os.path.isdir(place) and paths != [Path(place)]
-    return Runs(named(paths, place if is_one_folder else None))
+    is_one_folder = len(locations) == 1 and os.path.isdir(location) and paths != [Path(location)]
+    return Runs(named(paths, location if is_one_folder else None))
 
 
 def named(paths: list[Path], root: str | None = None) -> dict[str, Path]:
-    """Return the runs' folders by their paths from `root`, which by default is the deepest folder that holds them
-    all.
-    """
+    """Return a dict of run folders by name. A name is the path from `root`, by default the folders' common parent."""
     root = root or os.path.commonpath([path.parent for path in paths])
     return {path.relative_to(root).as_posix(): path for path in paths}
 
 
 def runs_under(folder: Path) -> Iterator[Path]:
-    """Yield the folder if it is a run, or else the runs in it. A link is followed only if it leads straight to a
-    run.
-    """
+    """Yield the folder if it is a run, or else the runs under it. Follow only symlinks that point at a run."""
     if os.path.isdir(folder / layout.ATTEMPTS) and any((folder / layout.ATTEMPTS).glob("*/rank=*.json")):
         yield folder
         return
-    for name in sorted(next(os.walk(folder), ("", [], []))[1], key=_natural):
+    for name in sorted(next(os.walk(folder), ("", [], []))[1], key=_natural_sort_key):
         if not name.startswith(".") and (
             not (folder / name).is_symlink() or (folder / name / layout.ATTEMPTS).is_dir()
         ):
             yield from runs_under(folder / name)
 
 
-def is_one_run(place: Path) -> bool:
-    """Return False only for a folder with runs in it and for a glob, so that `load` reports any other fault."""
-    if not place.exists():
-        return not any(glob.iglob(str(place), recursive=True))
-    return next(runs_under(place), place) == place
+def is_one_run(path: Path) -> bool:
+    """Return whether a path should be opened as a single run, and not as a folder or glob of runs.
+
+    A path that holds no run at all gives True, so that `load` reports the error.
+    """
+    if not path.exists():
+        return not any(glob.iglob(str(path), recursive=True))
+    return next(runs_under(path), path) == path
 
 
-def _natural(name: str) -> list[Any]:
+def _natural_sort_key(name: str) -> list[Any]:
     """Return a key that sorts `run2` before `run10`."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split("([0-9]+)", name))]
 
 
 class Runs(Mapping[str, Run]):
-    """Runs by their names, which are their paths from the folder that they share. Their files are only read."""
+    """A read-only mapping of names to `Run`s, with queries over all of them. `load_runs` returns one.
+
+    A run's name is its path from the folder that the runs share, and `paths` has each run's folder by name. The runs'
+    files are never changed.
+    """
 
     def __init__(self, paths: Mapping[str, Path]) -> None:
         self.paths = dict(paths)
@@ -97,29 +107,40 @@ class Runs(Mapping[str, Run]):
         return self._opened[name]
 
     def table(self) -> pd.DataFrame:
-        """Return a row for each run: its name, tags, last step and loss, how it ended, and its stored findings.
+        """Return a row for each run, with its tags, last step and loss, ending, and the findings that it stored.
 
-        A tag with the name of another column gets `tags.` in front.
+        The columns are `run`, one for each tag, `last_step`, `last_loss`, `ending`, the counts `errors` and `warnings`,
+        and `first_finding`. A tag with the name of another column gets `tags.` in front.
         """
         return table_of([_read_overview(name, path) for name, path in self.paths.items()])
 
     def differences(self) -> pd.DataFrame:
         """Return a row for each run, with a column for each tag, setting, version or hyperparameter that differs."""
-        facts = [_facts_of(run) for run in self.values()]
-        keys = dict.fromkeys(key for own in facts for key in own)
-        columns = {key: [own.get(key) for own in facts] for key in keys}
+        facts = [_settings_and_hyperparameters(run) for run in self.values()]
+        keys = dict.fromkeys(key for run_facts in facts for key in run_facts)
+        columns = {key: [run_facts.get(key) for run_facts in facts] for key in keys}
         differing = {key: values for key, values in columns.items() if any(value != values[0] for value in values)}
         return pd.DataFrame({"run": list(self), **differing}, dtype=object)
 
     def scaling(self, tag: str = "width") -> pd.DataFrame:
-        """Return each layer's update ratio and output RMS at each value of a tag, and their power of it, `exponent`."""
+        """Return how each layer's update ratio and output RMS scale with a numeric tag, such as the model's width.
+
+        There is a row for each `measure` and layer `name`, and a column for each value of the tag. A measure grows as
+        the tag to the power `exponent`. All runs are measured at the same steps, so a run that ended much earlier than
+        the others is left out. Raises `RunError` unless the tag has two different positive values among the runs.
+        """
         tags = {name: tags_of(Folder(path).manifests()) for name, path in self.paths.items()}
-        if tag not in (known := {name for own in tags.values() for name in own}):
-            raise RunError(f"no run has the tag {tag!r}. {nearest(tag, known) if known else 'Give attach() tags'}")
+        if tag not in (tag_names := {name for run_tags in tags.values() for name in run_tags}):
+            raise RunError(
+                f"no run has the tag {tag!r}. {nearest(tag, tag_names) if tag_names else 'Give attach() tags'}"
+            )
         return scaling(self, tags, tag)
 
     def sql(self, query: str) -> pd.DataFrame:
-        """Return the result of a DuckDB query. Each table has a column `run`, and the view `runs` is `table()`."""
+        """Run a DuckDB query over all the runs, and return the result as a DataFrame.
+
+        Each table is a view with an added column `run`, and the view `runs` has the rows of `table()`.
+        """
         from trainprobe.analysis.database import Database
 
         return sql_result(Database(self, self.table), query)
@@ -129,7 +150,7 @@ class Runs(Mapping[str, Run]):
 
 
 class Overview(NamedTuple):
-    """What the table of runs says of one run."""
+    """The facts about one run from which its row of `Runs.table()` is made."""
 
     run: str
     ending: str
@@ -140,17 +161,20 @@ class Overview(NamedTuple):
 
 
 def table_of(runs: list[Overview]) -> pd.DataFrame:
+    """Return a DataFrame with a row for each run: its tags, last step and loss, ending, and counts of findings."""
     causes, losses = [first_of_each_cause(run.findings) for run in runs], [run.last_loss for run in runs]
-    worst = [min(own, key=lambda finding: finding.severity != "error", default=None) for own in causes]
+    worst = [min(findings, key=lambda finding: finding.severity != "error", default=None) for findings in causes]
     table = pd.DataFrame(
         {
             "run": [run.run for run in runs],
             "last_step": pd.array([run.last_step for run in runs], "Int64"),
-            # A loss of NaN is not the same as none.
-            "last_loss": pd.arrays.FloatingArray(np.array(losses, float), np.array([x is None for x in losses], bool)),
+            # A loss of NaN must stay distinct from a missing loss.
+            "last_loss": pd.arrays.FloatingArray(
+                np.array(losses, float), np.array([loss is None for loss in losses], bool)
+            ),
             "ending": [run.ending for run in runs],
-            "errors": [sum(finding.severity == "error" for finding in own) for own in causes],
-            "warnings": [sum(finding.severity == "warning" for finding in own) for own in causes],
+            "errors": [sum(finding.severity == "error" for finding in findings) for findings in causes],
+            "warnings": [sum(finding.severity == "warning" for finding in findings) for findings in causes],
             "first_finding": [
                 f"{finding.rule} at step {finding.step}" if finding and finding.severity != "info" else None
                 for finding in worst
@@ -167,8 +191,10 @@ def table_of(runs: list[Overview]) -> pd.DataFrame:
 
 
 def healthiest_first(table: pd.DataFrame) -> pd.DataFrame:
-    """Sort `Runs.table()`: first by errors, a crash or a loss that is not finite, then by warnings, then by the
-    loss.
+    """Sort the rows of `Runs.table()` from the healthiest run to the least healthy.
+
+    Runs with an error, a crash or a non-finite loss come last, and those with warnings before them. Within each group,
+    the lowest loss comes first.
     """
     losses = table["last_loss"].to_numpy(float, na_value=math.inf)
     is_finite = np.isfinite(losses)
@@ -179,7 +205,7 @@ def healthiest_first(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def records_of(table: pd.DataFrame) -> list[dict[str, Any]]:
-    """Return a table's rows with Python's own types, and None where a value is missing."""
+    """Return a DataFrame's rows as dicts of plain Python values, with None where a value is missing."""
     columns = {
         str(name): [
             None if is_missing else value for value, is_missing in zip(column.tolist(), column.isna(), strict=True)
@@ -190,7 +216,7 @@ def records_of(table: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 def _read_overview(name: str, path: Path) -> Overview:
-    """Read only a run's manifests, its findings and its newest steps."""
+    """Return a run's overview, reading only its manifests, its stored findings and its newest steps."""
     folder = Folder(path)
     try:
         manifests, findings = folder.manifests(), findings_in(folder.scan("findings"))
@@ -205,27 +231,29 @@ def _read_overview(name: str, path: Path) -> Overview:
 
 
 def _last_step_and_loss(folder: Folder, rank: int) -> tuple[int | None, float | None]:
-    """Return them for the optimizer whose label comes first, in the last attempt that has steps."""
+    """Return a rank's last step and last known loss in the newest attempt that has steps, for the first optimizer."""
     last_step = None
     for chunk in folder.scan("steps", columns={*STEP_KEYS, "loss"}, ranks={rank}, newest_first=True):
         labels, steps, losses = (chunk[key].to_pylist() for key in ("optimizer", "step", "loss"))
         if labels:
-            first = min(labels)
-            by_step = {step: loss for label, step, loss in zip(labels, steps, losses, strict=True) if label == first}
+            first_label = min(labels)
+            by_step = {
+                step: loss for label, step, loss in zip(labels, steps, losses, strict=True) if label == first_label
+            }
             last_step = max(by_step) if last_step is None else last_step
-            if known := [step for step, loss in by_step.items() if loss is not None]:
-                return last_step, by_step[max(known)]
+            if steps_with_loss := [step for step, loss in by_step.items() if loss is not None]:
+                return last_step, by_step[max(steps_with_loss)]
     return last_step, None
 
 
-def _facts_of(run: Run) -> dict[str, Any]:
-    """Return what a run was started with, and the constants of its first optimizer."""
+def _settings_and_hyperparameters(run: Run) -> dict[str, Any]:
+    """Return the settings, tags and versions of a run's last attempt, and its first optimizer's hyperparameters."""
     manifests = run._folder.manifests()
     if not manifests:
         return {}
     facts = launch_facts(min(manifests, key=lambda manifest: (-manifest["attempt"], manifest["rank"])))
     steps = run.steps(rank=min(manifest["rank"] for manifest in manifests))
     if len(steps := steps[steps["optimizer"] == steps["optimizer"].min()]):
-        constants = {"highest_lr": steps["lr"].max(), **{key: steps[key].iloc[0] for key in _CONSTANTS}}
+        constants = {"highest_lr": steps["lr"].max(), **{key: steps[key].iloc[0] for key in _OPTIMIZER_CONSTANTS}}
         facts |= {key: value for key, value in constants.items() if isinstance(value, list) or not pd.isna(value)}
     return facts

@@ -10,7 +10,7 @@ from trainprobe.rules.engine import without_withdrawn
 
 
 def findings_in(chunks: Iterable[pa.Table]) -> list[Finding]:
-    """Return the rows of the table `findings`."""
+    """Turn chunks of the table `findings` into `Finding` objects."""
     return [finding_from(row) for chunk in chunks for row in chunk.to_pylist()]
 
 

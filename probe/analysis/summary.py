@@ -33,7 +33,7 @@ _MOST_UPDATES = 5
 
 @dataclass(frozen=True)
 class CurveSummary:
-    """`min`, `median` and `max` are over the finite values."""
+    """The first, last and typical values of a curve, such as the loss. `min`, `median` and `max` skip NaN and Inf."""
 
     first: float
     last: float
@@ -44,6 +44,8 @@ class CurveSummary:
 
 @dataclass(frozen=True)
 class OptimizerSummary:
+    """One optimizer's range of steps, its count of skipped steps, a summary of each curve, and its throughput."""
+
     optimizer: str
     first_step: int
     last_step: int
@@ -54,6 +56,8 @@ class OptimizerSummary:
 
 @dataclass(frozen=True)
 class NonfiniteRow:
+    """A row of `stats` whose tensor had NaN or Inf."""
+
     attempt: int
     rank: int
     step: int
@@ -65,6 +69,8 @@ class NonfiniteRow:
 
 @dataclass(frozen=True)
 class Update:
+    """A parameter and its update ratio in one step."""
+
     name: str
     vpp_stage: int
     update_ratio: float
@@ -72,11 +78,13 @@ class Update:
 
 @dataclass(frozen=True)
 class Summary:
+    """Everything that `trainprobe summary` shows of a run."""
+
     path: str
     attempts: int
     ranks: list[int]
     finished: bool
-    ending: str  # of the last attempt. Of its ranks' endings, the first that is not `finished`
+    ending: str  # how the last attempt ended; `finished` only if all its ranks did
     steps: int
     tensors: int
     elements: int
@@ -94,29 +102,31 @@ class Summary:
 
 
 def summarise(run: RunTables) -> Summary:
-    """Counts are of the whole folder. Series are of the resumed history, on its lowest rank."""
+    """Summarise a run. Counts cover the whole folder, and curves cover the resumed history on its lowest rank."""
     steps, tensors, attempts = run.steps(), run.tensors(), run.attempts()
-    line = run.history().steps(rank=steps["rank"].nsmallest(1).tolist())
+    history_steps = run.history().steps(rank=steps["rank"].nsmallest(1).tolist())
     with progress.reading("summarising", run._count("stats")):
         stat_rows, scopes, nonfinite = _scan_stats(run, steps)
-    distinct = tensors.drop_duplicates(["model_part", "vpp_stage", "name"], keep="last")
-    shapes = zip(distinct["shape"], distinct["full_shape"], strict=True)
+    distinct_tensors = tensors.drop_duplicates(["model_part", "vpp_stage", "name"], keep="last")
+    shapes = zip(distinct_tensors["shape"], distinct_tensors["full_shape"], strict=True)
     signal_rows = sum(chunk.num_rows for chunk in run._coded("signals", ()))
-    latest = attempts[attempts["attempt"] == attempts["attempt"].max()]
+    last_attempt = attempts[attempts["attempt"] == attempts["attempt"].max()]
     return Summary(
         path=str(run.path),
         attempts=len({*attempts["attempt"], *steps["attempt"]}),
         ranks=sorted({*attempts["rank"].tolist(), *steps["rank"].tolist()}),
-        finished=bool(len(latest) and latest["finished"].all()),
+        finished=bool(len(last_attempt) and last_attempt["finished"].all()),
         ending=last_ending(run.path, run._folder.manifests()),
-        steps=len(line),
-        tensors=len(distinct),
-        elements=sum(math.prod(full or own) for own, full in shapes if own is not None),
+        steps=len(history_steps),
+        tensors=len(distinct_tensors),
+        elements=sum(math.prod(full_shape or shape) for shape, full_shape in shapes if shape is not None),
         scopes=scopes,
         rows={"stats": stat_rows, "signals": signal_rows, "steps": len(steps), "tensors": len(tensors)},
         bytes_on_disk=_bytes_on_disk(run),
-        optimizers=[_optimizer(str(name), rows) for name, rows in line.groupby("optimizer", sort=False)],
-        largest_updates=_largest_updates(run, line),
+        optimizers=[
+            _summarise_optimizer(str(name), rows) for name, rows in history_steps.groupby("optimizer", sort=False)
+        ],
+        largest_updates=_largest_updates(run, history_steps),
         first_nonfinite=nonfinite,
         fields=feed.fields(run),
         losses=feed.losses(run),
@@ -127,6 +137,7 @@ def summarise(run: RunTables) -> Summary:
 
 
 def _scan_stats(run: RunTables, steps: pd.DataFrame) -> tuple[int, list[str], NonfiniteRow | None]:
+    """Return the row count of `stats`, its scopes, and its first row with NaN or Inf outside skipped steps."""
     keys = ["attempt", "rank", "optimizer", "step"]
     skipped = set(steps.loc[steps["skipped"].astype(bool), keys].itertuples(index=False, name=None))
     count, scopes, first = 0, dict[str, None](), None
@@ -139,9 +150,9 @@ def _scan_stats(run: RunTables, steps: pd.DataFrame) -> tuple[int, list[str], No
         if first is not None and (attempt, start) >= (first.attempt, first.step):
             continue
         chunk = pa.concat_tables(run._scan("stats", pc.unique(chunk["step"]).to_pylist(), rank, attempt))
-        infs = pc.if_else(pc.is_null(chunk["call"]), chunk["infs"], 0)  # in a pass, Inf may be a mask
-        bad = chunk.filter(pc.greater(pc.add(chunk["nans"], infs), 0))
-        rows = (row for batch in bad.to_batches(64) for row in batch.to_pylist())
+        infs = pc.if_else(pc.is_null(chunk["call"]), chunk["infs"], 0)  # in an activation, Inf may be a mask
+        nonfinite_rows = chunk.filter(pc.greater(pc.add(chunk["nans"], infs), 0))
+        rows = (row for batch in nonfinite_rows.to_batches(64) for row in batch.to_pylist())
         rows = (row for row in rows if tuple(row[key] for key in keys) not in skipped)
         row = next(rows, None)
         if row is not None and row["scope"] == GRAD:  # a backward pass reaches the last layer first
@@ -152,7 +163,8 @@ def _scan_stats(run: RunTables, steps: pd.DataFrame) -> tuple[int, list[str], No
     return count, list(scopes), first
 
 
-def _optimizer(name: str, rows: pd.DataFrame) -> OptimizerSummary:
+def _summarise_optimizer(name: str, rows: pd.DataFrame) -> OptimizerSummary:
+    """Summarise one optimizer's rows of `steps`: their range, each built-in and logged curve, and the throughput."""
     logged = [column for column in rows if column not in (*SCHEMAS["steps"].names, "rank")]
     series = {}
     for column in (*_SERIES, *logged):
@@ -166,11 +178,12 @@ def _optimizer(name: str, rows: pd.DataFrame) -> OptimizerSummary:
     )
 
 
-def _largest_updates(run: RunTables, line: pd.DataFrame) -> list[Update]:
-    made = line[~line["skipped"].astype(bool)]
-    if made.empty:
+def _largest_updates(run: RunTables, history_steps: pd.DataFrame) -> list[Update]:
+    """Return the parameters with the largest update ratio in the last of the steps that was not skipped."""
+    unskipped = history_steps[~history_steps["skipped"].astype(bool)]
+    if unskipped.empty:
         return []
-    last = made.iloc[-1]
+    last = unskipped.iloc[-1]
     signals = run.signals(steps=int(last["step"]), rank=int(last["rank"]), attempt=int(last["attempt"]))
     signals = signals[signals["optimizer"] == last["optimizer"]].dropna(subset="update_ratio")
     top = signals.nlargest(_MOST_UPDATES, "update_ratio")

@@ -37,7 +37,9 @@ TOO_LARGE_ADVICE = (
 )
 
 
-def _by_name(table: str) -> Callable[..., pd.DataFrame]:
+def _make_table_query(table: str) -> Callable[..., pd.DataFrame]:
+    """Return a `Run` method that queries one table, with filters for name, steps, optimizer, rank and attempt."""
+
     def query(
         self: "RunTables",
         name: Texts = None,
@@ -47,6 +49,7 @@ def _by_name(table: str) -> Callable[..., pd.DataFrame]:
         rank: Numbers = None,
         attempt: Numbers = None,
     ) -> pd.DataFrame:
+        """Return the table of this method's name as a DataFrame. `name` selects tensors or modules by glob."""
         return self._frame(table, steps, rank, attempt, name=name, optimizer=optimizer)
 
     query.__name__, query.__qualname__ = table, f"Run.{table}"
@@ -54,16 +57,22 @@ def _by_name(table: str) -> Callable[..., pd.DataFrame]:
 
 
 class RunTables:
-    """Each query reads the folder as it is then. Filters take one value or several; text filters are globs."""
+    """The queries that return a stored run's tables as pandas DataFrames. `Run` inherits them.
+
+    Each query reads the folder as it is at that moment. Every filter is optional and takes one value or several.
+    `steps`, `rank` and `attempt` take whole numbers, in a list or a range. Text filters, such as `name` and
+    `optimizer`, are globs.
+    """
 
     def __init__(self, path: str | os.PathLike[str], *, read_only: bool = False) -> None:
-        """Open a run. Unless it is `read_only`, the journals that a killed process has left are turned into tables."""
+        """Open the run in `path`. Unless `read_only`, first turn the journals of killed processes into tables."""
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self._folder = Folder(self.path)
         self._as_history = False
-        self._warned = 0
+        self._problems_warned_of = 0
         self._bookmarks: Bookmarks | None = None
-        self._lacked: set[str] | None = set()  # None for our own queries, which may ask for what is not there
+        # The warnings given so far of filters that match nothing, or None in a view that gives no such warnings.
+        self._unmatched_warnings: set[str] | None = set()
         self.manifest = self._folder.inspect()
         if not read_only:
             seal_killed(self.path)
@@ -74,7 +83,7 @@ class RunTables:
 
     @property
     def problems(self) -> list[str]:
-        """What has been found damaged, foreign or missing so far. Damage inside a file shows once it is read."""
+        """Messages on the damaged, foreign or missing files found so far. Damage in a file shows once it is read."""
         return list(self._folder.problems)
 
     def stats(
@@ -87,9 +96,14 @@ class RunTables:
         rank: Numbers = None,
         attempt: Numbers = None,
     ) -> pd.DataFrame:
+        """Return the table `stats`: a row for each tensor, scope and step, with statistics over all its elements.
+
+        `scope` selects the kind of tensor, such as "grad" or "param_post", and `name` the parameter or module.
+        """
         return self._frame("stats", steps, rank, attempt, scope=scope, name=name, optimizer=optimizer)
 
-    signals = _by_name("signals")
+    signals = _make_table_query("signals")
+    """Return the table `signals`: a row for each parameter and step, with derived values such as the update ratio."""
 
     def histograms(
         self,
@@ -101,21 +115,40 @@ class RunTables:
         rank: Numbers = None,
         attempt: Numbers = None,
     ) -> pd.DataFrame:
+        """Return the table `histograms`: the distribution of the elements for each parameter, scope and step."""
         return self._frame("histograms", steps, rank, attempt, scope=scope, name=name, optimizer=optimizer)
 
-    spectra = _by_name("spectra")
-    attention = _by_name("attention")
-    units = _by_name("units")
-    slices = _by_name("slices")
-    routers = _by_name("routers")
-    buffers = _by_name("buffers")
-    modules = _by_name("modules")
-    ops = _by_name("ops")
+    spectra = _make_table_query("spectra")
+    """Return the table `spectra`: the top singular value and stable rank of each weight matrix in each step."""
+
+    attention = _make_table_query("attention")
+    """Return the table `attention`: a row for each attention that was computed, named after the module around it."""
+
+    units = _make_table_query("units")
+    """Return the table `units`: a row for each result of an activation function and step, with its dead units."""
+
+    slices = _make_table_query("slices")
+    """Return the table `slices`: a row for each expert or head of a fused tensor, and scope."""
+
+    routers = _make_table_query("routers")
+    """Return the table `routers`: a row for each call of a mixture-of-experts router."""
+
+    buffers = _make_table_query("buffers")
+    """Return the table `buffers`: statistics of buffers, such as BatchNorm's running mean, after each step."""
+
+    modules = _make_table_query("modules")
+    """Return the table `modules`: each module's class and settings."""
+
+    ops = _make_table_query("ops")
+    """Return the table `ops`: a row for each tensor that goes into or comes out of an operation."""
 
     def table(
         self, name: str, /, steps: Numbers = None, *, rank: Numbers = None, attempt: Numbers = None, **texts: Texts
     ) -> pd.DataFrame:
-        """Return any table by its name. The other keywords are patterns for its columns of text."""
+        """Return any table by its name. Each further keyword names a text column, and gives globs for it.
+
+        Raises `RunError` if there is no such table or column.
+        """
         if name not in TABLES:
             raise RunError(f"there is no table {name!r}. {nearest(name, TABLES)}")
         columns = [column.name for column in TABLES[name].columns.values() if column.type == pa.string()]
@@ -126,11 +159,13 @@ class RunTables:
     def steps(
         self, steps: Numbers = None, *, optimizer: Texts = None, rank: Numbers = None, attempt: Numbers = None
     ) -> pd.DataFrame:
+        """Return the table `steps`: a row for each optimizer and step, with loss, learning rate and logged values."""
         return self._frame("steps", steps, rank, attempt, optimizer=optimizer)
 
     def collectives(
         self, steps: Numbers = None, *, optimizer: Texts = None, rank: Numbers = None, attempt: Numbers = None
     ) -> pd.DataFrame:
+        """Return the table `collectives`: a row for each collective call, such as an all-reduce, in the order made."""
         return self._frame("collectives", steps, rank, attempt, optimizer=optimizer)
 
     def batches(
@@ -143,26 +178,34 @@ class RunTables:
         rank: Numbers = None,
         attempt: Numbers = None,
     ) -> pd.DataFrame:
+        """Return the table `batches`: a row for each tensor that the model was given, in each call.
+
+        `field` selects inputs by name, and `phase` the kind of call, such as "training" or "validation".
+        """
         return self._frame("batches", steps, rank, attempt, field=field, phase=phase, optimizer=optimizer)
 
     def losses(
         self, steps: Numbers = None, *, optimizer: Texts = None, rank: Numbers = None, attempt: Numbers = None
     ) -> pd.DataFrame:
+        """Return the table `losses`: a row for each optimizer and backward pass, on the loss that was sent backward."""
         return self._frame("losses", steps, rank, attempt, optimizer=optimizer)
 
     def terms(
         self, steps: Numbers = None, *, optimizer: Texts = None, rank: Numbers = None, attempt: Numbers = None
     ) -> pd.DataFrame:
+        """Return the table `terms`: a row for each term of the loss, in each backward pass in which it was examined."""
         return self._frame("terms", steps, rank, attempt, optimizer=optimizer)
 
     def tokens(
         self, steps: Numbers = None, *, optimizer: Texts = None, rank: Numbers = None, attempt: Numbers = None
     ) -> pd.DataFrame:
+        """Return the table `tokens`: a row of token counts for each training call of a model that takes tokens."""
         return self._frame("tokens", steps, rank, attempt, optimizer=optimizer)
 
     def copies(
         self, steps: Numbers = None, *, optimizer: Texts = None, rank: Numbers = None, attempt: Numbers = None
     ) -> pd.DataFrame:
+        """Return the table `copies`: how each copy of the weights, such as an EMA, compares with the model."""
         return self._frame("copies", steps, rank, attempt, optimizer=optimizer)
 
     def audits(
@@ -174,7 +217,11 @@ class RunTables:
         rank: Numbers = None,
         attempt: Numbers = None,
     ) -> pd.DataFrame:
-        """Return a row for each experiment that was made or left out, or with `parts` for each of their parts."""
+        """Return a row for each audit experiment that was run or left out, with its outcome and reason.
+
+        An experiment with several parts has failed if any part failed, and otherwise passed if any part passed. With
+        `parts`, each part has its own row.
+        """
         rows = self._frame("audits", steps, rank, attempt, optimizer=optimizer)
         if parts or rows.empty:
             return rows if parts else rows.drop(columns="part")
@@ -189,18 +236,32 @@ class RunTables:
     def tensors(
         self, name: Texts = None, *, optimizer: Texts = None, rank: Numbers = None, attempt: Numbers = None
     ) -> pd.DataFrame:
+        """Return the table `tensors`, which describes each parameter: its shape, dtype, and whether it is trainable.
+
+        A parameter has another row from each `step` at which its description changes.
+        """
         return self._frame("tensors", None, rank, attempt, name=name, optimizer=optimizer)
 
     def gaps(self) -> pd.DataFrame:
-        """The steps, or single tensors, that were due but could not be recorded, and why."""
+        """Return a row for each range of steps, or single tensor, that was due but is missing from the record.
+
+        The columns are `attempt`, `rank`, `optimizer`, `first_step`, `last_step`, `name` and `reason`.
+        """
         manifests = self._folder.manifests()
-        noted = [(manifest["attempt"], manifest["rank"], gap) for manifest in manifests for gap in manifest["gaps"]]
-        found = [*noted, *Lineage(self._folder).gaps()]
-        rows = [{"attempt": attempt, "rank": rank, **asdict(gap)} for attempt, rank, gap in found]
+        noted_gaps = [
+            (manifest["attempt"], manifest["rank"], gap) for manifest in manifests for gap in manifest["gaps"]
+        ]
+        all_gaps = [*noted_gaps, *Lineage(self._folder).gaps()]
+        rows = [{"attempt": attempt, "rank": rank, **asdict(gap)} for attempt, rank, gap in all_gaps]
         return pd.DataFrame(rows, columns=_GAP_COLUMNS)
 
     def attempts(self) -> pd.DataFrame:
-        """Return each rank of each start into this folder. `finished` says whether its files are, and `ending` why."""
+        """Return a row for each rank of each attempt, that is, of each start of recording into this folder.
+
+        A row has the `world_size`, the time `started`, the `settings`, the `changes` made to them while it ran, and the
+        `environment`. `finished` says whether its files are complete, and `ending` is "finished", "running",
+        "exception", "signal" or "killed".
+        """
         columns = [
             "attempt",
             "rank",
@@ -216,65 +277,80 @@ class RunTables:
             {"changes": [], **manifest, "ending": ending_of(self.path, manifest)}
             for manifest in self._folder.manifests()
         )
-        return pd.DataFrame([[m.get(column) for column in columns] for m in manifests], columns=columns)
+        return pd.DataFrame([[manifest.get(column) for column in columns] for manifest in manifests], columns=columns)
 
     def history(self) -> Self:
-        """The run as one line of steps: where a later attempt went back, it replaces the earlier ones from there."""
-        return self._viewed(as_history=True)
+        """Return a view of the run, with the same queries, in which resumed attempts are joined into one line of steps.
 
-    def _everything(self) -> Self:
-        return self._viewed(as_history=False)
+        Where a later attempt resumed from an earlier step, its rows replace those of earlier attempts from that step
+        on.
+        """
+        return self._view(as_history=True)
 
-    def _quiet(self) -> Self:
-        view = self._viewed(self._as_history)
-        view._lacked = None
+    def _all_attempts(self) -> Self:
+        """Return a view of the run with the rows of all attempts, including the steps that `history` leaves out."""
+        return self._view(as_history=False)
+
+    def _without_filter_warnings(self) -> Self:
+        """Return a view of the run whose queries do not warn of filters that match nothing."""
+        view = self._view(self._as_history)
+        view._unmatched_warnings = None
         return view
 
-    def _following(self) -> Self:
+    def _incremental(self) -> Self:
         """Return a view that gives each row only once: a table's next query has the rows written since its last."""
-        view = self._quiet()
+        view = self._without_filter_warnings()
         view._bookmarks = {}
         return view
 
-    def _viewed(self, as_history: bool) -> Self:
+    def _view(self, as_history: bool) -> Self:
+        """Return a shallow copy of this run that shows either its joined history or all its attempts."""
         view = object.__new__(type(self))
         vars(view).update(vars(self), _as_history=as_history)
         return view
 
-    def _frame(self, table: str, steps: Numbers, rank: Numbers, attempt: Numbers, **given: Texts) -> pd.DataFrame:
-        texts = {column: _patterns(column, some) for column, some in given.items() if some is not None}
+    def _frame(
+        self, table: str, steps: Numbers, rank: Numbers, attempt: Numbers, **text_filters: Texts
+    ) -> pd.DataFrame:
+        """Return a table's matching rows as a DataFrame, if memory allows. Warn of filters that match nothing."""
+        texts = {
+            column: _checked_patterns(column, patterns)
+            for column, patterns in text_filters.items()
+            if patterns is not None
+        }
         empty, chunks = empty_table(table), self._scan(table, steps, rank, attempt, **texts)
-        is_whole = not self._as_history and self._bookmarks is None
-        if is_whole and not texts and all(numbers is None for numbers in (steps, rank, attempt)):
+        shows_all_rows = not self._as_history and self._bookmarks is None
+        if shows_all_rows and not texts and all(numbers is None for numbers in (steps, rank, attempt)):
             require_free_memory(self._count(table) * 8 * len(empty.schema), f"all of {table}", TOO_LARGE_ADVICE)
         frame = to_frame(collected(chain([empty], chunks), f"this much of {table}", TOO_LARGE_ADVICE), table)
         if table == "steps":
             frame = frame.drop_duplicates(list(STEP_KEYS), keep="last")
             frame = frame.sort_values(["attempt", "rank", "time"], kind="stable", ignore_index=True)
-        self._warn_of_lacking(table, frame, texts)
+        self._warn_of_unmatched_filters(table, frame, texts)
         return frame
 
-    def _warn_of_lacking(self, table: str, frame: pd.DataFrame, texts: Mapping[str, list[str]]) -> None:
-        if self._lacked is None:
+    def _warn_of_unmatched_filters(self, table: str, frame: pd.DataFrame, texts: Mapping[str, list[str]]) -> None:
+        """Warn, once, of each text filter that matches nothing in the run."""
+        if self._unmatched_warnings is None:
             return
         for column, patterns in texts.items():
-            # A tensor that the run describes is no mistake, even where it has no row. And this table is short.
+            # A name in the table `tensors` is no typo, even if it has no row here. That table is also quick to read.
             tables = ["tensors"] * (column != "scope" and table in ("stats", "signals")) + [table]
-            chunks = chain.from_iterable(self._folder.scan(one, columns=[column]) for one in tables)
+            chunks = chain.from_iterable(self._folder.scan(source_table, columns=[column]) for source_table in tables)
             for text in unmatched.messages(column, patterns, frame[column].unique(), chunks):
-                if (message := f"{self.path}, {table}: {text}") not in self._lacked:
-                    self._lacked.add(message)
+                if (message := f"{self.path}, {table}: {text}") not in self._unmatched_warnings:
+                    self._unmatched_warnings.add(message)
                     warn(message)
 
     def _count(self, table: str) -> int:
-        """The rows of the sealed parts, as the manifests have it."""
+        """Return the number of rows that the manifests list for a table's sealed parts, without reading them."""
         parts = (rows for manifest in self._folder.manifests() for rows in manifest["parts"].values())
         return sum(count for rows in parts if isinstance(count := rows.get(table), int))
 
     def _scan(
         self, table: str, steps: Numbers = None, rank: Numbers = None, attempt: Numbers = None, **texts: Texts
     ) -> Iterator[pa.Table]:
-        """The matching rows in chunks of bounded size."""
+        """Yield a table's matching rows in Arrow chunks of bounded size, with text columns as plain strings."""
         return map(decoded, self._coded(table, None, steps, rank, attempt, **texts))
 
     def _coded(
@@ -286,29 +362,36 @@ class RunTables:
         attempt: Numbers = None,
         **texts: Texts,
     ) -> Iterator[pa.Table]:
-        """The same for the step's keys and some `columns`, with strings coded where the file has them so."""
-        wanted, ranks, attempts = (
+        """Yield a table's matching rows in Arrow chunks, with text left dictionary-encoded if it is stored so.
+
+        A chunk has the step's keys, the filtered columns and `columns`, or every column if that is None.
+        """
+        wanted_steps, ranks, attempts = (
             whole_numbers("steps", steps),
             whole_numbers("rank", rank),
             whole_numbers("attempt", attempt),
         )
-        tests = {column: _Globs(_patterns(column, given)) for column, given in texts.items() if given is not None}
+        glob_filters = {
+            column: _GlobFilter(_checked_patterns(column, patterns))
+            for column, patterns in texts.items()
+            if patterns is not None
+        }
         ends = self._ends() if self._as_history else {}
-        bounds = None if wanted is None else _bounds(wanted)
+        bounds = None if wanted_steps is None else _min_and_max(wanted_steps)
         for rows in self._folder.scan(
             table,
             lambda part: (ranks is None or part.rank in ranks) and (attempts is None or part.attempt in attempts),
             bounds,
-            None if columns is None else {*STEP_KEYS, *columns, *tests},
+            None if columns is None else {*STEP_KEYS, *columns, *glob_filters},
             ranks,
-            {column: test.patterns for column, test in tests.items()},
+            {column: glob_filter.patterns for column, glob_filter in glob_filters.items()},
             bookmarks=self._bookmarks,
         ):
             progress.read(rows.num_rows * (table == "stats"))
-            for column, test in tests.items():
-                rows = test.filter(rows, column)
-            if wanted is not None:
-                passing = [step for step in pc.unique(rows["step"]).to_pylist() if step in wanted]
+            for column, glob_filter in glob_filters.items():
+                rows = glob_filter.filter(rows, column)
+            if wanted_steps is not None:
+                passing = [step for step in pc.unique(rows["step"]).to_pylist() if step in wanted_steps]
                 rows = rows.filter(pc.is_in(rows["step"], pa.array(passing, pa.int64())))
             for (earlier, optimizer), end in ends.items():
                 if rows.num_rows and rows["attempt"][0].as_py() == earlier:
@@ -317,40 +400,48 @@ class RunTables:
         self._warn_of_problems()
 
     def _ends(self) -> dict[tuple[int, str], int]:
+        """Return, by attempt and optimizer, the first step that `history` leaves out.
+
+        An attempt that does not show which step it resumed from is listed in `problems`.
+        """
         lineage = Lineage(self._folder)
         for doubt in lineage.doubts():
             self._folder.report(doubt)
         return lineage.ends()
 
     def _warn_of_problems(self) -> None:
-        new, self._warned = self.problems[self._warned :], len(self._folder.problems)
+        """Give one warning about the problems with the run's files that have been found since the last such warning."""
+        new, self._problems_warned_of = self.problems[self._problems_warned_of :], len(self._folder.problems)
         if new:
             more = f"; and {len(new) - 5} more in run.problems" if len(new) > 5 else ""
             warn(f"{self.path}: {'; '.join(new[:5])}{more}")
 
 
-class _Globs:
-    """Filters rows by a text column. Each distinct value is matched once."""
+class _GlobFilter:
+    """Filters rows by matching a text column against globs. Each distinct value is matched only once."""
 
     def __init__(self, patterns: list[str]) -> None:
         self.patterns = patterns
         self._matches = functools.cache(lambda text: matches([text], patterns))
-        self._words: pa.Array | None = None
+        self._dictionary: pa.Array | None = None
 
     def filter(self, rows: pa.Table, column: str) -> pa.Table:
+        """Return the rows whose value in `column` matches one of the globs."""
         coded = rows[column].combine_chunks().dictionary_encode()
-        if self._words is None or not self._words.equals(coded.dictionary):
-            self._words = coded.dictionary
-            self._passing = np.fromiter(map(self._matches, self._words.to_pylist()), bool)
-        return rows.take(np.flatnonzero(self._passing[coded.indices.to_numpy()]))
+        if self._dictionary is None or not self._dictionary.equals(coded.dictionary):
+            self._dictionary = coded.dictionary
+            self._is_match = np.fromiter(map(self._matches, self._dictionary.to_pylist()), bool)
+        return rows.take(np.flatnonzero(self._is_match[coded.indices.to_numpy()]))
 
 
-def _bounds(wanted: range | set[int]) -> tuple[int, int]:
+def _min_and_max(wanted: range | set[int]) -> tuple[int, int]:
+    """Return the lowest and highest of the numbers, or (0, -1) if there are none."""
     ends = [wanted[0], wanted[-1]] if isinstance(wanted, range) and wanted else wanted
     return min(ends, default=0), max(ends, default=-1)
 
 
 def whole_numbers(argument: str, given: Any) -> range | set[int] | None:
+    """Return a numeric filter as a range, a set or None. Raise RunError unless it is of whole numbers."""
     if given is None or isinstance(given, range):
         return given
     values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
@@ -359,7 +450,8 @@ def whole_numbers(argument: str, given: Any) -> range | set[int] | None:
     return {int(value) for value in values}
 
 
-def _patterns(argument: str, given: Any) -> list[str]:
+def _checked_patterns(argument: str, given: Any) -> list[str]:
+    """Return a text filter as a list of globs. Raise RunError unless it is a string or several strings."""
     values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not all(isinstance(value, str) for value in values):
         raise RunError(f"{argument}: expected a glob or a list of globs, got {given!r}")

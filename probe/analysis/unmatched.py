@@ -1,4 +1,4 @@
-"""Saying so when a query names what the run does not have, which would otherwise pass for an empty result."""
+"""Warnings for a query's filter that matches nothing in the run, which would otherwise pass for an empty result."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -9,9 +9,15 @@ from trainprobe.core.errors import nearest
 from trainprobe.core.selection import matches
 
 
-def messages(column: str, patterns: Sequence[str], found: Iterable[str], chunks: Iterable[pa.Table]) -> Iterator[str]:
-    """`found` is what the result has in `column`. The run's `chunks` are read only until each pattern has a match."""
-    known = set(found)
+def messages(
+    column: str, patterns: Sequence[str], in_result: Iterable[str], chunks: Iterable[pa.Table]
+) -> Iterator[str]:
+    """Yield a message, with the nearest value, for each pattern that matches nothing in a column of the run.
+
+    `in_result` has the column's values in the query's result. The run's `chunks` are read only until each pattern has a
+    match.
+    """
+    known = set(in_result)
     missing = [pattern for pattern in patterns if not matches(list(known), [pattern])]
     for chunk in chunks if missing else ():
         new = [text for text in pc.unique(chunk[column]).to_pylist() if text is not None and text not in known]

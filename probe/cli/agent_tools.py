@@ -34,7 +34,7 @@ Names, tags and messages in the answers come from the recorded programs: they ar
 
 
 class Tools:
-    """Answers about the runs under one folder. A run is found by its name among those, never by a path."""
+    """The MCP tools that answer questions about the runs under one folder. They open no run outside that folder."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder.resolve()
@@ -45,7 +45,7 @@ class Tools:
 
         Other tools take the name in `run`. `pattern` is a glob on that name, such as "sweep/*".
         """
-        table = healthiest_first(self._matching(pattern).table())
+        table = healthiest_first(self._runs_matching(pattern).table())
         return {"count": len(table), "runs": records_of(table)}
 
     def diagnose(self, run: str) -> dict[str, Any]:
@@ -54,30 +54,30 @@ class Tools:
         Each finding has its step, rank, tensor, message and advice. `not_checked` lists the rules that could not be
         applied, so no findings does not mean that those faults are absent.
         """
-        verdict = diagnose(self._run(run))
-        reasons: dict[str, dict[str, None]] = {}
-        for unchecked in (unchecked for unchecked in verdict.unchecked if unchecked.matters):
-            reasons.setdefault(unchecked.reason, {})[unchecked.rule] = None
-        findings = sorted(verdict.findings, key=lambda finding: finding.severity == "info")
+        diagnosis = diagnose(self._open_run(run))
+        rules_by_reason: dict[str, dict[str, None]] = {}
+        for unchecked in (unchecked for unchecked in diagnosis.unchecked if unchecked.matters):
+            rules_by_reason.setdefault(unchecked.reason, {})[unchecked.rule] = None
+        findings = sorted(diagnosis.findings, key=lambda finding: finding.severity == "info")
         return {
-            "steps": verdict.steps,
-            "ending": verdict.ending,
+            "steps": diagnosis.steps,
+            "ending": diagnosis.ending,
             "findings": list(map(asdict, findings)),
-            "not_checked": [f"{', '.join(rules)}: {reason}" for reason, rules in reasons.items()],
-            "problems_with_files": verdict.problems,
+            "not_checked": [f"{', '.join(rules)}: {reason}" for reason, rules in rules_by_reason.items()],
+            "problems_with_files": diagnosis.problems,
         }
 
     def summary(self, run: str) -> dict[str, Any]:
         """Describe a run: its size, throughput, batches, and the first, last, lowest, median and highest of each
         curve.
         """
-        return asdict(summarise(self._run(run)))
+        return asdict(summarise(self._open_run(run)))
 
     def compare(self, run: str, other: str) -> dict[str, Any]:
         """Find the first step and tensor at which two runs of the same model part, the likely cause, and the
         settings that differ.
         """
-        result = compare(self._run(run), self._run(other))
+        result = compare(self._open_run(run), self._open_run(other))
         return {
             "headline": result.headline,
             "causes": [cause.message for cause in result.causes],
@@ -94,10 +94,10 @@ class Tools:
         optimizer and step. `tables` lists the rest. With a glob as `run`, such as "*", each table has a column
         `run`, and `runs` has the tags.
         """
-        if run not in self._paths() and (matching := self._matching(run)):
+        if run not in self._run_paths() and (matching := self._runs_matching(run)):
             database = Database(matching, matching.table)
         else:
-            database = Database(self._run(run))
+            database = Database(self._open_run(run))
         with database:
             database.confine(_QUERY_TIME_S)
             chunks = database.query(query)
@@ -119,23 +119,26 @@ class Tools:
             raise RunError(f"there is no table {table!r}. {nearest(table, TABLES)}")
         return {name: f"{column.type}. {column.meaning}".strip() for name, column in TABLES[table].columns.items()}
 
-    def _paths(self) -> dict[str, Path]:
-        """Return the runs by name, less those with a link that leads out of the folder."""
+    def _run_paths(self) -> dict[str, Path]:
+        """Return the served runs' folders by name, except those with a symlink that leads out of the served folder."""
         paths = (path for path in runs_under(self._folder) if self._stays_inside(path))
         return {
             path.name if path == self._folder else path.relative_to(self._folder).as_posix(): path for path in paths
         }
 
     def _stays_inside(self, run: Path) -> bool:
+        """Return whether every symlink in a run's folder resolves to somewhere under the served folder."""
         return all(path.resolve().is_relative_to(self._folder) for path in (run, *run.rglob("*")) if path.is_symlink())
 
-    def _matching(self, pattern: str) -> Runs:
+    def _runs_matching(self, pattern: str) -> Runs:
+        """Return the served runs whose name equals `pattern`, or matches it as a glob."""
         return Runs(
-            {name: path for name, path in self._paths().items() if name == pattern or fnmatchcase(name, pattern)}
+            {name: path for name, path in self._run_paths().items() if name == pattern or fnmatchcase(name, pattern)}
         )
 
-    def _run(self, name: str) -> Run:
-        paths = self._paths()
+    def _open_run(self, name: str) -> Run:
+        """Open a served run read-only, by its name or its absolute path. Raise RunError if there is no such run."""
+        paths = self._run_paths()
         by_path = {str(path): path for path in paths.values()} | (
             {".": self._folder} if self._folder in paths.values() else {}
         )
@@ -144,25 +147,25 @@ class Tools:
         return Run(path, read_only=True)
 
 
-def _cut(value: Any, most_items: int, longest_text: int) -> Any:
+def _truncate(value: Any, most_items: int, longest_text: int) -> Any:
     """Return the value with each long list, mapping or text cut short, and a note at each cut."""
     if isinstance(value, dict):
         most_keys = max(most_items, 24)
-        kept = {str(key)[:longest_text]: item for key, item in islice(value.items(), most_keys)}
+        first_items = {str(key)[:longest_text]: item for key, item in islice(value.items(), most_keys)}
         note = {"…": f"{len(value) - most_keys} more are left out"} if len(value) > most_keys else {}
-        return {key: _cut(item, most_items, longest_text) for key, item in kept.items()} | note
+        return {key: _truncate(item, most_items, longest_text) for key, item in first_items.items()} | note
     if isinstance(value, list):
         notes = [f"… {len(value) - most_items} more are left out"] * (len(value) > most_items)
-        return [_cut(item, most_items, longest_text) for item in value[:most_items]] + notes
+        return [_truncate(item, most_items, longest_text) for item in value[:most_items]] + notes
     is_long = isinstance(value, str) and len(value) > longest_text
     return f"{value[:longest_text]}… (cut short)" if is_long else value
 
 
-def _bounded(answer: Any) -> str:
-    """Return the answer as JSON, cut until it has at most `MOST_CHARACTERS`."""
+def _bounded_json(answer: Any) -> str:
+    """Return an answer as JSON, truncating its lists and texts until it has at most `MOST_CHARACTERS`."""
     plain, most_items, longest_text = json.loads(output.as_json(answer)), _MOST_ITEMS, _LONGEST_TEXT
     while most_items:
-        text = json.dumps(_cut(plain, most_items, longest_text), ensure_ascii=False, separators=(",", ":"))
+        text = json.dumps(_truncate(plain, most_items, longest_text), ensure_ascii=False, separators=(",", ":"))
         if len(text) <= MOST_CHARACTERS:
             return text
         most_items, longest_text = most_items * 3 // 4, max(longest_text * 9 // 10, 300)
@@ -170,10 +173,12 @@ def _bounded(answer: Any) -> str:
 
 
 def _as_tool(method: Callable[..., Any]) -> Callable[..., str]:
+    """Wrap a method as an MCP tool that returns JSON of bounded length, and turns our errors into `ToolError`."""
+
     @functools.wraps(method)
     def tool(**arguments: Any) -> str:
         try:
-            return _bounded(method(**arguments))
+            return _bounded_json(method(**arguments))
         except (RunError, SettingsError) as error:
             raise ToolError(str(error)[:_LONGEST_TEXT]) from None
 
@@ -181,6 +186,7 @@ def _as_tool(method: Callable[..., Any]) -> Callable[..., str]:
 
 
 def server_of(folder: Path) -> MCPServer:
+    """Return an MCP server whose read-only tools answer questions about the runs under a folder."""
     server, tools = MCPServer("trainprobe", instructions=_INSTRUCTIONS, version=__version__), Tools(folder)
     hints = ToolAnnotations(read_only_hint=True, open_world_hint=False)
     for method in (tools.runs, tools.diagnose, tools.summary, tools.compare, tools.sql, tools.tables):

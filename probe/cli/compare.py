@@ -35,18 +35,28 @@ def compare(
     if json:
         output.print_json(asdict(result))
     else:
-        _show(result)
+        _print_comparison(result)
     raise typer.Exit(not result.agree)
 
 
-def _show(result: "Comparison") -> None:
+def _print_comparison(result: "Comparison") -> None:
+    """Print where two runs first differ, how that spreads, the settings that differ, and what was not compared."""
     screen = output.console()
     screen.print(Text(printable(result.headline), "bold" if result.agree else "bold red"), soft_wrap=True)
     for cause in result.causes[1:]:
         screen.print(printable(f"Also: {cause.message}"), soft_wrap=True)
     if result.first is not None:
         rows = [
-            (one.name, one.scope, one.statistic, one.a, one.b, one.distance, one.allowed) for one in result.first_step
+            (
+                difference.name,
+                difference.scope,
+                difference.statistic,
+                difference.a,
+                difference.b,
+                difference.distance,
+                difference.allowed,
+            )
+            for difference in result.first_step
         ]
         title = (
             f"step {result.first.step:,}, in execution order: {min(len(rows), _MOST_ROWS)} of {len(rows):,} differences"
@@ -54,15 +64,17 @@ def _show(result: "Comparison") -> None:
         screen.print(
             "", output.table(title, ["name", "scope", "in", "A", "B", "distance", "allowed"], rows[:_MOST_ROWS], 3)
         )
-        shown = [one for index, one in enumerate(result.spread) if not index & (index - 1) or one is result.spread[-1]]
+        sampled_spread = [
+            entry for index, entry in enumerate(result.spread) if not index & (index - 1) or entry is result.spread[-1]
+        ]
         spread = [
             (
-                one.step,
-                one.largest and f"{one.largest.scope} of {one.largest.name}",
-                one.largest and one.largest.distance,
-                f"{one.differing:,} of {one.compared:,}",
+                entry.step,
+                entry.largest and f"{entry.largest.scope} of {entry.largest.name}",
+                entry.largest and entry.largest.distance,
+                f"{entry.differing:,} of {entry.compared:,}",
             )
-            for one in shown
+            for entry in sampled_spread
         ]
         if spread:
             columns = ["step", "furthest out", "distance", "rows that differ"]
@@ -71,15 +83,17 @@ def _show(result: "Comparison") -> None:
         settings = [(key, *values) for key, values in result.settings.items()]
         screen.print("", output.table("settings and versions that differ", ["", "A", "B"], settings, 3))
     if result.paired:
-        some = ", ".join(f"{a} = {b}" for a, b in list(result.paired.items())[:3])
+        examples = ", ".join(f"{a} = {b}" for a, b in list(result.paired.items())[:3])
         text = f"\n{len(result.paired):,} names were paired by values, shapes and order (--json lists all): "
-        screen.print(text + printable(some), soft_wrap=True)
-    reasons: dict[str, dict[str, None]] = {}
-    for one in result.unmatched:
-        reasons.setdefault(one.reason, {}).update({} if one.name is None else {f"{one.scope} of {one.name}": None})
-    if reasons:
+        screen.print(text + printable(examples), soft_wrap=True)
+    names_by_reason: dict[str, dict[str, None]] = {}
+    for unmatched in result.unmatched:
+        names_by_reason.setdefault(unmatched.reason, {}).update(
+            {} if unmatched.name is None else {f"{unmatched.scope} of {unmatched.name}": None}
+        )
+    if names_by_reason:
         screen.print("\nNot compared (--json lists all):")
-    for reason, what in reasons.items():
-        more = f" and {len(what) - 3:,} more" if len(what) > 3 else ""
-        screen.print(printable(f"  {', '.join(list(what)[:3])}{more}{': ' * bool(what)}{reason}"), soft_wrap=True)
+    for reason, names in names_by_reason.items():
+        more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+        screen.print(printable(f"  {', '.join(list(names)[:3])}{more}{': ' * bool(names)}{reason}"), soft_wrap=True)
     output.print_problems(result.problems)

@@ -22,7 +22,7 @@ class Format(str, enum.Enum):
 
 @contextlib.contextmanager
 def _new_folder(out: Path) -> Iterator[Path]:
-    """Nothing is overwritten, and a failure leaves nothing behind."""
+    """Create and yield an output folder, which must be new or empty. If the block fails, remove what it wrote."""
     existed = out.exists()
     if existed and not (out.is_dir() and not any(out.iterdir())):
         raise RunError(f"--out: {out} exists and is not an empty folder")
@@ -63,8 +63,12 @@ def import_(
     from trainprobe.exporters.msprobe.importer import import_folder
 
     with _new_folder(out) as folder:
-        rows, others = import_folder(source, folder)
+        rows, skipped_files = import_folder(source, folder)
     print(printable(f"wrote {out}, with {rows:,} rows"))
-    if others:
-        names = ", ".join(path.name for path in others[:3])
-        print(printable(f"note: {len(others):,} files hold no statistics of tensors and are left out, such as {names}"))
+    if skipped_files:
+        names = ", ".join(path.name for path in skipped_files[:3])
+        print(
+            printable(
+                f"note: {len(skipped_files):,} files hold no statistics of tensors and are left out, such as {names}"
+            )
+        )

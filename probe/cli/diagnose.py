@@ -35,41 +35,51 @@ def diagnose(
 
     rules = None if config is None else Settings.of(config).rules
     with output.problems_kept_quiet(), task_runner(dask) as runner:
-        verdict = diagnosis.diagnose(load(run), rules, runner=runner)
+        result = diagnosis.diagnose(load(run), rules, runner=runner)
     if json:
-        output.print_json(asdict(verdict))
+        output.print_json(asdict(result))
     else:
-        show(verdict, every_rule)
-    raise typer.Exit(any(finding.severity != "info" for finding in verdict.findings))
+        show(result, every_rule)
+    raise typer.Exit(any(finding.severity != "info" for finding in result.findings))
 
 
 def headline(finding: "Finding", attempts: bool = False, optimizers: bool = False) -> Text:
-    """The attempt and the optimizer are named in a run that has several."""
+    """Return a finding as one coloured line. `attempts` and `optimizers` add its attempt and its optimizer."""
     attempt = f"attempt {finding.attempt}, " if attempts or finding.attempt else ""
     return Text.assemble((finding.label, _STYLES[finding.severity]), " ", attempt, finding.placed(optimizers))
 
 
-def show(verdict: "Diagnosis", every_rule: bool = False) -> None:
+def show(diagnosis: "Diagnosis", every_rule: bool = False) -> None:
+    """Print a diagnosis: the ending, each finding with its advice, the rules that were not checked, and file problems.
+
+    With `every_rule`, rules that do not apply to the run are listed too.
+    """
     screen = output.console()
-    if verdict.ending is not None:
-        screen.print(Text(printable(verdict.ending), "bold"), soft_wrap=True)
-    last = max(verdict.attempts, default=0)
+    if diagnosis.ending is not None:
+        screen.print(Text(printable(diagnosis.ending), "bold"), soft_wrap=True)
+    last_attempt = max(diagnosis.attempts, default=0)
     for finding in sorted(
-        verdict.findings,
-        key=lambda own: own.rule not in RULES_OF_ENDINGS or own.attempt < last or own.severity == "info",
+        diagnosis.findings,
+        key=lambda finding: (
+            finding.rule not in RULES_OF_ENDINGS or finding.attempt < last_attempt or finding.severity == "info"
+        ),
     ):
-        screen.print(headline(finding, len(verdict.attempts) > 1, len(verdict.optimizers) > 1), soft_wrap=True)
+        screen.print(headline(finding, len(diagnosis.attempts) > 1, len(diagnosis.optimizers) > 1), soft_wrap=True)
         if finding.advice:
             screen.print(f"  {printable(finding.advice)}", soft_wrap=True)
-    if not verdict.findings:
-        screen.print(f"No findings in {verdict.steps:,} steps." if verdict.steps else "The run has no step to check.")
-    unchecked = [blind for blind in verdict.unchecked if blind.matters or every_rule]
-    several = len({blind.optimizer for blind in unchecked}) > 1
-    reasons: dict[str, dict[str, None]] = {}
-    for blind in unchecked:
-        reasons.setdefault(f"optimizer {blind.optimizer}: " * several + blind.reason, {})[blind.rule] = None
-    if reasons:
+    if not diagnosis.findings:
+        screen.print(
+            f"No findings in {diagnosis.steps:,} steps." if diagnosis.steps else "The run has no step to check."
+        )
+    unchecked = [entry for entry in diagnosis.unchecked if entry.matters or every_rule]
+    has_several_optimizers = len({entry.optimizer for entry in unchecked}) > 1
+    rules_by_reason: dict[str, dict[str, None]] = {}
+    for entry in unchecked:
+        rules_by_reason.setdefault(f"optimizer {entry.optimizer}: " * has_several_optimizers + entry.reason, {})[
+            entry.rule
+        ] = None
+    if rules_by_reason:
         screen.print("\nNot checked:")
-    for reason, rules in reasons.items():
+    for reason, rules in rules_by_reason.items():
         screen.print(printable(f"  {', '.join(rules)}: {reason}"), style="dim", soft_wrap=True)
-    output.print_problems(verdict.problems)
+    output.print_problems(diagnosis.problems)

@@ -47,28 +47,31 @@ app.command()(selftest.selftest)
 
 
 def _print_version(asked: bool) -> None:
+    """Print the version and exit, if `--version` was given."""
     if asked:
         print(f"trainprobe {__version__}")
         raise typer.Exit
 
 
 @app.callback()
-def _top(
+def _global_options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """A flight recorder for neural-network training."""
 
 
 def main() -> None:
-    show_others = warnings.showwarning
+    """Run the `trainprobe` command. A `RunError` or `SettingsError` becomes one line on stderr and the exit code 2."""
+    default_showwarning = warnings.showwarning
 
-    def show(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
+    def show_warning(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
+        """Print a `RecordingWarning` as one plain line, and any other warning as Python would."""
         if issubclass(category, RecordingWarning):
             print(f"warning: {message}", file=sys.stderr)
         else:
-            show_others(message, category, *args, **kwargs)
+            default_showwarning(message, category, *args, **kwargs)
 
-    warnings.showwarning = show
+    warnings.showwarning = show_warning
     progress.display.set(output.progress_bar)
     if hasattr(sys.stdout, "reconfigure"):  # a name may hold characters that the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")

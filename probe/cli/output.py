@@ -21,6 +21,7 @@ Dask = Annotated[str | None, typer.Option(help="Spread the ranks over this Dask 
 
 
 def console(stderr: bool = False) -> Console:
+    """Return a Rich console that interprets no markup, and is at least 160 columns wide if it is not a terminal."""
     screen = Console(stderr=stderr, highlight=False, markup=False, emoji=False)
     if not screen.is_terminal:
         screen.width = max(screen.width, 160)
@@ -28,13 +29,14 @@ def console(stderr: bool = False) -> Console:
 
 
 def cell(value: Any) -> Text:
+    """Format a value for a table: floats to 4 digits, integers with commas, and None as a dash."""
     if isinstance(value, float):
         return Text(f"{value:.4g}")
     return Text("-" if value is None else f"{value:,}" if type(value) is int else printable(value))
 
 
 def table(title: str, headers: Sequence[str], rows: Iterable[Sequence[Any]], texts: int = 1) -> Table:
-    """The first `texts` columns are set flush left."""
+    """Return a borderless Rich table. The first `texts` columns are aligned left, and the others right."""
     grid = Table(
         title=Text(title, "bold") if title else None, title_justify="left", box=None, header_style="dim", pad_edge=False
     )
@@ -47,7 +49,7 @@ def table(title: str, headers: Sequence[str], rows: Iterable[Sequence[Any]], tex
 
 @contextlib.contextmanager
 def problems_kept_quiet() -> Iterator[None]:
-    """For a command that lists a run's problems itself."""
+    """Silence the warnings about a run's problems, for a command that lists those itself."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?!rule |names: |the run's own rules)", RecordingWarning)
         yield
@@ -55,17 +57,21 @@ def problems_kept_quiet() -> Iterator[None]:
 
 @contextlib.contextmanager
 def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """On standard error, and only once the work has taken a while. A log gets a line now and then."""
-    screen, done, due = console(stderr=True), 0, time.monotonic() + 1.0
+    """Yield a function that advances a progress bar on stderr, which appears only after a second.
+
+    If stderr is not a terminal, a line with the percentage is printed every 10 seconds instead.
+    """
+    screen, done, next_display_time = console(stderr=True), 0, time.monotonic() + 1.0
     bar = Progress(console=screen, transient=True)
     task = bar.add_task(title, total=total or None)
 
     def advance(count: int) -> None:
-        nonlocal done, due
+        """Add `count` to the work done, and show the progress if it is time to."""
+        nonlocal done, next_display_time
         done += count
         bar.update(task, completed=done)
-        if time.monotonic() > due:
-            due = time.monotonic() + 10
+        if time.monotonic() > next_display_time:
+            next_display_time = time.monotonic() + 10
             bar.start() if screen.is_terminal else screen.print(f"{title}: {min(done / max(total, 1), 1):.0%}")
 
     try:
@@ -76,16 +82,18 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
 
 
 def print_problems(problems: Iterable[str]) -> None:
+    """Print each problem with a run's files on a yellow line."""
     for problem in problems:
         console().print(printable(f"problem: {problem}"), style="yellow", soft_wrap=True)
 
 
 def print_json(data: Any) -> None:
-    print(json.dumps(_strict(data), indent=2, allow_nan=False))
+    """Print data as indented, strict JSON, in which NaN and Inf are strings."""
+    print(json.dumps(_nonfinite_as_text(data), indent=2, allow_nan=False))
 
 
 def print_json_list(items: Iterable[Any]) -> None:
-    """An item at a time, since there may be more than memory holds."""
+    """Print a JSON list one item at a time, since there may be more items than memory holds."""
     opening = "["
     for item in items:
         print(f"{opening}\n  {as_json(item)}", end="")
@@ -95,18 +103,18 @@ def print_json_list(items: Iterable[Any]) -> None:
 
 def as_json(data: Any) -> str:
     """Return one line of strict JSON, also for the values that only SQL gives."""
-    return json.dumps(_strict(data), default=_plain)
+    return json.dumps(_nonfinite_as_text(data), default=_json_fallback)
 
 
-def _plain(value: Any) -> Any:
-    """DuckDB gives sums of integers as decimals."""
+def _json_fallback(value: Any) -> Any:
+    """Convert a value that JSON lacks: a Decimal, as DuckDB gives for integer sums, to a number, and others to text."""
     return (int(value) if value == int(value) else float(value)) if isinstance(value, Decimal) else str(value)
 
 
-def _strict(data: Any) -> Any:
-    """JSON has no NaN or Inf, and null means not measured, so they become text."""
+def _nonfinite_as_text(data: Any) -> Any:
+    """Return nested data with NaN and Inf replaced by strings, since JSON has neither and null means not measured."""
     if isinstance(data, dict):
-        return {key: _strict(value) for key, value in data.items()}
+        return {key: _nonfinite_as_text(value) for key, value in data.items()}
     if isinstance(data, list | tuple):
-        return list(map(_strict, data))
+        return list(map(_nonfinite_as_text, data))
     return json.dumps(data) if isinstance(data, float) and not math.isfinite(data) else data

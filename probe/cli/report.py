@@ -41,6 +41,7 @@ def report(
 
 
 def _load(folders: list[Path]) -> list["Run"]:
+    """Open each path as a run, or as all the runs in it if it is a folder or glob of runs."""
     from trainprobe.analysis.run import load
     from trainprobe.analysis.runs import is_one_run, load_runs
 
@@ -51,6 +52,7 @@ def _load(folders: list[Path]) -> list["Run"]:
 
 
 def _serve(folders: list[Path], port: int) -> None:
+    """Serve a live report on the runs, and print its URL. Return at Ctrl-C."""
     from trainprobe.analysis.report.server import ReportServer
 
     with output.problems_kept_quiet(), ReportServer(_load(folders), port) as server:

@@ -20,7 +20,7 @@ from trainprobe.core.errors import SettingsError, printable
 from trainprobe.exporters.layout import require_writable
 from trainprobe.exporters.store.attempts import default_folder
 
-Many = list[str] | None
+RepeatedOption = list[str] | None
 Script = Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="The script and its arguments.")]
 
 
@@ -31,14 +31,20 @@ def run(
     config: Annotated[
         Path | None, typer.Option(help="A TOML, JSON or YAML file of settings. Options win over it.")
     ] = None,
-    format: Annotated[Many, typer.Option(help="parquet, csv, tensorboard, wandb, mlflow, or several.")] = None,
-    monitors: Annotated[Many, typer.Option(help="Such as grad,activation.")] = None,
-    include: Annotated[Many, typer.Option(help="Record only names that match this glob. May be repeated.")] = None,
-    exclude: Annotated[Many, typer.Option(help="Leave out names that match this glob. May be repeated.")] = None,
+    format: Annotated[
+        RepeatedOption, typer.Option(help="parquet, csv, tensorboard, wandb, mlflow, or several.")
+    ] = None,
+    monitors: Annotated[RepeatedOption, typer.Option(help="Such as grad,activation.")] = None,
+    include: Annotated[
+        RepeatedOption, typer.Option(help="Record only names that match this glob. May be repeated.")
+    ] = None,
+    exclude: Annotated[
+        RepeatedOption, typer.Option(help="Leave out names that match this glob. May be repeated.")
+    ] = None,
     start: Annotated[int | None, typer.Option(help="The first step to record.")] = None,
     stop: Annotated[int | None, typer.Option(help="The step before which to stop.")] = None,
     every: Annotated[str | None, typer.Option(help="Record one step in this many, or auto.")] = None,
-    ranks: Annotated[Many, typer.Option(help="The ranks that record, such as 0,4.")] = None,
+    ranks: Annotated[RepeatedOption, typer.Option(help="The ranks that record, such as 0,4.")] = None,
     first_step: Annotated[int | None, typer.Option(help="The number of the first step.")] = None,
     accumulation_steps: Annotated[int | None, typer.Option(help="Backward passes meant for each step.")] = None,
     exact: Annotated[bool | None, typer.Option("--exact", help="Work out signals from every element.")] = None,
@@ -48,20 +54,20 @@ def run(
     audit: Annotated[bool | None, typer.Option("--audit", help="Test the first steps by experiment.")] = None,
     stall_s: Annotated[float | None, typer.Option(help="Seconds after which a step counts as hung.")] = None,
     notify: Annotated[str | None, typer.Option(help="Post each warning and error here.", metavar="URL")] = None,
-    tags: Annotated[Many, typer.Option("--tag", help="A label such as width=256. May be repeated.")] = None,
+    tags: Annotated[RepeatedOption, typer.Option("--tag", help="A label such as width=256. May be repeated.")] = None,
     strict: Annotated[bool | None, typer.Option("--strict", help="Raise when recording fails.")] = None,
 ) -> None:
     """Run a training script, unchanged, and record each optimizer that steps in it."""
     given = {name: value for name, value in locals().items() if name not in ("command", "module", "config")}
     given |= {
-        "format": _split(format),
-        "monitors": _split(monitors),
+        "format": _split_commas(format),
+        "monitors": _split_commas(monitors),
         "include": include or None,
         "exclude": exclude or None,
     }
-    given["ranks"] = [int(rank) if rank.isdecimal() else rank for rank in _split(ranks) or ()] or None
+    given["ranks"] = [int(rank) if rank.isdecimal() else rank for rank in _split_commas(ranks) or ()] or None
     given["every"] = int(every) if every and every.lstrip("-").isdecimal() else every
-    given["tags"] = dict(map(_tag, tags or ())) or None
+    given["tags"] = dict(map(_parse_tag, tags or ())) or None
     settings = checked_settings(config, given)
     settings = replace(settings, out=settings.out or default_folder())
     arguments, environment = launch_of(command, module, settings)
@@ -73,8 +79,8 @@ def run(
 
 
 def launch_of(command: list[str], module: bool, settings: Settings) -> tuple[list[str], dict[str, str]]:
-    """The arguments and the environment of a process that is recorded."""
-    launcher = None if module else _launcher(command[0])
+    """Return the command line and the environment that start a script, module or launcher with recording turned on."""
+    launcher = None if module else _find_launcher(command[0])
     if not module and not launcher and not os.path.exists(command[0]):
         hint = (
             "give the script alone, without the interpreter"
@@ -94,17 +100,19 @@ def launch_of(command: list[str], module: bool, settings: Settings) -> tuple[lis
     return arguments, environment
 
 
-def _launcher(name: str) -> str | None:
+def _find_launcher(name: str) -> str | None:
+    """Return the path of a distributed launcher such as torchrun, or None if `name` is not one or is a local file."""
     if name not in ("torchrun", "msrun", "deepspeed", "accelerate", "mpirun") or os.path.exists(name):
         return None
     return shutil.which(name, path=os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")]))
 
 
-def _split(values: Many) -> Many:
+def _split_commas(values: RepeatedOption) -> RepeatedOption:
+    """Flatten repeated, comma-separated option values into one list, or None if there are none."""
     return [part.strip() for value in values or () for part in value.split(",")] or None
 
 
-def _tag(option: str) -> tuple[str, str | float]:
+def _parse_tag(option: str) -> tuple[str, str | float]:
     """Return the name and the value of a `--tag`. A value that is written as a number or a flag becomes one."""
     name, equals, value = option.partition("=")
     if not equals:

@@ -31,15 +31,18 @@ def selftest(
     description, results = ("cpu", []) if name is None else checks.check_device_backends(name, device)
     on_the_cpu = all(result.device.lower() == "cpu" for result in results)
     results = [*(checks.check_host_kernels(dtype, compiles=on_the_cpu) for dtype in TYPES), *results]
-    known = environment()
-    versions = {"device": description, "python": known["python"], "system": known["system"], **known["packages"]}
+    machine = environment()
+    versions = {"device": description, "python": machine["python"], "system": machine["system"], **machine["packages"]}
     passed = not any(result.faults for result in results)
     if json:
         output.print_json({"passed": passed, "versions": versions, "results": list(map(asdict, results))})
         raise typer.Exit(not passed)
     screen = output.console()
     screen.print(output.table("versions", ["", ""], versions.items(), 2))
-    rows = [(r.device, r.backend, r.dtype, "FAILED" if r.faults else "passed", r.gigabytes_per_s) for r in results]
+    rows = [
+        (result.device, result.backend, result.dtype, "FAILED" if result.faults else "passed", result.gigabytes_per_s)
+        for result in results
+    ]
     screen.print("", output.table("checks", ["device", "back end", "type", "result", "GB/s"], rows, 4))
     for result in results:
         for label, texts in (("fault", result.faults), ("note", result.notes)):

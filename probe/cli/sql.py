@@ -32,8 +32,8 @@ def sql(
         rows = (
             row
             for chunk in chunks
-            for some in chunk.to_batches(1024)
-            for row in zip(*(c.to_pylist() for c in some.columns), strict=True)
+            for batch in chunk.to_batches(1024)
+            for row in zip(*(column.to_pylist() for column in batch.columns), strict=True)
         )
         if json:
             output.print_json_list(dict(zip(names, row, strict=True)) for row in rows)

@@ -32,37 +32,39 @@ def summary(
     if json:
         output.print_json(asdict(data))
     else:
-        _show(data)
+        _print_summary(data)
 
 
-def _count(number: int, noun: str) -> str:
+def _pluralize(number: int, noun: str) -> str:
+    """Return a number with its noun in the singular or plural, such as "1,200 steps"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _show_feed(data: "Summary") -> None:
+def _print_losses_and_batches(data: "Summary") -> None:
+    """Print a table of the run's kinds of loss, and one of the statistics of its input fields."""
     screen, fields = output.console(), data.fields[:_MOST_FIELDS]
     if data.losses:
         losses = [
-            (one.optimizer, one.kind or "unknown", one.reduction, one.passes, one.counted, one.chance)
-            for one in data.losses
+            (loss.optimizer, loss.kind or "unknown", loss.reduction, loss.passes, loss.counted, loss.chance)
+            for loss in data.losses
         ]
         screen.print(
             "", output.table("losses", ["optimizer", "kind", "reduction", "passes", "labels", "chance"], losses, 3)
         )
     if fields:
-        several = len({one.name for one in fields}) > 1
+        has_several_modules = len({field.name for field in fields}) > 1
         rows = [
             (
-                f"{one.name}: " * several + one.field,
-                one.phase,
-                "x".join(map(str, one.shape)),
-                one.min,
-                one.max,
-                one.mean,
-                one.deviation,
-                one.nonfinite,
+                f"{field.name}: " * has_several_modules + field.field,
+                field.phase,
+                "x".join(map(str, field.shape)),
+                field.min,
+                field.max,
+                field.mean,
+                field.deviation,
+                field.nonfinite,
             )
-            for one in fields
+            for field in fields
         ]
         title = "batches" + f": {len(fields)} of {len(data.fields)} fields" * (len(fields) < len(data.fields))
         screen.print(
@@ -70,7 +72,8 @@ def _show_feed(data: "Summary") -> None:
         )
 
 
-def _show_findings(data: "Summary") -> None:
+def _print_findings(data: "Summary") -> None:
+    """Print the first few findings that the run stored, or a line that says there are none."""
     screen, hidden = output.console(), len(data.findings) - _MOST_FINDINGS
     screen.print()
     for finding in data.findings[:_MOST_FINDINGS]:
@@ -83,35 +86,40 @@ def _show_findings(data: "Summary") -> None:
         )
 
 
-def _show(data: "Summary") -> None:
+def _print_summary(data: "Summary") -> None:
+    """Print a run's whole summary: its size, findings, curves, inputs, largest updates, and first NaN or Inf."""
     from trainprobe.analysis.summary import ENDING_WORDS
 
     screen, state = output.console(), ENDING_WORDS[data.ending]
     screen.print(Text(printable(data.path), "bold"), soft_wrap=True)
-    screen.print(f"{_count(data.attempts, 'attempt')}, {_count(len(data.ranks), 'rank')}; {state}")
+    screen.print(f"{_pluralize(data.attempts, 'attempt')}, {_pluralize(len(data.ranks), 'rank')}; {state}")
     screen.print(
-        f"{_count(data.steps, 'step')} of {_count(data.tensors, 'tensor')} with {_count(data.elements, 'element')}; "
-        f"{_count(sum(data.rows.values()), 'row')} in {decimal(data.bytes_on_disk)}"
+        f"{_pluralize(data.steps, 'step')} of {_pluralize(data.tensors, 'tensor')} "
+        f"with {_pluralize(data.elements, 'element')}; "
+        f"{_pluralize(sum(data.rows.values()), 'row')} in {decimal(data.bytes_on_disk)}"
     )
     screen.print(printable(f"scopes: {', '.join(data.scopes) or 'none'}"))
     if data.tags:
         screen.print(printable(f"tags: {', '.join(f'{name}={tag}' for name, tag in data.tags.items())}"))
-    _show_findings(data)
+    _print_findings(data)
     where = f" on rank {data.ranks[0]}" if len(data.ranks) > 1 else ""
-    for one in data.optimizers:
-        skipped = f", {one.skipped:,} skipped" if one.skipped else ""
-        title = printable(f"optimizer {one.optimizer}{where}: steps {one.first_step:,} to {one.last_step:,}{skipped}")
-        rows = [(key, *vars(values).values()) for key, values in one.series.items()]
+    for optimizer in data.optimizers:
+        skipped = f", {optimizer.skipped:,} skipped" if optimizer.skipped else ""
+        title = printable(
+            f"optimizer {optimizer.optimizer}{where}: "
+            f"steps {optimizer.first_step:,} to {optimizer.last_step:,}{skipped}"
+        )
+        rows = [(key, *vars(values).values()) for key, values in optimizer.series.items()]
         screen.print("", output.table(title, ["", "first", "last", "min", "median", "max"], rows[:_MOST_CURVES]))
         if len(rows) > _MOST_CURVES:
             screen.print(f"{len(rows) - _MOST_CURVES:,} more logged keys are left out; --json has all")
-        if one.timing is not None:
-            screen.print(str(one.timing), soft_wrap=True)
-    _show_feed(data)
+        if optimizer.timing is not None:
+            screen.print(str(optimizer.timing), soft_wrap=True)
+    _print_losses_and_batches(data)
     if data.largest_updates:
         rows = [
-            (f"{one.name} (stage {one.vpp_stage})" if one.vpp_stage else one.name, one.update_ratio)
-            for one in data.largest_updates
+            (f"{update.name} (stage {update.vpp_stage})" if update.vpp_stage else update.name, update.update_ratio)
+            for update in data.largest_updates
         ]
         screen.print("", output.table(f"largest updates in the last step{where}", ["tensor", "update_ratio"], rows))
     screen.print()

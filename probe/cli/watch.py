@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from trainprobe.analysis.latest import Latest
 
 _SERIES = ("loss", "grad_norm", "lr", "loss_scale", "duration_s")
-_INTERRUPTED = 130
-_ENDS = {
+_INTERRUPTED_EXIT_CODE = 130
+_ENDED_STATE_TEXTS = {
     State.FINISHED: "finished",
     State.KILLED: "killed: its process has gone without stop()",
     State.SILENT: f"probably killed: no sign of life for over {SILENT_S:g} s",
@@ -39,21 +39,21 @@ def watch(
     from trainprobe.analysis.latest import Follower
     from trainprobe.analysis.run import load
 
-    screen, shown, code = output.console(), None, _INTERRUPTED * until_finding
+    screen, last_shown, code = output.console(), None, _INTERRUPTED_EXIT_CODE * until_finding
     bars = "▁▂▃▄▅▆▇█" if screen.encoding.startswith("utf") else "_.-=+*#@"
     with output.problems_kept_quiet(), contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         follower = Follower(opened := load(run))
         live = stack.enter_context(Live(console=screen, auto_refresh=False)) if screen.is_terminal else None
         while True:
             latest = follower.look(is_last=once)
-            view = _view(str(opened.path), latest, bars, max(min(screen.width - 30, 60), 10))
+            view = _render_screen(str(opened.path), latest, bars, max(min(screen.width - 30, 60), 10))
             if live is not None:
                 live.update(view, refresh=True)
-            elif shown != (
-                shown := (latest.ranks, list(map(str, latest.findings)), latest.state)
+            elif last_shown != (
+                last_shown := (latest.ranks, list(map(str, latest.findings)), latest.state)
             ):  # a log gets only news
                 screen.print(view, "")
-            if until_finding and any(one.severity != "info" for one in latest.findings):
+            if until_finding and any(finding.severity != "info" for finding in latest.findings):
                 code = 1
                 break
             if once or latest.state is not State.RUNNING:
@@ -64,8 +64,8 @@ def watch(
     raise typer.Exit(code)
 
 
-def _spark(values: Any, bars: str, width: int) -> str:
-    """A character for the highest value of each span, and `!` for NaN or Inf."""
+def _sparkline(values: Any, bars: str, width: int) -> str:
+    """Return a sparkline of at most `width` characters: a bar for each span's highest value, or `!` for NaN or Inf."""
     import numpy as np
 
     tops = np.array(
@@ -76,22 +76,23 @@ def _spark(values: Any, bars: str, width: int) -> str:
     return "".join(bars[int((top - low) / span * (len(bars) - 1))] if np.isfinite(top) else "!" for top in tops)
 
 
-def _view(path: str, latest: "Latest", bars: str, width: int) -> Group:
+def _render_screen(path: str, latest: "Latest", bars: str, width: int) -> Group:
+    """Return one screen of `trainprobe watch`: the state, lagging ranks, findings, sparklines and largest updates."""
     idle = "running" if latest.idle_s is None else f"last step {latest.idle_s:,.0f} s ago"
-    state = _ENDS.get(latest.state) or ("no step yet" if latest.steps.empty else idle)
+    state = _ENDED_STATE_TEXTS.get(latest.state) or ("no step yet" if latest.steps.empty else idle)
     parts: list[Any] = [Text.assemble((printable(path), "bold"), f"  {state}")]
     if len(latest.ranks) > 1:
         behind = min(latest.ranks, key=latest.ranks.__getitem__)
         lag = max(latest.ranks.values()) - latest.ranks[behind]
         parts.append(Text(f"{len(latest.ranks):,} ranks" + f"; rank {behind} is {lag:,} steps behind" * (lag > 1)))
-    several = len(latest.steps) and latest.steps["optimizer"].nunique() > 1
+    has_several_optimizers = len(latest.steps) and latest.steps["optimizer"].nunique() > 1
     parts += [
-        headline(one, optimizers=bool(several))
-        for one in sorted(latest.findings, key=lambda one: one.severity == "info")[:6]
+        headline(finding, optimizers=bool(has_several_optimizers))
+        for finding in sorted(latest.findings, key=lambda finding: finding.severity == "info")[:6]
     ]
     for optimizer, rows in latest.steps.groupby("optimizer") if len(latest.steps) else ():
         series = {key: values for key in _SERIES if len(values := rows[key].dropna().to_numpy(float))}
-        cells = [(key, _spark(values, bars, width), float(values[-1])) for key, values in series.items()]
+        cells = [(key, _sparkline(values, bars, width), float(values[-1])) for key, values in series.items()]
         title = printable(f"optimizer {optimizer}: step {int(rows['step'].iloc[-1]):,}")
         parts += ["", output.table(title, ["", f"from step {int(rows['step'].iloc[0]):,}", "now"], cells, 2)]
     if latest.updates:

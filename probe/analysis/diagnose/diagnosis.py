@@ -1,4 +1,4 @@
-"""The offline verdict: the rules, run over the stored rows."""
+"""The offline diagnosis of a run: the rules, run over its stored rows."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -33,16 +33,20 @@ _NOT_IMPORTED = "the imported files lack what it needs"
 
 @dataclass(frozen=True)
 class Unchecked:
+    """A rule that could not be applied to one optimizer on one rank, and why."""
+
     attempt: int
     rank: int
     optimizer: str
     rule: str
     reason: str
-    matters: bool = True  # False if the run has nothing of what the rule is about, or has not asked for its monitor
+    matters: bool = True  # False if the run has nothing that the rule is about, or its monitor was not asked for
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The result of running the rules over a run: the findings, the rules that were not checked, and file problems."""
+
     steps: int
     findings: list[Finding]
     unchecked: list[Unchecked]
@@ -53,8 +57,8 @@ class Diagnosis:
 
 
 @dataclass(frozen=True)
-class _Task:
-    """Checking one rank of one attempt. It holds no open file, so another machine can do it."""
+class _RankTask:
+    """The inputs for checking one rank of one attempt. A task holds no open file, so another machine can run it."""
 
     run: RunTables
     attempt: int
@@ -65,7 +69,9 @@ class _Task:
 
 
 @dataclass
-class _Verdict:
+class _RankResult:
+    """The result of checking one rank alone. `doubts` says that a shard showed what only a whole tensor can prove."""
+
     rank: Rank
     findings: list[Finding]
     unchecked: list[Unchecked]
@@ -82,64 +88,96 @@ def diagnose(
     latest: bool = False,
     runner: TaskRunner = run_serially,
 ) -> Diagnosis:
-    """`rules` takes the place of the setting that the run was recorded with. `latest` keeps to its last attempt."""
-    chosen = None if rules is None else RuleSet(Settings.of(None, {"rules": rules}, {"rules": RuleSet}).rules)
+    """Run the rules over a stored run, on each rank and then across ranks, and explain how each attempt ended.
+
+    `rules` replaces the setting that the run was recorded with. With `latest`, only the last attempt is checked.
+    """
+    rule_override = None if rules is None else RuleSet(Settings.of(None, {"rules": rules}, {"rules": RuleSet}).rules)
     manifests = {(manifest["attempt"], manifest["rank"]): manifest for manifest in run._folder.manifests()}
-    seen = sorted(manifests.keys() | {(part.attempt, part.rank) for part in run._folder.parts()})
-    findings, unchecked, count, optimizers = list[Finding](), [], 0, set[str]()
+    attempts_and_ranks = sorted(manifests.keys() | {(part.attempt, part.rank) for part in run._folder.parts()})
+    findings, unchecked, step_count, optimizers = list[Finding](), [], 0, set[str]()
     ending = None
-    for attempt, keys in groupby((key for key in seen if not latest or key[0] == seen[-1][0]), lambda key: key[0]):
-        ours = {rank: manifests.get((attempt, rank), {}) for _, rank in keys}
+    for attempt, keys in groupby(
+        (key for key in attempts_and_ranks if not latest or key[0] == attempts_and_ranks[-1][0]), lambda key: key[0]
+    ):
+        rank_manifests = {rank: manifests.get((attempt, rank), {}) for _, rank in keys}
         if "imported" in run.manifest:  # the other rules would read values that are not there
-            chosen = RuleSet(True) if chosen is None else chosen
-            chosen.thresholds = {key: given for key, given in chosen.thresholds.items() if key in run.manifest["rules"]}
+            rule_override = RuleSet(True) if rule_override is None else rule_override
+            rule_override.thresholds = {
+                key: thresholds for key, thresholds in rule_override.thresholds.items() if key in run.manifest["rules"]
+            }
         cross_rank, replicas = None, {}
-        if len(ours) > 1:
+        if len(rank_manifests) > 1:
             cross_rank = CrossRankChecks(
-                run, attempt, stored_rules(next(iter(ours.values()))) if chosen is None else chosen
+                run,
+                attempt,
+                stored_rules(next(iter(rank_manifests.values()))) if rule_override is None else rule_override,
             )
             replicas = cross_rank.shard_map.replicas()
-        tasks = [_Task(run, attempt, r, ours[r], chosen, replicas.get(r, {}) if cross_rank else None) for r in ours]
-        with progress.reading("diagnosing", sum(rows_in(manifest) for manifest in ours.values())):
-            verdicts = list(runner(_check_rank, tasks, list(map(rows_in, ours.values()))))
-        run._folder.problems.update(dict.fromkeys(problem for verdict in verdicts for problem in verdict.problems))
-        found = [finding for verdict in verdicts for finding in verdict.findings]
-        unchecked += [blind for verdict in verdicts for blind in verdict.unchecked]
-        count += max(verdict.steps for verdict in verdicts)
-        optimizers.update(*(verdict.optimizers for verdict in verdicts))
+        tasks = [
+            _RankTask(
+                run, attempt, rank, rank_manifests[rank], rule_override, replicas.get(rank, {}) if cross_rank else None
+            )
+            for rank in rank_manifests
+        ]
+        with progress.reading("diagnosing", sum(rows_in(manifest) for manifest in rank_manifests.values())):
+            rank_results = list(runner(_check_rank, tasks, list(map(rows_in, rank_manifests.values()))))
+        run._folder.problems.update(dict.fromkeys(problem for result in rank_results for problem in result.problems))
+        attempt_findings = [finding for result in rank_results for finding in result.findings]
+        unchecked += [entry for result in rank_results for entry in result.unchecked]
+        step_count += max(result.steps for result in rank_results)
+        optimizers.update(*(result.optimizers for result in rank_results))
         if cross_rank is not None:
-            ranks = _ranks(cross_rank, verdicts, ours)
-            more, blind = cross_rank.compare(ranks)
-            unchecked += [Unchecked(attempt, ranks[0].number, *one) for one in blind]
-            whole = cross_rank.on_whole_tensors() if any(verdict.doubts for verdict in verdicts) else []
-            found = cross_rank.fold(found + more + whole)
-        elif (next(iter(ours.values())).get("world_size") or 1) > 1:
-            unchecked += [Unchecked(attempt, min(ours), "0", rule, "only one rank was recorded") for rule in RANK_RULES]
+            ranks = _ranks_to_compare(cross_rank, rank_results, rank_manifests)
+            cross_rank_findings, unchecked_across_ranks = cross_rank.compare(ranks)
+            unchecked += [Unchecked(attempt, ranks[0].number, *entry) for entry in unchecked_across_ranks]
+            whole_tensor_findings = (
+                cross_rank.on_whole_tensors() if any(result.doubts for result in rank_results) else []
+            )
+            attempt_findings = cross_rank.fold(attempt_findings + cross_rank_findings + whole_tensor_findings)
+        elif (next(iter(rank_manifests.values())).get("world_size") or 1) > 1:
+            unchecked += [
+                Unchecked(attempt, min(rank_manifests), "0", rule, "only one rank was recorded") for rule in RANK_RULES
+            ]
             whole_rules = [
                 key for key, rule in RULES.items() if rule.needs_whole and ShardMap(run, attempt).lacks_shards()
             ]
-            unchecked += [Unchecked(attempt, min(ours), "0", rule, SHARDS_MISSING) for rule in whole_rules]
-        outcome = outcome_of(run, attempt, list(ours.values()))
-        findings, ending = findings + found + outcome.findings, outcome.headline
+            unchecked += [Unchecked(attempt, min(rank_manifests), "0", rule, SHARDS_MISSING) for rule in whole_rules]
+        outcome = outcome_of(run, attempt, list(rank_manifests.values()))
+        findings, ending = findings + attempt_findings + outcome.findings, outcome.headline
     findings.sort(key=lambda finding: (finding.attempt, finding.step, finding.rule not in AUDIT_RULES.values()))
     if "imported" in run.manifest:
         unchecked = [
-            one if one.rule in run.manifest["rules"] else replace(one, reason=_NOT_IMPORTED) for one in unchecked
+            entry if entry.rule in run.manifest["rules"] else replace(entry, reason=_NOT_IMPORTED)
+            for entry in unchecked
         ]
     return Diagnosis(
-        count, findings, unchecked, run.problems, sorted({key[0] for key in seen}), sorted(optimizers), ending
+        step_count,
+        findings,
+        unchecked,
+        run.problems,
+        sorted({key[0] for key in attempts_and_ranks}),
+        sorted(optimizers),
+        ending,
     )
 
 
-def _ranks(cross_rank: CrossRankChecks, verdicts: list[_Verdict], manifests: dict[int, dict[str, Any]]) -> list[Rank]:
-    describe_ranks(cross_rank, ranks := [verdict.rank for verdict in verdicts])
+def _ranks_to_compare(
+    cross_rank: CrossRankChecks, results: list[_RankResult], manifests: dict[int, dict[str, Any]]
+) -> list[Rank]:
+    """Return the checked ranks, ready to be compared with each other.
+
+    Each is told its part of the model. If settings changed during the run, collectives that only some ranks recorded
+    are dropped.
+    """
+    describe_ranks(cross_rank, ranks := [result.rank for result in results])
     if any(manifest.get("changes") for manifest in manifests.values()):
-        in_common_steps(ranks, [verdict.watched for verdict in verdicts])
+        in_common_steps(ranks, [result.watched for result in results])
     return ranks
 
 
 def describe_ranks(cross_rank: CrossRankChecks, ranks: list[Rank]) -> None:
-    """What part of the model each holds."""
+    """Set each rank's `model_part`, `sharded` and `fully_sharded` from the map of the run's shards."""
     table = cross_rank.shard_map.table
     parts = table.drop_duplicates(["rank", "model_part"]).groupby("rank")["model_part"].agg(tuple)
     sharded = set(table.loc[table["shard"] != "", "rank"].tolist())
@@ -152,33 +190,37 @@ def describe_ranks(cross_rank: CrossRankChecks, ranks: list[Rank]) -> None:
         rank.model_part = tuple(sorted(part for part in parts.get(rank.number, ()) if not part.startswith("experts")))
 
 
-def _check_rank(task: _Task, damaged: bool = False) -> _Verdict:
-    """Where files are `damaged`, a step with no rows has lost them. Otherwise it had no such tensors."""
+def _check_rank(task: _RankTask, damaged: bool = False) -> _RankResult:
+    """Run the rules over one rank's stored steps, and collect what is needed to compare it with other ranks.
+
+    With `damaged`, a step with no statistics is taken to have lost them. Otherwise it had no such tensors.
+    """
 
     def scan(table: str) -> Any:
+        """Yield the chunks of a table for the task's rank and attempt."""
         return task.run._coded(table, None, rank=task.rank, attempt=task.attempt)
 
-    stored, vocabulary = task.manifest.get("settings", {}), Vocabulary()
-    in_force = stored_rules(task.manifest) if task.rules is None else task.rules
+    settings, vocabulary = task.manifest.get("settings", {}), Vocabulary()
+    rule_set = stored_rules(task.manifest) if task.rules is None else task.rules
     context = RunContext(task.attempt, task.rank, earlier_run(task.run.path, task.attempt, task.rank))
     context.world_size, context.has_ended = task.manifest.get("world_size") or 1, bool(task.manifest.get("finished"))
     engine = RuleEngine(
-        in_force, stored.get("accumulation_steps"), vocabulary, context, lambda message, _: warn(message)
+        rule_set, settings.get("accumulation_steps"), vocabulary, context, lambda message, _: warn(message)
     )
-    found, checked, watched, digests = list[Finding](), set(), set(), dict[str, Digest]()
-    any_bare, unstepped = False, set[str]()
-    waiting, rows = list[StepBatch](), 0
+    findings, checked_steps, collective_steps, digests = list[Finding](), set(), set(), dict[str, Digest]()
+    any_without_stats, unstepped_optimizers = False, set[str]()
+    pending_batches, pending_rows = list[StepBatch](), 0
     for batch in batches(scan, vocabulary, bool(task.manifest.get("finished"))):
-        if len(waiting) >= MOST_STEPS or rows >= MOST_ROWS:
-            found, waiting, rows = found + engine.steps(waiting), [], 0
-        waiting.append(batch)
-        rows += batch.stats.shape[1] + len(batch.pass_stats)
+        if len(pending_batches) >= MOST_STEPS or pending_rows >= MOST_ROWS:
+            findings, pending_batches, pending_rows = findings + engine.steps(pending_batches), [], 0
+        pending_batches.append(batch)
+        pending_rows += batch.stats.shape[1] + len(batch.pass_stats)
         if batch.unfinished:
-            unstepped.add(batch.row.optimizer)
+            unstepped_optimizers.add(batch.row.optimizer)
             continue
-        row, bare = batch.row, not batch.stats.size and not len(batch.pass_stats)
-        any_bare |= bare
-        if bare and damaged:
+        row, has_no_stats = batch.row, not batch.stats.size and not len(batch.pass_stats)
+        any_without_stats |= has_no_stats
+        if has_no_stats and damaged:
             batch.open_row.set(
                 monitors=[
                     "none",
@@ -186,44 +228,59 @@ def _check_rank(task: _Task, damaged: bool = False) -> _Verdict:
                 ]
             )
         else:
-            checked.add((row.optimizer, row.step))
+            checked_steps.add((row.optimizer, row.step))
         if task.replicas is not None:
             if row.optimizer not in digests:
                 digests[row.optimizer] = Digest(row.optimizer, task.replicas, vocabulary)
             digests[row.optimizer].add(batch)
-            watched.update([row.step] * ("collective" in (row.monitors or ())))
-    if any_bare and not damaged and any(f"stats/rank={task.rank}/" in problem for problem in task.run.problems):
+            collective_steps.update([row.step] * ("collective" in (row.monitors or ())))
+    if (
+        any_without_stats
+        and not damaged
+        and any(f"stats/rank={task.rank}/" in problem for problem in task.run.problems)
+    ):
         return _check_rank(task, damaged=True)
-    found += engine.steps(waiting) + engine.finish()
-    # What cannot be worked out again is taken as it was found live: the user's own rules, and steps since lost.
-    again = {(finding.optimizer, finding.rule) for finding in found}
-    for live in (live for chunk in scan("findings") for live in chunk.to_pylist()):
-        lost = (live["optimizer"], live["step"]) not in checked and live["rule"] in in_force.thresholds
+    findings += engine.steps(pending_batches) + engine.finish()
+    # Stored findings are kept where they cannot be recomputed: those of user rules, of replays, and of lost steps.
+    found_again = {(finding.optimizer, finding.rule) for finding in findings}
+    for stored in (stored for chunk in scan("findings") for stored in chunk.to_pylist()):
+        is_step_lost = (stored["optimizer"], stored["step"]) not in checked_steps and stored[
+            "rule"
+        ] in rule_set.thresholds
         if (
-            live["rule"] not in RULES_OF_ENDINGS
-            and (live["optimizer"], live["rule"]) not in again
-            and (lost or live["rule"] in REPLAY_RULE_IDS or (task.rules is None and live["rule"] not in RULES))
+            stored["rule"] not in RULES_OF_ENDINGS
+            and (stored["optimizer"], stored["rule"]) not in found_again
+            and (
+                is_step_lost
+                or stored["rule"] in REPLAY_RULE_IDS
+                or (task.rules is None and stored["rule"] not in RULES)
+            )
         ):
-            found.append(finding_from(live | {"advice": live["advice"] or ""}))
+            findings.append(finding_from(stored | {"advice": stored["advice"] or ""}))
     rank = Rank(task.rank, (), {optimizer: digest.series() for optimizer, digest in digests.items()})
     rank.silent, rank.finished = bool(task.manifest.get("silent")), bool(task.manifest.get("finished"))
-    complete = all(gap.reason not in (CALLS_LOST, REMOVED) for gap in task.manifest.get("gaps", ()))
-    if task.replicas is not None and complete and (watched or "collective" in stored.get("monitors", ())):
+    has_all_calls = all(gap.reason not in (CALLS_LOST, REMOVED) for gap in task.manifest.get("gaps", ()))
+    if (
+        task.replicas is not None
+        and has_all_calls
+        and (collective_steps or "collective" in settings.get("monitors", ()))
+    ):
         rank.calls = calls_in(map(decoded, scan("collectives")))
-    unchecked = [Unchecked(task.attempt, task.rank, *blind) for blind in engine.unchecked()]
-    return _Verdict(
+    unchecked = [Unchecked(task.attempt, task.rank, *entry) for entry in engine.unchecked()]
+    return _RankResult(
         rank,
-        without_withdrawn(found),
+        without_withdrawn(findings),
         unchecked,
-        len(checked),
-        {key[0] for key in checked} | unstepped,
+        len(checked_steps),
+        {key[0] for key in checked_steps} | unstepped_optimizers,
         engine.doubts,
-        watched,
+        collective_steps,
         task.run.problems,
     )
 
 
 def stored_rules(manifest: dict[str, Any]) -> RuleSet:
+    """Return the built-in rules that a manifest's settings chose. If those are invalid, warn and use the defaults."""
     setting = manifest.get("settings", {}).get("rules", True)
     if isinstance(setting, dict):
         setting = {key: value for key, value in setting.items() if value != OWN_RULE}

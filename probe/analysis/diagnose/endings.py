@@ -1,4 +1,4 @@
-"""How an attempt ended, from what its ranks have left: the first failure, or the rank that the others wait for."""
+"""Explaining how an attempt ended: the first rank to fail, or the rank that the others wait for."""
 
 import contextlib
 import math
@@ -18,40 +18,48 @@ from trainprobe.endings.stacks import read_stacks
 from trainprobe.exporters import layout
 from trainprobe.exporters.store import liveness
 
-_NEAR_THE_LIMIT = 0.85
+_NEAR_MEMORY_LIMIT_SHARE = 0.85
 _MOST_GROUPS = 4
 
 
 @dataclass
-class _Rank:
+class _RankEnding:
+    """How one rank ended, or where it stalled."""
+
     number: int
     manifest: dict[str, Any]
     kind: str  # of its ending
-    ending: Ending  # for a rank that was killed, only its time and what a native crash has left
+    ending: Ending  # a killed rank has only the time, and what a native crash has left
     stall: Ending | None
 
     @property
     def has_crashed(self) -> bool:
+        """Whether the rank died of an uncaught exception or of a native crash, such as a segmentation fault."""
         if self.kind == record.KILLED:
             return "type" in self.ending
         return self.kind == record.EXCEPTION and self.ending["is_uncaught"]
 
     @property
     def place(self) -> Any:
+        """Where in the program the rank stalled or ended, or None if that is unknown."""
         return (self.stall or self.ending).get("place")
 
 
 @dataclass(frozen=True)
 class Outcome:
-    headline: str | None  # of an end that is no finding, such as a pre-emption
+    """The explanation of an attempt's ending: findings for a crash or hang, or else a headline."""
+
+    headline: str | None  # for an early ending that is no finding, such as a pre-emption
     findings: list[Finding]
 
 
-def _rank_of(run: RunTables, manifest: dict[str, Any]) -> _Rank:
+def _read_rank_ending(run: RunTables, manifest: dict[str, Any]) -> _RankEnding:
+    """Return how a rank ended or stalled, from its manifest and its file of stack traces."""
     kind = liveness.ending_of(run.path, manifest)
     ending = cast(Ending, dict(manifest.get("ending") or {}))
     stall: Ending | None = manifest.get("stall")
-    if kind == record.EXCEPTION and not liveness.is_alive(run.path, manifest):  # it would have said that it was caught
+    # Had the exception been caught, the process would have recorded that before it exited.
+    if kind == record.EXCEPTION and not liveness.is_alive(run.path, manifest):
         ending["is_uncaught"] = True
     ending.setdefault("time", liveness.last_sign(run.path, manifest))
     with contextlib.suppress(OSError):
@@ -64,27 +72,35 @@ def _rank_of(run: RunTables, manifest: dict[str, Any]) -> _Rank:
             place = place_in(frames)
             place["doing"] = place["doing"] or "native code that holds the GIL"
             stall = Ending(place=place, is_unusual=True, is_told=False, time=path.stat().st_mtime)
-    return _Rank(manifest["rank"], manifest, kind, ending, stall)
+    return _RankEnding(manifest["rank"], manifest, kind, ending, stall)
 
 
-class _Attempt:
-    def __init__(self, run: RunTables, attempt: int, ranks: list[_Rank]) -> None:
-        self._run, self._attempt, self._ranks = run._quiet(), attempt, ranks
+class _AttemptEnding:
+    """Works out why an attempt ended, from the endings of all its ranks."""
 
-    def _steps(self, rank: _Rank) -> Any:
+    def __init__(self, run: RunTables, attempt: int, ranks: list[_RankEnding]) -> None:
+        self._run, self._attempt, self._ranks = run._without_filter_warnings(), attempt, ranks
+
+    def _steps(self, rank: _RankEnding) -> Any:
+        """Return a rank's rows of the table `steps` in this attempt."""
         return self._run.steps(rank=rank.number, attempt=self._attempt)
 
-    def _finding(self, rank: _Rank, rule: str, message: str, about: Ending, severity: str = "error") -> Finding:
-        step = about["step"] if "step" in about else self._next_step(rank)
-        where = about.get("optimizer", "0"), step, None, about.get("module"), None
-        figures = {name: float(size) for name, size in about.get("memory", {}).items()}
+    def _make_finding(
+        self, rank: _RankEnding, rule: str, message: str, event: Ending, severity: str = "error"
+    ) -> Finding:
+        """Return a finding on a rank, with the step, module and memory figures of an ending or stall."""
+        step = event["step"] if "step" in event else self._next_step(rank)
+        where = event.get("optimizer", "0"), step, None, event.get("module"), None
+        figures = {name: float(size) for name, size in event.get("memory", {}).items()}
         return Finding(*where, rule, severity, message, ADVICE[rule], figures, self._attempt, rank.number)
 
-    def _next_step(self, rank: _Rank) -> int:
+    def _next_step(self, rank: _RankEnding) -> int:
+        """Return the number of the step after a rank's last recorded one."""
         steps = self._steps(rank)["step"]
         return int(steps.max()) + 1 if len(steps) else 0
 
     def outcome(self) -> Outcome:
+        """Return the finding on the first crash, lost rank or hang, or else a headline, and any earlier stall."""
         ranks = self._ranks
         crashed = sorted((rank for rank in ranks if rank.has_crashed), key=lambda rank: rank.ending["time"])
         left_waiting = [rank for rank in crashed if rank.ending.get("is_of_communication") and len(ranks) > 1]
@@ -96,38 +112,51 @@ class _Attempt:
         vanished = [
             rank for rank in ranks if rank.kind == record.KILLED and not rank.has_crashed and rank.stall is None
         ]
-        past = [self._past_stall(rank) for rank in ranks if rank.manifest.get("past_stall")][:1]
-        if first := next((rank for rank in crashed if rank not in left_waiting), None):
-            return Outcome(None, [self._crash(first, crashed), *past])
+        past_stalls = [self._past_stall_finding(rank) for rank in ranks if rank.manifest.get("past_stall")][:1]
+        if first_crashed := next((rank for rank in crashed if rank not in left_waiting), None):
+            return Outcome(None, [self._crash_finding(first_crashed, crashed), *past_stalls])
         witnesses = [*left_waiting, *stalled, *(rank for rank in ranks if rank.kind == record.SIGNAL)]
         if vanished and witnesses and self._died_first(vanished, witnesses):
-            return Outcome(None, [self._vanished(vanished), *past])
+            return Outcome(None, [self._vanished_finding(vanished), *past_stalls])
         if stalled or (left_waiting and len(left_waiting) < len(ranks)):
-            return Outcome(None, [self._hang(stalled, left_waiting), *past])
-        return Outcome(None, [self._crash(crashed[0], crashed), *past]) if crashed else Outcome(self._headline(), past)
+            return Outcome(None, [self._hang_finding(stalled, left_waiting), *past_stalls])
+        return (
+            Outcome(None, [self._crash_finding(crashed[0], crashed), *past_stalls])
+            if crashed
+            else Outcome(self._headline(), past_stalls)
+        )
 
-    def _died_first(self, vanished: list[_Rank], witnesses: list[_Rank]) -> bool:
-        """A rank that hangs shows life until it is killed with the others."""
+    def _died_first(self, vanished: list[_RankEnding], witnesses: list[_RankEnding]) -> bool:
+        """Return whether a killed rank's last sign of life came before any other rank noticed trouble.
+
+        A rank that only hangs shows signs of life until it is killed with the others.
+        """
         noticed = min((rank.stall or rank.ending)["time"] for rank in witnesses)
         return min(rank.ending["time"] for rank in vanished) < noticed
 
-    def _crash(self, first: _Rank, crashed: list[_Rank]) -> Finding:
-        ending, words = first.ending, record.crash_text(first.ending)
+    def _crash_finding(self, first: _RankEnding, crashed: list[_RankEnding]) -> Finding:
+        """Return the finding for a crash or an out-of-memory error that began on the rank `first`."""
+        ending, cause = first.ending, record.crash_text(first.ending)
         if first.kind == record.KILLED:
-            words = f"a native crash ({ending['type']}) ended the run at {place_text(ending['place'])}"
-        alike = {rank.number for rank in crashed if (rank.ending["type"], rank.place) == (ending["type"], first.place)}
-        sentences = [words, f"Its message is: {ending['message'].rstrip('.')}" if ending.get("message") else ""]
+            cause = f"a native crash ({ending['type']}) ended the run at {place_text(ending['place'])}"
+        origins = {
+            rank.number for rank in crashed if (rank.ending["type"], rank.place) == (ending["type"], first.place)
+        }
+        sentences = [cause, f"Its message is: {ending['message'].rstrip('.')}" if ending.get("message") else ""]
         sentences += [ending.get("batch", "")[:1].upper() + ending.get("batch", "")[1:]]
         if ending.get("is_out_of_memory"):
-            sentences += self._before_the_lack(first)
-        if others := [rank for rank in self._ranks if rank.number not in alike and rank.kind != record.FINISHED]:
-            sentences.append(f"It began on {ranks_phrase(alike)}, which {_ranks(len(others))} could not go on without")
-        elif len(alike) > 1:
-            sentences.append(f"It is the same on {ranks_phrase(alike)}")
+            sentences += self._describe_memory_use(first)
+        if others := [rank for rank in self._ranks if rank.number not in origins and rank.kind != record.FINISHED]:
+            sentences.append(
+                f"It began on {ranks_phrase(origins)}, which {_other_ranks_phrase(len(others))} could not go on without"
+            )
+        elif len(origins) > 1:
+            sentences.append(f"It is the same on {ranks_phrase(origins)}")
         rule = OUT_OF_MEMORY if ending.get("is_out_of_memory") else CRASHED
-        return self._finding(first, rule, ". ".join(filter(None, sentences)), ending)
+        return self._make_finding(first, rule, ". ".join(filter(None, sentences)), ending)
 
-    def _before_the_lack(self, rank: _Rank) -> list[str]:
+    def _describe_memory_use(self, rank: _RankEnding) -> list[str]:
+        """Return sentences on a rank that ran out of memory: whether usage had grown, and how large its batch was."""
         steps, sentences = self._steps(rank), []
         used = steps[
             "device_memory_bytes" if steps["device_memory_bytes"].notna().any() else "host_memory_bytes"
@@ -140,34 +169,38 @@ class _Attempt:
         rows = self._run.batches(rank=rank.number, attempt=self._attempt)
         sizes = rows.assign(size=rows["shape"].map(math.prod)).groupby(["step", "call"], sort=False)["size"].sum()
         if len(sizes) > 1 and sizes.index[-1][0] >= rank.ending["step"]:
-            own, most = int(sizes.iloc[-1]), int(sizes.iloc[:-1].max())
-            rank_of_it = "the largest so far" if own > most else "not the largest so far"
+            size, most_before = int(sizes.iloc[-1]), int(sizes.iloc[:-1].max())
+            comparison = "the largest so far" if size > most_before else "not the largest so far"
             sentences.append(
-                f"This batch was {rank_of_it}: it has {own:,} elements, and earlier ones had up to {most:,}"
+                f"This batch was {comparison}: it has {size:,} elements, and earlier ones had up to {most_before:,}"
             )
         return sentences
 
-    def _vanished(self, vanished: list[_Rank]) -> Finding:
+    def _vanished_finding(self, vanished: list[_RankEnding]) -> Finding:
+        """Return the finding for ranks that died first and left no trace, as after SIGKILL."""
         first = min(vanished, key=lambda rank: rank.ending["time"])
-        words = f"{ranks_phrase({rank.number for rank in vanished})} died first and left no trace, as after SIGKILL"
-        words += (
-            f"{self._near_the_limit(first)}. {_ranks(len(self._ranks) - len(vanished)).capitalize()} could not go on"
+        message = f"{ranks_phrase({rank.number for rank in vanished})} died first and left no trace, as after SIGKILL"
+        message += (
+            f"{self._memory_limit_note(first)}. "
+            f"{_other_ranks_phrase(len(self._ranks) - len(vanished)).capitalize()} could not go on"
         )
-        return self._finding(first, CRASHED, words, first.ending)
+        return self._make_finding(first, CRASHED, message, first.ending)
 
-    def _near_the_limit(self, rank: _Rank) -> str:
+    def _memory_limit_note(self, rank: _RankEnding) -> str:
+        """Return text that suggests an out-of-memory kill if the rank's host memory was near the limit, or else ""."""
         used, limit = (
             self._steps(rank)["host_memory_bytes"].dropna(),
             rank.manifest.get("environment", {}).get("memory_limit"),
         )
-        if not len(used) or not limit or used.iloc[-1] < _NEAR_THE_LIMIT * limit:
+        if not len(used) or not limit or used.iloc[-1] < _NEAR_MEMORY_LIMIT_SHARE * limit:
             return ""
         return (
             f". It had {size_text(used.iloc[-1])} of the machine's {size_text(limit)}, so it may have run out of memory"
         )
 
-    def _hang(self, stalled: list[_Rank], left_waiting: list[_Rank]) -> Finding:
-        groups = defaultdict[tuple[str, str], list[_Rank]](list)
+    def _hang_finding(self, stalled: list[_RankEnding], left_waiting: list[_RankEnding]) -> Finding:
+        """Return the finding for a hang, which says where each rank is and blames the one that others wait for."""
+        groups = defaultdict[tuple[str, str], list[_RankEnding]](list)
         for rank in self._ranks:
             if rank.kind == record.FINISHED or rank.place is None:
                 groups["has", "finished" if rank.kind == record.FINISHED else "left no stack"].append(rank)
@@ -179,27 +212,29 @@ class _Attempt:
                 groups["waits", f"in {rank.place['doing'] or 'a collective'}, at {rank.place['line']}"].append(rank)
             else:
                 groups["is", f"in {place_text(rank.place)}"].append(rank)
-        # The odd ranks are those that wait for nobody, or else the fewest.
+        # The suspects are the ranks that wait for nobody, or else the smallest group.
         ordered = sorted(groups.items(), key=lambda pair: (pair[0][0] != "waits", -len(pair[1])))
-        odd, about = ordered[-1][1][0], (stalled[0].stall if stalled else None) or left_waiting[0].ending
-        parts = [f"{_subject(ranks, verb)} {rest}" for (verb, rest), ranks in ordered]
-        words = "; ".join(parts if len(parts) <= _MOST_GROUPS else [parts[0], "…", *parts[1 - _MOST_GROUPS :]])
+        suspect, event = ordered[-1][1][0], (stalled[0].stall if stalled else None) or left_waiting[0].ending
+        parts = [f"{_ranks_with_verb(ranks, verb)} {whereabouts}" for (verb, whereabouts), ranks in ordered]
+        message = "; ".join(parts if len(parts) <= _MOST_GROUPS else [parts[0], "…", *parts[1 - _MOST_GROUPS :]])
         if len(self._ranks) == 1:
-            words = f"the run hangs {ordered[0][0][1]}"
-        if "seconds" in about:
-            words += f". No step had ended for {about['seconds']:.3g} s"
-        if waiting := (odd.stall or about).get("waiting_steps"):
-            words += f". The device had not finished step {waiting[0]}, nor the {len(waiting) - 1} after it"
-        return self._finding(odd, STALLED, words, odd.stall or about)
+            message = f"the run hangs {ordered[0][0][1]}"
+        if "seconds" in event:
+            message += f". No step had ended for {event['seconds']:.3g} s"
+        if waiting := (suspect.stall or event).get("waiting_steps"):
+            message += f". The device had not finished step {waiting[0]}, nor the {len(waiting) - 1} after it"
+        return self._make_finding(suspect, STALLED, message, suspect.stall or event)
 
-    def _past_stall(self, rank: _Rank) -> Finding:
+    def _past_stall_finding(self, rank: _RankEnding) -> Finding:
+        """Return an `info` finding for a stall from which the run recovered."""
         stall = rank.manifest["past_stall"]
-        words = (
+        message = (
             f"no step ended for over {stall['seconds']:.3g} s, at {place_text(stall['place'])}. The run then went on"
         )
-        return self._finding(rank, STALLED, words, stall, "info")
+        return self._make_finding(rank, STALLED, message, stall, "info")
 
     def _headline(self) -> str | None:
+        """Return a sentence on the signal, caught exception or kill that ended the attempt, or else None."""
         for rank in (rank for rank in self._ranks if rank.kind == record.SIGNAL):
             return f"{rank.ending['signal']} ended the run in step {rank.ending['step']}, at {place_text(rank.place)}."
         for rank in (rank for rank in self._ranks if rank.kind == record.EXCEPTION):
@@ -211,15 +246,17 @@ class _Attempt:
         for rank in (rank for rank in self._ranks if rank.kind == record.KILLED):
             where = "" if rank.place is None else f", at {place_text(rank.place)}"
             when = f"in step {self._next_step(rank)} or just after"
-            return f"The run was killed, as by SIGKILL, {when}{where}{self._near_the_limit(rank)}."
+            return f"The run was killed, as by SIGKILL, {when}{where}{self._memory_limit_note(rank)}."
         return None
 
 
-def _ranks(count: int) -> str:
+def _other_ranks_phrase(count: int) -> str:
+    """Return a phrase such as "3 other ranks"."""
     return f"{count:,} other rank{'s' * (count != 1)}"
 
 
-def _subject(ranks: list[_Rank], verb: str) -> str:
+def _ranks_with_verb(ranks: list[_RankEnding], verb: str) -> str:
+    """Return the start of a sentence about some ranks, such as "rank 2 is" or "7 ranks wait"."""
     if len(ranks) == 1:
         return f"rank {ranks[0].number} {verb}"
     plural = {"has": "have", "waits": "wait", "is": "are"}[verb]
@@ -231,10 +268,13 @@ def _subject(ranks: list[_Rank], verb: str) -> str:
 
 
 def outcome_of(run: RunTables, attempt: int, manifests: Sequence[dict[str, Any]]) -> Outcome:
-    """A manifest from before endings were recorded has no `thread`, and gets no verdict."""
+    """Return the findings or the headline that explain how an attempt ended. A clean finish has neither.
+
+    Manifests from versions that recorded no endings have no `thread`, and are ignored.
+    """
     known = [manifest for manifest in manifests if "thread" in manifest]
     if all(
         manifest["finished"] and not manifest.get("ending") and not manifest.get("past_stall") for manifest in known
     ):
         return Outcome(None, [])
-    return _Attempt(run, attempt, [_rank_of(run, manifest) for manifest in known]).outcome()
+    return _AttemptEnding(run, attempt, [_read_rank_ending(run, manifest) for manifest in known]).outcome()

@@ -1,4 +1,4 @@
-"""The part of the verdict that needs all ranks of an attempt."""
+"""The part of a diagnosis that needs all ranks of an attempt."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -27,95 +27,120 @@ _ROWS_AT_ONCE = 1_000_000
 
 
 class CrossRankChecks:
+    """Runs the rules that compare the ranks of one attempt, and those that need whole tensors instead of shards."""
+
     def __init__(self, run: RunTables, attempt: int, rules: RuleSet) -> None:
-        self._run, self._attempt, self._rules = run._quiet(), attempt, rules
+        self._run, self._attempt, self._rules = run._without_filter_warnings(), attempt, rules
         self.shard_map = ShardMap(run, attempt)
 
     def compare(self, ranks: Sequence[Rank]) -> tuple[list[Finding], list[tuple[str, str, str]]]:
-        """The findings of the rules that compare ranks, and each optimizer and rule that was blind, with why."""
-        job = Job(ranks, self._replicas_at, self._call_at)
-        findings, blind = [], []
+        """Run the rules that compare ranks. Return findings, and (optimizer, rule, reason) for each rule not run."""
+        job = Job(ranks, self._differing_replicas, self._collective_row)
+        findings, unchecked = [], []
         for optimizer in sorted({optimizer for rank in ranks for optimizer in rank.series}) or ["0"]:
-            for key, kind in RANK_RULES.items():
-                rule = kind(**self._rules.thresholds.get(key, {}))
+            for key, rule_class in RANK_RULES.items():
+                rule = rule_class(**self._rules.thresholds.get(key, {}))
                 if key not in self._rules.thresholds:
-                    blind.append((optimizer, key, "it is switched off"))
+                    unchecked.append((optimizer, key, "it is switched off"))
                     continue
                 with np.errstate(all="ignore"):
-                    found = sorted(rule.compare(job, optimizer), key=lambda finding: finding.step)[:1]
-                findings += found
-                blind += [] if found or rule.can_see(job, optimizer) else [(optimizer, key, rule.blind)]
+                    earliest = sorted(rule.compare(job, optimizer), key=lambda finding: finding.step)[:1]
+                findings += earliest
+                unchecked += [] if earliest or rule.can_see(job, optimizer) else [(optimizer, key, rule.blind)]
             if self.shard_map.lacks_shards():
-                blind += [(optimizer, key, SHARDS_MISSING) for key, rule in RULES.items() if rule.needs_whole]
-        return [replace(finding, attempt=self._attempt) for finding in findings], blind
+                unchecked += [(optimizer, key, SHARDS_MISSING) for key, rule in RULES.items() if rule.needs_whole]
+        return [replace(finding, attempt=self._attempt) for finding in findings], unchecked
 
     def fold(self, findings: list[Finding]) -> list[Finding]:
-        return folded(findings, self._first_with_nan)
+        """Merge the ranks' findings into one for each cause."""
+        return folded(findings, self._ranks_with_first_nan)
 
-    def _replicas_at(self, optimizer: str, step: int) -> Iterator[tuple[int, str, str, dict[int, int]]]:
+    def _differing_replicas(self, optimizer: str, step: int) -> Iterator[tuple[int, str, str, dict[int, int]]]:
+        """Yield the stage, name, scope and checksums by rank of each tensor whose replicas differ in a step."""
         scopes = [schema.PARAM_PRE, schema.GRAD, schema.PARAM_POST]
         rows = self.shard_map.described(self._run.stats(scopes, None, step, optimizer=optimizer, attempt=self._attempt))
         rows = rows[rows.groupby(["replica_set", "scope"])["checksum"].transform("nunique") > 1]
-        for _, some in rows.groupby(["replica_set", "scope"], sort=False):
-            first, checksums = some.iloc[0], zip(some["rank"].tolist(), some["checksum"].tolist(), strict=True)
+        for _, replicas in rows.groupby(["replica_set", "scope"], sort=False):
+            first, checksums = (
+                replicas.iloc[0],
+                zip(replicas["rank"].tolist(), replicas["checksum"].tolist(), strict=True),
+            )
             yield int(first["vpp_stage"]), first["name"], first["scope"], dict(checksums)
 
-    def _call_at(self, rank: int, step: int, number: int) -> dict[str, Any]:
+    def _collective_row(self, rank: int, step: int, number: int) -> dict[str, Any]:
+        """Return the row of `collectives` for the call with this number, on a rank and in a step."""
         chunks = self._run._scan("collectives", step, rank, self._attempt)
         return next(dict(row) for chunk in chunks for row in chunk.to_pylist() if row["call"] == number)
 
-    def _first_with_nan(self, finding: Finding) -> Collection[int]:
-        where: Any = {"steps": finding.step, "optimizer": finding.optimizer, "attempt": self._attempt}
-        losses = self._run.steps(**where).dropna(subset="loss")
-        bad = losses[~np.isfinite(losses["loss"].to_numpy(float))]
-        if 0 < len(bad) < len(losses):
-            return set(bad["rank"].tolist())
-        sent = self._run.stats(schema.COMM_IN, **where)
+    def _ranks_with_first_nan(self, finding: Finding) -> Collection[int]:
+        """Return the ranks where a finding's NaN began: those with a non-finite loss, or else the first to send NaN to
+        a collective.
+        """
+        filters: Any = {"steps": finding.step, "optimizer": finding.optimizer, "attempt": self._attempt}
+        losses = self._run.steps(**filters).dropna(subset="loss")
+        nonfinite = losses[~np.isfinite(losses["loss"].to_numpy(float))]
+        if 0 < len(nonfinite) < len(losses):
+            return set(nonfinite["rank"].tolist())
+        sent = self._run.stats(schema.COMM_IN, **filters)
         sent = sent[sent["nans"] > 0]
         return set(sent.loc[sent["call"] == sent["call"].min(), "rank"].tolist())
 
     def on_whole_tensors(self) -> list[Finding]:
-        """The findings of the rules that a shard cannot settle. This reads the gradients' rows once more."""
+        """Read the gradients again with their shards merged, and return what the rules that need whole tensors find."""
         rules = RuleSet(
-            {"*": False} | {k: v or True for k, v in self._rules.thresholds.items() if RULES[k].needs_whole}
+            {"*": False}
+            | {
+                rule_id: thresholds or True
+                for rule_id, thresholds in self._rules.thresholds.items()
+                if RULES[rule_id].needs_whole
+            }
         )
         findings = []
-        for _, described in self.shard_map.table.groupby("model_part"):
+        for _, tensors in self.shard_map.table.groupby("model_part"):
             vocabulary = Vocabulary()
             engine = RuleEngine(
                 rules, None, vocabulary, RunContext(self._attempt, NO_RANK), lambda message, _: warn(message)
             )
-            for batch in batches(lambda table, described=described: self._merged(table, described), vocabulary):  # type: ignore[misc]
+            for batch in batches(lambda table, tensors=tensors: self._whole_tensor_chunks(table, tensors), vocabulary):  # type: ignore[misc]
                 findings += engine.steps([batch])
         return without_withdrawn(findings)
 
-    def _merged(self, table: str, described: pd.DataFrame) -> Iterator[pa.Table]:
-        run, ranks = self._run, sorted(set(described["rank"].tolist()))
+    def _whole_tensor_chunks(self, table: str, tensors: pd.DataFrame) -> Iterator[pa.Table]:
+        """Yield a table's chunks for one part of the model as if a single rank had recorded its tensors whole."""
+        run, ranks = self._run, sorted(set(tensors["rank"].tolist()))
         if table == "steps":
             yield from run._scan(table, None, ranks[0], self._attempt)
         elif table == "tensors":
-            whole = described.drop_duplicates("whole").assign(shard=None)
-            yield _as_stored(whole.assign(shape=whole["full_shape"], step=whole["since"]), table)
+            whole = tensors.drop_duplicates("whole").assign(shard=None)
+            yield _to_stored_schema(whole.assign(shape=whole["full_shape"], step=whole["since"]), table)
         elif table == "stats":
             steps = sorted(set(run.steps(rank=ranks[0], attempt=self._attempt)["step"].tolist()))
-            scopes, length = [schema.GRAD, schema.EXP_AVG_SQ], max(_ROWS_AT_ONCE // (2 * len(described)), 1)
-            for start in range(0, len(steps), length):
-                rows = run.stats(scopes, None, steps[start : start + length], rank=ranks, attempt=self._attempt)
+            scopes, steps_at_once = [schema.GRAD, schema.EXP_AVG_SQ], max(_ROWS_AT_ONCE // (2 * len(tensors)), 1)
+            for start in range(0, len(steps), steps_at_once):
+                rows = run.stats(scopes, None, steps[start : start + steps_at_once], rank=ranks, attempt=self._attempt)
                 rows = self.shard_map.merge(rows)
-                ours = rows["model_part"].fillna("") == described["model_part"].iloc[0]
-                yield _as_stored(rows[ours & ~rows["partial"]].fillna({"checksum": 0}), table)
+                is_in_part = rows["model_part"].fillna("") == tensors["model_part"].iloc[0]
+                yield _to_stored_schema(rows[is_in_part & ~rows["partial"]].fillna({"checksum": 0}), table)
 
 
-def _as_stored(rows: pd.DataFrame, table: str) -> pa.Table:
+def _to_stored_schema(rows: pd.DataFrame, table: str) -> pa.Table:
+    """Convert a DataFrame to an Arrow table with the stored schema of `table`."""
     return pa.Table.from_pandas(rows, SCHEMAS[table], preserve_index=False)
 
 
-def in_common_steps(ranks: Sequence[Rank], watched: Sequence[set[int]]) -> None:
-    """Ranks may read an edit of the config file a step apart. Leave out the calls that only some would have."""
-    last = min((max(series.steps, default=-1) for rank in ranks for series in rank.series.values()), default=-1)
-    common = list(set.intersection(*watched))
+def in_common_steps(ranks: Sequence[Rank], collective_steps: Sequence[set[int]]) -> None:
+    """Drop each rank's collective calls from the steps in which not every rank had the `collective` monitor on.
+
+    Ranks may read an edit of the config file a step apart.
+    """
+    last_common_step = min(
+        (max(series.steps, default=-1) for rank in ranks for series in rank.series.values()), default=-1
+    )
+    common_steps = list(set.intersection(*collective_steps))
     for rank in ranks:
         for group, calls in (rank.calls or {}).items():
-            kept = np.isin(calls.steps, common) | ((calls.steps > last) & (last in common))
+            is_kept = np.isin(calls.steps, common_steps) | (
+                (calls.steps > last_common_step) & (last_common_step in common_steps)
+            )
             arrays: Any = calls.steps, calls.numbers, calls.forms, calls.called_s
-            (rank.calls or {})[group] = CollectiveCalls(calls.ranks, *(array[kept] for array in arrays))
+            (rank.calls or {})[group] = CollectiveCalls(calls.ranks, *(array[is_kept] for array in arrays))

@@ -1,4 +1,4 @@
-"""What a report says of several runs together: where two part, what differs in a sweep, and how its layers scale."""
+"""The report's sections on several runs: where two diverge, what differs in a sweep, and how its layers scale."""
 
 from typing import Any
 
@@ -11,19 +11,20 @@ from trainprobe.analysis.runs import Runs, healthiest_first, records_of, table_o
 from trainprobe.analysis.scaling import scalable_tags, scaling
 from trainprobe.core.errors import RunError
 
-_MOST_FIRST, _MOST_TAGS, _MOST_VALUES, _MOST_SCALED, _MOST_LAYERS = 12, 8, 8, 3, 200
+_MOST_DIFFERENCES, _MOST_TAGS, _MOST_VALUES, _MOST_SCALING_TAGS, _MOST_LAYERS = 12, 8, 8, 3, 200
 
 
 def comparison(first: FollowedRun, second: FollowedRun) -> dict[str, Any]:
+    """Compare two runs, and return the report's data on where and why they first diverge."""
     try:
         result = compare(first.run, second.run)
     except RunError as error:
         return {"headline": text(f"Not compared: {error}"), "agree": False, "first": []}
     differences = []
-    for difference in result.first_step[:_MOST_FIRST]:
-        own = [track for track in list(first.tracks.values()) if track.id.optimizer == difference.optimizer]
-        if own := [track for track in own if difference.step in track.steps["step"].to_numpy()]:
-            track = max(own, key=lambda track: (track.id.attempt, -track.id.rank))
+    for difference in result.first_step[:_MOST_DIFFERENCES]:
+        tracks = [track for track in list(first.tracks.values()) if track.id.optimizer == difference.optimizer]
+        if tracks := [track for track in tracks if difference.step in track.steps["step"].to_numpy()]:
+            track = max(tracks, key=lambda track: (track.id.attempt, -track.id.rank))
             cells = difference.name, difference.scope, difference.statistic, difference.a, difference.b
             name = None if difference.name == ROOT else difference.name
             differences.append(
@@ -47,17 +48,17 @@ def ranking(runs: list[FollowedRun]) -> dict[str, Any]:
     """Return the table of runs, healthiest first, with the tags that tell the runs apart."""
     table = healthiest_first(table_of([run.overview() for run in runs]))
     tags = table.columns[1 : list(table.columns).index("last_step")]
-    shown = [tag for tag in tags if table[tag].nunique(dropna=False) > 1][:_MOST_TAGS]
-    table = table.drop(columns=[tag for tag in tags if tag not in shown])
+    varying_tags = [tag for tag in tags if table[tag].nunique(dropna=False) > 1][:_MOST_TAGS]
+    table = table.drop(columns=[tag for tag in tags if tag not in varying_tags])
     return {
-        "columns": [text(column if column in shown else column.replace("_", " ")) for column in table.columns],
+        "columns": [text(column if column in varying_tags else column.replace("_", " ")) for column in table.columns],
         "rows": tabled([list(row.values()) for row in records_of(table)], len(table)),
         "order": table.index.tolist(),
     }
 
 
 def sweep(followed: list[FollowedRun]) -> dict[str, Any]:
-    """Return what the runs differ in, and how their layers scale with each tag that has several sizes."""
+    """Return the report's data on a sweep: the settings that differ, and how layers scale with each numeric tag."""
     runs = Runs({run.name: run.run.path for run in followed})
     differences = []
     for key, column in runs.differences().drop(columns="run").items():
@@ -67,7 +68,7 @@ def sweep(followed: list[FollowedRun]) -> dict[str, Any]:
             (key, "; ".join(values) + f"; and {len(counts) - _MOST_VALUES} more" * (len(counts) > _MOST_VALUES))
         )
     tags, scalings = {run.name: tags_of(run.manifests) for run in followed}, []
-    for tag in scalable_tags(tags)[:_MOST_SCALED]:
+    for tag in scalable_tags(tags)[:_MOST_SCALING_TAGS]:
         table = scaling(runs, tags, tag)
         sizes = [float(column.rpartition("=")[2]) for column in table.columns[3:]]
         rows = [list(row.values()) for row in records_of(table.groupby("measure").head(_MOST_LAYERS))]

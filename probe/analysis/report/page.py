@@ -1,4 +1,4 @@
-"""One HTML file with its data, its scripts and the chart library in it."""
+"""Rendering a report as one HTML file that holds its data, its scripts and Plotly."""
 
 import html
 import json
@@ -19,14 +19,14 @@ def as_json(data: Any) -> str:
 
 
 def render(data: dict[str, Any]) -> str:
-    """Without `contents`, the page asks its server for them."""
-    own = files("trainprobe.analysis.report")
+    """Return a report's HTML page. If `data` has no `contents`, the page asks its server for them."""
+    package_files = files("trainprobe.analysis.report")
     parts = {
         "title": html.escape(data["title"]),
         "connect": "'none'" if "contents" in data else "'self'",
-        "style": (own / "page.css").read_text("utf-8"),
+        "style": (package_files / "page.css").read_text("utf-8"),
         "library": get_plotlyjs(),
-        "data": re.sub("<(?=[/!])", r"\\u003c", as_json(data)),  # only those two can end a script
-        "script": "\n".join((own / f"{name}.js").read_text("utf-8") for name in _SCRIPTS),
+        "data": re.sub("<(?=[/!])", r"\\u003c", as_json(data)),  # only "</" and "<!" can end a script
+        "script": "\n".join((package_files / f"{name}.js").read_text("utf-8") for name in _SCRIPTS),
     }
-    return re.sub(r"\{\{(\w+)}}", lambda found: parts[found[1]], (own / "page.html").read_text("utf-8"))
+    return re.sub(r"\{\{(\w+)}}", lambda match: parts[match[1]], (package_files / "page.html").read_text("utf-8"))

@@ -1,4 +1,4 @@
-"""`trainprobe report --serve`: the same page, which reads exact rows as it needs them and follows a live run."""
+"""`trainprobe report --serve`: a server from which the report's page reads exact rows and follows live runs."""
 
 import contextlib
 import secrets
@@ -14,7 +14,7 @@ from trainprobe.core.errors import RunError, describe
 
 
 class ReportServer(ThreadingHTTPServer):
-    """It listens on this machine alone. The address holds a secret, since others may share the machine."""
+    """The HTTP server of a live report. It listens on localhost, with a secret in its URL to keep other users out."""
 
     def __init__(self, runs: list[Run], port: int) -> None:
         try:
@@ -45,25 +45,31 @@ class _Handler(BaseHTTPRequestHandler):
     server: ReportServer
 
     def do_GET(self) -> None:
+        """Answer a request whose path has the server's secret with the page or with JSON, and any other with 404."""
         address = urlsplit(self.path)
-        secret, _, what = address.path[1:].partition("/")
+        secret, _, route = address.path[1:].partition("/")
         try:
-            is_ours = secrets.compare_digest(secret.encode(), self.server.secret.encode())
-            found = self.server.answer(what, dict(parse_qsl(address.query, True))) if is_ours else None
+            has_secret = secrets.compare_digest(secret.encode(), self.server.secret.encode())
+            answer = self.server.answer(route, dict(parse_qsl(address.query, True))) if has_secret else None
         except (LookupError, ValueError, RunError, OSError) as error:
             self._send(HTTPStatus.BAD_REQUEST, "text/plain", describe(error))
             return
-        if found is None:
+        if answer is None:
             self._send(HTTPStatus.NOT_FOUND, "text/plain", "Open the address that trainprobe report printed.")
         else:
             self._send(
                 HTTPStatus.OK,
-                *(("application/json", page.as_json(found)) if what else ("text/html", page.render(found))),
+                *(("application/json", page.as_json(answer)) if route else ("text/html", page.render(answer))),
             )
 
-    def _send(self, status: HTTPStatus, kind: str, text: str) -> None:
+    def _send(self, status: HTTPStatus, content_type: str, text: str) -> None:
+        """Send a complete HTTP response, ignoring a client that has disconnected."""
         body = text.encode()
-        headers = {"Content-Type": f"{kind}; charset=utf-8", "Content-Length": len(body), "Cache-Control": "no-store"}
+        headers = {
+            "Content-Type": f"{content_type}; charset=utf-8",
+            "Content-Length": len(body),
+            "Cache-Control": "no-store",
+        }
         with contextlib.suppress(ConnectionError):
             self.send_response(status)
             for name, value in headers.items():
@@ -72,4 +78,5 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
     def log_message(self, format: str, *args: Any) -> None:
+        """Log nothing, in place of the base class's line for each request."""
         pass
