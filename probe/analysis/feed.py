@@ -71,7 +71,7 @@ def field_totals(run: RunTables, totals: pd.DataFrame | None = None) -> pd.DataF
     """Return each input field's counts, sums and extremes over the run's batches, added to the earlier `totals`."""
     sums = dict.fromkeys(["batches", "finite", "total", "squares", "nans", "infs"], "sum")
     aggregations = {"shape": "first", "dtype": "first", "min": "min", "max": "max", **sums}
-    for chunk in run._coded("batches", [*_FIELD_KEYS, *_STAT_COLUMNS]):
+    for chunk in run._scan_encoded("batches", [*_FIELD_KEYS, *_STAT_COLUMNS]):
         rows = _with_moment_sums(decoded(chunk).to_pandas())
         totals = pd.concat([totals, rows]).groupby(_FIELD_KEYS, sort=False, as_index=False).agg(aggregations)
     return totals
@@ -97,7 +97,7 @@ def field_summaries(totals: pd.DataFrame | None) -> list[FieldSummary]:
 def loss_totals(run: RunTables, totals: pd.DataFrame | None = None) -> pd.DataFrame | None:
     """Return sums over the backward passes, with a row for each kind of loss, added to the earlier `totals`."""
     keys = ["optimizer", "kind", "reduction"]
-    for chunk in run._coded("losses", [*keys, "counted", "chance"]):
+    for chunk in run._scan_encoded("losses", [*keys, "counted", "chance"]):
         rows = decoded(chunk).to_pandas()[[*keys, "counted", "chance"]]
         rows = rows.assign(passes=1, labelled=rows["counted"].notna() * 1, guessed=rows["chance"].notna() * 1)
         totals = pd.concat([totals, rows]).groupby(keys, sort=False, as_index=False, dropna=False).sum()
@@ -121,7 +121,7 @@ def loss_summaries(totals: pd.DataFrame | None) -> list[LossSummary]:
 
 def step_totals(run: RunTables, field_names: list[str], rank: int, attempt: int) -> list[pd.DataFrame]:
     """Return the count, sum and sum of squares of the named input fields in each training batch, as chunks of rows."""
-    chunks = run._coded("batches", _STAT_COLUMNS[2:], None, rank, attempt, field=field_names, phase=TRAINING)
+    chunks = run._scan_encoded("batches", _STAT_COLUMNS[2:], None, rank, attempt, field=field_names, phase=TRAINING)
     return [
         _with_moment_sums(decoded(chunk).to_pandas())[[*_FIELD_STEP_KEYS, "finite", "total", "squares"]]
         for chunk in chunks

@@ -75,9 +75,9 @@ def _matching_tensors(
     """
     keys = ["optimizer", "vpp_stage", "name"]
     chunks = (
-        run._coded("stats", keys, steps, name=name, scope=scope)
+        run._scan_encoded("stats", keys, steps, name=name, scope=scope)
         if scope
-        else run._coded("signals", keys, steps, name=name)
+        else run._scan_encoded("signals", keys, steps, name=name)
     )
     if not (tensors := overview.tensors_among(chunks)):
         chunk = next((chunk for chunk in run._scan("stats", steps, name=name) if chunk.num_rows), None)

@@ -109,7 +109,7 @@ def summarise(run: RunTables) -> Summary:
         stat_rows, scopes, nonfinite = _scan_stats(run, steps)
     distinct_tensors = tensors.drop_duplicates(["model_part", "vpp_stage", "name"], keep="last")
     shapes = zip(distinct_tensors["shape"], distinct_tensors["full_shape"], strict=True)
-    signal_rows = sum(chunk.num_rows for chunk in run._coded("signals", ()))
+    signal_rows = sum(chunk.num_rows for chunk in run._scan_encoded("signals", ()))
     last_attempt = attempts[attempts["attempt"] == attempts["attempt"].max()]
     return Summary(
         path=str(run.path),
@@ -141,7 +141,7 @@ def _scan_stats(run: RunTables, steps: pd.DataFrame) -> tuple[int, list[str], No
     keys = ["attempt", "rank", "optimizer", "step"]
     skipped = set(steps.loc[steps["skipped"].astype(bool), keys].itertuples(index=False, name=None))
     count, scopes, first = 0, dict[str, None](), None
-    for chunk in run._coded("stats", ["scope", "nans", "infs"]):
+    for chunk in run._scan_encoded("stats", ["scope", "nans", "infs"]):
         count += chunk.num_rows
         scopes |= dict.fromkeys(pc.unique(chunk["scope"]).to_pylist())
         if not chunk.num_rows or not (pc.max(chunk["nans"]).as_py() or pc.max(chunk["infs"]).as_py()):

@@ -351,9 +351,9 @@ class RunTables:
         self, table: str, steps: Numbers = None, rank: Numbers = None, attempt: Numbers = None, **texts: Texts
     ) -> Iterator[pa.Table]:
         """Yield a table's matching rows in Arrow chunks of bounded size, with text columns as plain strings."""
-        return map(decoded, self._coded(table, None, steps, rank, attempt, **texts))
+        return map(decoded, self._scan_encoded(table, None, steps, rank, attempt, **texts))
 
-    def _coded(
+    def _scan_encoded(
         self,
         table: str,
         columns: Collection[str] | None,

@@ -84,7 +84,7 @@ def verdict(case, seed, with_info=False, **settings):
         for probe in attach.probes:
             probe.stop()
         run = trainprobe.load(out)
-        live = [finding_from(row) for chunk in run._coded("findings", None) for row in chunk.to_pylist()]
+        live = [finding_from(row) for chunk in run._scan_encoded("findings", None) for row in chunk.to_pylist()]
         offline = run.findings()
     assert seed != 1 or [one.message for one in told] == [one.message for one in live]
     found = sorted(

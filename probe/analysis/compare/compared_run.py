@@ -55,7 +55,7 @@ class ComparedRun:
         self.is_whole = not (run.problems or any(manifest.get("changes") for manifest in run._folder.manifests()))
         self.rows_a_step = max(8 * len(table), 1)
         self.resolution = float(run.manifest.get("resolution", 0.0))  # of an import whose numbers were rounded
-        self.has_stats = any(rows.num_rows for rows in self.run._coded("stats", ()))
+        self.has_stats = any(rows.num_rows for rows in self.run._scan_encoded("stats", ()))
         self.on_cpu = bool(table["device"].dropna().str.lower().str.startswith("cpu").all())
         self.untrained = set(table.loc[table["group"].isna() & ~table["trainable"].fillna(True).astype(bool), "name"])
         self.modules = self._lowest_rank_rows(self.run.modules()).drop_duplicates("name").set_index("name")

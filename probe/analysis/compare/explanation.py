@@ -103,7 +103,7 @@ def _find_operation(result: Comparison, pair: Pair, steps: Sequence[int], is_def
     if pair.a.is_of_mindspore != pair.b.is_of_mindspore:
         return
     steps_with_ops = (
-        {step for rows in side.run._coded("ops", ()) for step in rows["step"].unique().to_pylist()}
+        {step for rows in side.run._scan_encoded("ops", ()) for step in rows["step"].unique().to_pylist()}
         for side in (pair.a, pair.b)
     )
     has_only_ops, last = not result.rows, steps[-1] if result.first is None else result.first.step

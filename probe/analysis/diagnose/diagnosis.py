@@ -198,7 +198,7 @@ def _check_rank(task: _RankTask, damaged: bool = False) -> _RankResult:
 
     def scan(table: str) -> Any:
         """Yield the chunks of a table for the task's rank and attempt."""
-        return task.run._coded(table, None, rank=task.rank, attempt=task.attempt)
+        return task.run._scan_encoded(table, None, rank=task.rank, attempt=task.attempt)
 
     settings, vocabulary = task.manifest.get("settings", {}), Vocabulary()
     rule_set = stored_rules(task.manifest) if task.rules is None else task.rules

@@ -94,7 +94,7 @@ class LiveRanks:
         """Return a table's chunks for these steps of a rank and optimizer, or none if digests do not need it."""
         if table not in _NEEDED_TABLES:
             return iter(())
-        return self._run._coded(table, None, steps, rank, self.attempt, optimizer=glob.escape(optimizer))
+        return self._run._scan_encoded(table, None, steps, rank, self.attempt, optimizer=glob.escape(optimizer))
 
 
 class RankWatch:

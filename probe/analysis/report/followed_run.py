@@ -54,12 +54,12 @@ class FollowedRun:
             self._track(int(key[0]), str(key[1]), int(key[2])).add_steps(rows)  # type: ignore[call-overload]
         self._field_totals = feed.field_totals(self._new_rows, self._field_totals)
         self._loss_totals = feed.loss_totals(self._new_rows, self._loss_totals)
-        for chunk in self._new_rows._coded("tensors", ["vpp_stage", "name", "shape"]):
+        for chunk in self._new_rows._scan_encoded("tensors", ["vpp_stage", "name", "shape"]):
             self._tensors.update(
                 zip(*(chunk[key].to_pylist() for key in ("optimizer", "vpp_stage", "name")), strict=True)
             )
             self._has_sizes |= chunk["shape"].null_count < chunk.num_rows
-        if sum(chunk.num_rows for chunk in self._new_rows._coded("audits", ())):
+        if sum(chunk.num_rows for chunk in self._new_rows._scan_encoded("audits", ())):
             self._audit_rows = tabled(audit_verdicts(self.run))
         vars(self).pop("_outline", None)
 

@@ -75,7 +75,7 @@ class Track:
         for table_name, scope in (
             source for monitor, source in _NAME_SOURCE_BY_MONITOR.items() if monitor in self._monitors
         ):
-            chunks = self._new_names._coded(table_name, ["vpp_stage", "name"], scope=scope, **self.where)
+            chunks = self._new_names._scan_encoded(table_name, ["vpp_stage", "name"], scope=scope, **self.where)
             kind = BUFFER if table_name == "buffers" else MODULE
             for tensor in (tensor for tensor in overview.tensors_among(chunks) if tensor[0] == self.id.optimizer):
                 tensors.setdefault(tensor, Description(_label(tensor), kind, kind))
