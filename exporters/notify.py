@@ -62,7 +62,7 @@ class Outbox:
                 raise NotDelivered(f"{finding.rule} of step {finding.step} is not posted yet: {error}") from None
 
     def close(self) -> None:
-        """Stop the retry threads, and try the undelivered findings a last time. The first failure is raised."""
+        """Stop the retry threads, and try the undelivered findings a last time. Raise if any is lost."""
         self._closed.set()
         deadline = time.monotonic() + LAST_WAIT_S
         for thread in list(self._retrying):
@@ -74,11 +74,16 @@ class Outbox:
             retry=tenacity.retry_if_exception_type(NotDelivered),
             reraise=True,
         )
+        lost = []
         for finding in self._retrying.values():
             try:
+                if time.monotonic() > deadline:
+                    raise NotDelivered("the run ended first")
                 last_tries(self._post, finding)
             except (NotDelivered, NotAnswered) as error:
-                raise NotDelivered(f"{finding.rule} of step {finding.step} was not posted: {error}") from None
+                lost.append(f"{finding.rule} of step {finding.step} was not posted: {error}")
+        if lost:
+            raise NotDelivered("; ".join(lost))
 
     def _post(self, finding: Finding) -> None:
         """Try once to post a finding. During a pause that the receiver has asked for, raise NotDelivered instead."""

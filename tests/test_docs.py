@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import reference
 import torch
+import warm
 from doc_blocks import ROOT, assert_recorded, blocks, recipes, run_block
 from torch_runs import command, mlp, script, train
-import warm
 
 import trainprobe
 from trainprobe.core.config.settings import CHECKS

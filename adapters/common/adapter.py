@@ -10,13 +10,13 @@ from typing import Any
 from trainprobe.adapters.common.catalog import Catalog
 from trainprobe.adapters.common.framework import Framework
 from trainprobe.core.errors import SettingsError
+from trainprobe.core.frameworks import FRAMEWORKS
 from trainprobe.core.monitors.base import MonitorContext
 from trainprobe.core.runtime.hooks import StepHooks
 from trainprobe.core.runtime.schedule import MonitorClasses
 from trainprobe.endings.platform import Platform
 from trainprobe.replay.passes import Replayer
 
-_FRAMEWORK_NAMES = ("torch", "mindspore")
 _SEARCH_DEPTH = 4
 _SEARCH_WIDTH = 1000
 
@@ -83,7 +83,7 @@ def settled(model: Any) -> Any:
 
 def adapter_of(model: Any, optimizer: Any) -> Adapter:
     """Return the adapter of the framework that the model and optimizer, or the objects inside them, belong to."""
-    imported = [name for name in _FRAMEWORK_NAMES if name in sys.modules]
+    imported = [name for name in FRAMEWORKS if name in sys.modules]
     framework_names = {_framework_name_of(argument, imported) for argument in (model, optimizer)} - {None}
     if len(framework_names) > 1:
         raise SettingsError("model and optimizer belong to different frameworks")

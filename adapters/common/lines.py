@@ -9,10 +9,11 @@ from functools import cache
 from types import CodeType, FrameType
 from typing import Any
 
+from trainprobe.core.frameworks import FRAMEWORKS
 from trainprobe.core.schema.details import FORWARD
 from trainprobe.replay.trace import Lines, Site
 
-_FRAMEWORKS = {"torch", "mindspore", "trainprobe", "contextlib", "functools"}
+_NOT_THE_USERS = {*FRAMEWORKS, "trainprobe", "contextlib", "functools"}
 
 
 @cache
@@ -26,7 +27,7 @@ def _is_installed(file: str) -> bool:
 def is_of_the_program(module: str) -> bool:
     """Return whether the Python module of this name is the user's own code, and not a library's."""
     file = getattr(sys.modules.get(module), "__file__", None)
-    is_framework = str(module).partition(".")[0] in _FRAMEWORKS
+    is_framework = str(module).partition(".")[0] in _NOT_THE_USERS
     return module == "__main__" or (not is_framework and module != "builtins" and not _is_installed(file or ""))
 
 
@@ -41,7 +42,7 @@ def calling_lines(until: CodeType | None = None, outer: Lines = ()) -> Lines:
     while frame is not None and frame.f_code is not until:
         module = str(frame.f_globals.get("__name__"))
         is_demo = module.startswith("trainprobe.adapters.") and module.endswith(".demo")
-        if is_demo or module.partition(".")[0] not in _FRAMEWORKS:
+        if is_demo or module.partition(".")[0] not in _NOT_THE_USERS:
             line = frame.f_code.co_filename, frame.f_lineno
             if is_demo or not _is_installed(line[0]):
                 return (*library, line)

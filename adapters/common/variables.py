@@ -12,10 +12,11 @@ from typing import Any
 from trainprobe.adapters.common._compat import TEST_RUNNERS
 from trainprobe.adapters.common.framework import Framework
 from trainprobe.adapters.common.lines import is_of_the_program
+from trainprobe.core.frameworks import FRAMEWORKS
 
 _MAX_DEPTH, _MAX_OBJECTS_SEARCHED, _MAX_ITEMS = 5, 2000, 64
 _SKIPPED_TYPES = (str, bytes, int, float, type, type(None), ModuleType, FunctionType, MethodType)
-_SKIPPED_PACKAGES = "trainprobe", "torch", "mindspore", "contextlib", "runpy", "threading", *TEST_RUNNERS
+_SKIPPED_PACKAGES = "trainprobe", *FRAMEWORKS, "contextlib", "runpy", "threading", *TEST_RUNNERS
 
 Path = tuple[str, ...]
 

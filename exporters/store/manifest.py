@@ -15,6 +15,7 @@ from typing import Any
 
 from trainprobe.core.config.settings import Settings
 from trainprobe.core.errors import SettingsError
+from trainprobe.core.frameworks import FRAMEWORKS
 from trainprobe.core.launch import Launch
 from trainprobe.core.schema import FORMAT_VERSION
 from trainprobe.core.schema.batch import Gap
@@ -29,7 +30,7 @@ from trainprobe.exporters.store.journal import NewerFormat
 from trainprobe.exporters.store.manifest_file import read_manifest
 
 _PACKAGES = (
-    *("trainprobe", "torch", "torch_npu", "mindspore", "numpy", "numba", "pyarrow"),
+    *("trainprobe", *FRAMEWORKS, "torch_npu", "numpy", "numba", "pyarrow"),
     *("transformers", "lightning", "pytorch_lightning", "accelerate", "deepspeed", "megatron.core", "triton"),
 )
 _PER_RANK_KEYS = ("writer", "rank", "world_size", "job", "process")

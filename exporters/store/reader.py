@@ -89,7 +89,11 @@ def is_behind(path: Path, table: str, journal_path: Path) -> bool:
 def rows_in(path: Path, table: str) -> int:
     """Return how many rows a table's file holds, or 0 if it is damaged."""
     with contextlib.suppress(*_READ_ERRORS):
-        return parquet_reader.count_rows(path) if path.suffix == ".parquet" else read_csv(path, table, 0, []).num_rows
+        return (
+            parquet_reader.count_rows(path)
+            if path.suffix == ".parquet"
+            else read_csv(path, table, layout.rank_of(path.parent.name) or 0, []).num_rows
+        )
     return 0
 
 

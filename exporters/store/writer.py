@@ -204,7 +204,7 @@ class RunWriter:
         """Wait up to 3 seconds until all rows so far are in the journal and exported. `is_ending` also syncs it to
         disk.
         """
-        self._is_ending = is_ending
+        self._is_ending |= is_ending
         if self.writing and threading.current_thread() is not self._thread:
             done: queue.SimpleQueue[None] = queue.SimpleQueue()
             self._wakeups.put(done)

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from trainprobe.core.errors import RunError, describe, warn
+from trainprobe.core.frameworks import FRAMEWORKS
 from trainprobe.exporters.store.incidents import ABOUT, incident_folders, part_path
 from trainprobe.replay.incident import BATCHES, STATE
 from trainprobe.replay.passes import TensorFiles
 from trainprobe.replay.trees import decoded
-
-_FRAMEWORKS = ("torch", "mindspore")
 
 
 class _BatchParts:
@@ -54,7 +53,7 @@ class Incident:
         self.attempt, self.rank, self.step = (int(metadata[key]) for key in ("attempt", "rank", "step"))
         self.optimizer, self.message = str(metadata["optimizer"]), str(metadata["message"])
         self.repeats: bool | None = metadata["repeats"]
-        if metadata["framework"] not in _FRAMEWORKS:
+        if metadata["framework"] not in FRAMEWORKS:
             raise ValueError(f"it is of an unknown framework, {metadata['framework']!r}")
 
     def __repr__(self) -> str:

@@ -105,7 +105,9 @@ def cells_of(request: Request) -> Iterator[tuple[Any, Any, Any, Any]]:
     for table in dict.fromkeys(layer.table for layer in request.layers):
         layers = {index: layer for index, layer in enumerate(request.layers) if layer.table == table}
         columns = {"vpp_stage", "name", *(column for layer in layers.values() for column in _columns_needed(layer))}
-        for chunk in run._scan_encoded(table, columns, request.steps, request.rank, request.attempt, name=request.names):
+        for chunk in run._scan_encoded(
+            table, columns, request.steps, request.rank, request.attempt, name=request.names
+        ):
             if chunk.num_rows:
                 yield from _cells_in(chunk, finder.of(chunk), layers, request.sign)
 

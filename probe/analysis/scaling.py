@@ -73,7 +73,7 @@ def scaling(runs: Mapping[str, RunTables], tags: Tags, tag: str) -> pd.DataFrame
 def _updating_steps(run: RunTables) -> pd.DataFrame:
     """Return the lowest rank's steps in the run's history that were not skipped and had a nonzero learning rate."""
     steps = run.history().steps(rank=run.attempts()["rank"].nsmallest(1).tolist())
-    return steps.loc[~steps["skipped"].to_numpy(bool) & (steps["lr"].to_numpy(float, na_value=1) != 0)]
+    return steps.take(np.flatnonzero(~steps["skipped"].to_numpy(bool) & (steps["lr"].to_numpy(float, na_value=1) != 0)))
 
 
 def _layer_medians(run: RunTables, steps: pd.DataFrame) -> pd.DataFrame:

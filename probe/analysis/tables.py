@@ -3,7 +3,7 @@
 import functools
 import numbers
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
@@ -35,25 +35,6 @@ _GAP_COLUMNS = ["attempt", "rank", "optimizer", "first_step", "last_step", "name
 TOO_LARGE_ADVICE = (
     "Narrow it with name=, scope= or steps=, aggregate with run.sql(), or write it out with trainprobe export"
 )
-
-
-def _make_table_query(table: str) -> Callable[..., pd.DataFrame]:
-    """Return a `Run` method that queries one table, with filters for name, steps, optimizer, rank and attempt."""
-
-    def query(
-        self: "RunTables",
-        name: Texts = None,
-        steps: Numbers = None,
-        *,
-        optimizer: Texts = None,
-        rank: Numbers = None,
-        attempt: Numbers = None,
-    ) -> pd.DataFrame:
-        """Return the table of this method's name as a DataFrame. `name` selects tensors or modules by glob."""
-        return self._frame(table, steps, rank, attempt, name=name, optimizer=optimizer)
-
-    query.__name__, query.__qualname__ = table, f"Run.{table}"
-    return query
 
 
 class RunTables:
@@ -102,8 +83,19 @@ class RunTables:
         """
         return self._frame("stats", steps, rank, attempt, scope=scope, name=name, optimizer=optimizer)
 
-    signals = _make_table_query("signals")
-    """Return the table `signals`: a row for each parameter and step, with derived values such as the update ratio."""
+    def signals(
+        self,
+        name: Texts = None,
+        steps: Numbers = None,
+        *,
+        optimizer: Texts = None,
+        rank: Numbers = None,
+        attempt: Numbers = None,
+    ) -> pd.DataFrame:
+        """Return the table `signals`: a row for each parameter and step, with derived values such as the update
+        ratio.
+        """
+        return self._frame("signals", steps, rank, attempt, name=name, optimizer=optimizer)
 
     def histograms(
         self,
@@ -118,29 +110,103 @@ class RunTables:
         """Return the table `histograms`: the distribution of the elements for each parameter, scope and step."""
         return self._frame("histograms", steps, rank, attempt, scope=scope, name=name, optimizer=optimizer)
 
-    spectra = _make_table_query("spectra")
-    """Return the table `spectra`: the top singular value and stable rank of each weight matrix in each step."""
+    def spectra(
+        self,
+        name: Texts = None,
+        steps: Numbers = None,
+        *,
+        optimizer: Texts = None,
+        rank: Numbers = None,
+        attempt: Numbers = None,
+    ) -> pd.DataFrame:
+        """Return the table `spectra`: the top singular value and stable rank of each weight matrix in each step."""
+        return self._frame("spectra", steps, rank, attempt, name=name, optimizer=optimizer)
 
-    attention = _make_table_query("attention")
-    """Return the table `attention`: a row for each attention that was computed, named after the module around it."""
+    def attention(
+        self,
+        name: Texts = None,
+        steps: Numbers = None,
+        *,
+        optimizer: Texts = None,
+        rank: Numbers = None,
+        attempt: Numbers = None,
+    ) -> pd.DataFrame:
+        """Return the table `attention`: a row for each attention that was computed, named after the module around
+        it.
+        """
+        return self._frame("attention", steps, rank, attempt, name=name, optimizer=optimizer)
 
-    units = _make_table_query("units")
-    """Return the table `units`: a row for each result of an activation function and step, with its dead units."""
+    def units(
+        self,
+        name: Texts = None,
+        steps: Numbers = None,
+        *,
+        optimizer: Texts = None,
+        rank: Numbers = None,
+        attempt: Numbers = None,
+    ) -> pd.DataFrame:
+        """Return the table `units`: a row for each result of an activation function and step, with its dead units."""
+        return self._frame("units", steps, rank, attempt, name=name, optimizer=optimizer)
 
-    slices = _make_table_query("slices")
-    """Return the table `slices`: a row for each expert or head of a fused tensor, and scope."""
+    def slices(
+        self,
+        name: Texts = None,
+        steps: Numbers = None,
+        *,
+        optimizer: Texts = None,
+        rank: Numbers = None,
+        attempt: Numbers = None,
+    ) -> pd.DataFrame:
+        """Return the table `slices`: a row for each expert or head of a fused tensor, and scope."""
+        return self._frame("slices", steps, rank, attempt, name=name, optimizer=optimizer)
 
-    routers = _make_table_query("routers")
-    """Return the table `routers`: a row for each call of a mixture-of-experts router."""
+    def routers(
+        self,
+        name: Texts = None,
+        steps: Numbers = None,
+        *,
+        optimizer: Texts = None,
+        rank: Numbers = None,
+        attempt: Numbers = None,
+    ) -> pd.DataFrame:
+        """Return the table `routers`: a row for each call of a mixture-of-experts router."""
+        return self._frame("routers", steps, rank, attempt, name=name, optimizer=optimizer)
 
-    buffers = _make_table_query("buffers")
-    """Return the table `buffers`: statistics of buffers, such as BatchNorm's running mean, after each step."""
+    def buffers(
+        self,
+        name: Texts = None,
+        steps: Numbers = None,
+        *,
+        optimizer: Texts = None,
+        rank: Numbers = None,
+        attempt: Numbers = None,
+    ) -> pd.DataFrame:
+        """Return the table `buffers`: statistics of buffers, such as BatchNorm's running mean, after each step."""
+        return self._frame("buffers", steps, rank, attempt, name=name, optimizer=optimizer)
 
-    modules = _make_table_query("modules")
-    """Return the table `modules`: each module's class and settings."""
+    def modules(
+        self,
+        name: Texts = None,
+        steps: Numbers = None,
+        *,
+        optimizer: Texts = None,
+        rank: Numbers = None,
+        attempt: Numbers = None,
+    ) -> pd.DataFrame:
+        """Return the table `modules`: each module's class and settings."""
+        return self._frame("modules", steps, rank, attempt, name=name, optimizer=optimizer)
 
-    ops = _make_table_query("ops")
-    """Return the table `ops`: a row for each tensor that goes into or comes out of an operation."""
+    def ops(
+        self,
+        name: Texts = None,
+        steps: Numbers = None,
+        *,
+        optimizer: Texts = None,
+        rank: Numbers = None,
+        attempt: Numbers = None,
+    ) -> pd.DataFrame:
+        """Return the table `ops`: a row for each tensor that goes into or comes out of an operation."""
+        return self._frame("ops", steps, rank, attempt, name=name, optimizer=optimizer)
 
     def table(
         self, name: str, /, steps: Numbers = None, *, rank: Numbers = None, attempt: Numbers = None, **texts: Texts

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainprobe.core.errors import describe, warn
+from trainprobe.core.frameworks import FRAMEWORKS
 
 if TYPE_CHECKING:
     from trainprobe.core.config.settings import Settings
@@ -143,7 +144,7 @@ _launch_settings: list[Any] = []  # the settings of `trainprobe run`, and its co
 
 def watch(imported: str, settings: dict[str, Any]) -> None:
     """Install the triggers that start recording, in the framework or trainer module that was just `imported`."""
-    framework = "mindspore" if imported == "mindspore" else "torch"
+    framework = imported if imported in FRAMEWORKS else "torch"
     _launch_settings[:] = settings, json.loads(os.environ.get("TRAINPROBE_RUN_CONFIG", "null"))
 
     def notice(optimizer: Any, is_early: bool = False) -> None:

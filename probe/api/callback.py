@@ -31,6 +31,7 @@ class TrainerCallback:
         self._session: Session | None = None  # None also on a rank that does not record
         self._join: Callable[[Any], Session | None] | None = None
         self._undo: ExitStack | None = None
+        self._mlflow_run: MlflowRun | None = None
 
     @classmethod
     def joining(cls, join: Callable[[Any], Session | None]) -> Self:
@@ -44,7 +45,7 @@ class TrainerCallback:
 
     def __getstate__(self) -> dict[str, Any]:
         """Return the state for pickling, without the live recording."""
-        return {**vars(self), "probe": None, "_session": None, "_undo": None}
+        return {**vars(self), "probe": None, "_session": None, "_undo": None, "_mlflow_run": None}
 
     def _start(self, model: Any, optimizer: Any, **defaults: Any) -> Session | None:
         """Start recording, or join the session of `trainprobe run`. Return the session, or None if this rank has none.
@@ -73,7 +74,7 @@ class TrainerCallback:
 
     def _use_mlflow_run(self, run_id: str, client: Any) -> None:
         """Have `format="mlflow"` send to the run of the trainer's logger, until training stops."""
-        MlflowExporter.trainer_run = MlflowRun(run_id, client)
+        MlflowExporter.trainer_run = self._mlflow_run = MlflowRun(run_id, client)
 
     def _report(self, trainer_step: int | None, values: Mapping[str, Any]) -> None:
         """Store the trainer's step number and metrics with the steps that have ended since its last report."""
@@ -90,4 +91,5 @@ class TrainerCallback:
         if self._join is not None and self._session is not None:
             self._session.flush()
             self._session = None
-        MlflowExporter.trainer_run = None
+        if MlflowExporter.trainer_run is self._mlflow_run:
+            MlflowExporter.trainer_run = self._mlflow_run = None

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trainprobe.core.errors import SettingsError, Unsupported, printable, warn
+from trainprobe.core.frameworks import FRAMEWORKS
 from trainprobe.replay import trace
 
 _MOST_ORIGINS = 20
@@ -76,7 +77,7 @@ def trace_nonfinite(raises: bool = False) -> Iterator[list[Origin]]:
     No probe is needed, but torch or mindspore must be imported, or `SettingsError` is raised. Every operation is
     checked, which is slow. Operations in other threads and in MindSpore graphs are not seen.
     """
-    frameworks = [name for name in ("torch", "mindspore") if name in sys.modules]
+    frameworks = [name for name in FRAMEWORKS if name in sys.modules]
     if not frameworks:
         raise SettingsError("trace_nonfinite: import torch or mindspore first")
     tracer = _ReportingTrace(raises)

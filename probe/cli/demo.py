@@ -15,11 +15,9 @@ from trainprobe.cli.diagnose import show
 from trainprobe.cli.summary import summary
 from trainprobe.core.config.settings import Settings
 from trainprobe.core.errors import SettingsError, printable
+from trainprobe.core.frameworks import FRAMEWORKS
 
-
-class FrameworkName(str, enum.Enum):
-    torch = "torch"
-    mindspore = "mindspore"
+FrameworkName = enum.Enum("FrameworkName", {name: name for name in FRAMEWORKS}, type=str)  # type: ignore[misc]
 
 
 class Fault(str, enum.Enum):
@@ -50,7 +48,7 @@ def demo(
     from trainprobe.api.probe import attach
 
     Settings.of(None, {"out": out})
-    wanted = [framework.value] if framework else [name.value for name in FrameworkName]
+    wanted = [framework.value] if framework else list(FRAMEWORKS)
     name = next((name for name in wanted if importlib.util.find_spec(name)), None)
     if name is None:
         raise SettingsError(f"the demo needs {' or '.join(wanted)}: install trainprobe with its [{wanted[0]}] extra")

@@ -67,7 +67,7 @@ def main() -> None:
     def show_warning(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
         """Print a `RecordingWarning` as one plain line, and any other warning as Python would."""
         if issubclass(category, RecordingWarning):
-            print(f"warning: {message}", file=sys.stderr)
+            print(f"warning: {printable(message)}", file=sys.stderr)
         else:
             default_showwarning(message, category, *args, **kwargs)
 

@@ -9,6 +9,7 @@ import typer
 from trainprobe.cli import output
 from trainprobe.cli.demo import FrameworkName
 from trainprobe.core.errors import SettingsError
+from trainprobe.core.frameworks import FRAMEWORKS
 
 
 def selftest(
@@ -23,7 +24,7 @@ def selftest(
     from trainprobe.exporters.store.manifest import environment
     from trainprobe.kernels.device.check import TYPES
 
-    by_device = ["mindspore"] if (device or "").lower().startswith("ascend") else [name.value for name in FrameworkName]
+    by_device = ["mindspore"] if (device or "").lower().startswith("ascend") else list(FRAMEWORKS)
     wanted = [framework.value] if framework else by_device
     name = next((name for name in wanted if importlib.util.find_spec(name)), None)
     if name is None and (framework or device not in (None, "cpu")):

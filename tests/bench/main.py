@@ -52,10 +52,10 @@ SECTIONS = {
         "the same from a loader": ("feed_cases.added", 32, 64, True),
         "batch of 256 by 3,072": ("feed_cases.added", 256, 3072, False, 100),
     },
-    "a guarded step: added CPU time": {
-        "narrow, 2,048 tokens": ("guard_cases.added", "narrow", (16, 128), True, {}, 20, 15),
-        "deep, 4,096 tokens": ("guard_cases.added", "deep", (32, 128), True, {}, 6, 6),
-        "wide, 4,096 tokens, steps not recorded": ("guard_cases.added", "wide", (32, 128), True, {"every": 999}, 4, 6),
+    "judging each step: added CPU time": {
+        "narrow, 2,048 tokens": ("judge_cases.added", "narrow", (16, 128), True, {}, 20, 15),
+        "deep, 4,096 tokens": ("judge_cases.added", "deep", (32, 128), True, {}, 6, 6),
+        "wide, 4,096 tokens, steps not recorded": ("judge_cases.added", "wide", (32, 128), True, {"every": 999}, 4, 6),
     },
     "the audit: a Llama with padding, in wall time": {
         "float32": ("audit_cases.cost", False),

@@ -30,7 +30,12 @@ def refresh(steps, steps_a_frame):
 
     def seconds():
         began = time.thread_time()
-        for answer in (report.outline(), report.curves(0, None), report.grid(0, None), report.tensor(0, "0.weight", None)):
+        for answer in (
+            report.outline(),
+            report.curves(0, None),
+            report.grid(0, None),
+            report.tensor(0, "0.weight", None),
+        ):
             page.as_json(answer)
         return time.thread_time() - began
 
@@ -44,7 +49,11 @@ def refresh(steps, steps_a_frame):
             train(30)
             later.append(seconds())
         probe.stop()
-        return row | {"refresh s": statistics.median(later), "slowest refresh s": max(later), "once sealed s": seconds()}
+        return row | {
+            "refresh s": statistics.median(later),
+            "slowest refresh s": max(later),
+            "once sealed s": seconds(),
+        }
 
 
 def table_of_runs(count):

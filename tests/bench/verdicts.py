@@ -22,7 +22,7 @@ TARGETS = {
     "share of msprobe's": 0.2,
     "calls left when off": 0,
     "µs in all": 100,
-    "guard's % of a step": 2.0,
+    "% of a judged step": 2.0,
     "first audit, in steps": 50,
     "every 1,000 steps, % of a run": 0.5,
     "torch, floors": 6,

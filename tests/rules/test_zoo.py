@@ -7,6 +7,7 @@ from doc_blocks import ROOT
 from zoo_cases import load_cases, mistake, verdict
 from zoo_reports import load_reports
 
+from trainprobe.core.schema.audits import AUDIT_RULES
 from trainprobe.rules.catalogue import RULES
 
 TESTS_OF_OTHER_RULES = (
@@ -37,7 +38,8 @@ def test_every_rule_has_a_faulty_program():
     rules |= {"dead_expert", "dead_head", "router_collapse"}  # in adapters/trainers/test_experts.py
     for name in TESTS_OF_OTHER_RULES:
         rules |= set(re.findall(r'"(\w+)"', (ROOT / "tests" / name).read_text(encoding="utf-8"))) & RULES.keys()
-    assert rules.union(*(one.rules for one in load_reports(with_mindspore=False))) == set(RULES)
+    rules = rules.union(*(report.rules for report in load_reports(with_mindspore=False)))
+    assert rules - set(AUDIT_RULES.values()) == set(RULES)
 
 
 @pytest.mark.parametrize("seed", [1, 2])

@@ -10,6 +10,7 @@ from trainprobe.analysis.compare.compared_run import BEFORE, BUFFER, IN_PASS, RO
 from trainprobe.analysis.compare.pairs import Pair
 from trainprobe.analysis.compare.result import Cause, Difference
 from trainprobe.core import schema
+from trainprobe.core.frameworks import FRAMEWORKS
 
 # For each kind of layer, the settings that are sure to change its results.
 _DECISIVE = {
@@ -18,7 +19,6 @@ _DECISIVE = {
     "leakyrelu": ("negative_slope",),
     "gelu": ("approximate",),
 }
-_FRAMEWORKS = ("torch.", "mindspore.")
 _MOMENTUM_NOTE = (
     " MindSpore's nn.BatchNorm takes 1 minus PyTorch's momentum, and the values here are in PyTorch's sense."
 )
@@ -47,7 +47,7 @@ def _module_settings_that_differ(name: str, a: Any, b: Any) -> Iterator[Setting]
     """Yield the differences in class, training mode and settings between one module's rows in the two runs."""
     kinds, are_built_in = (
         [plain_kind(module["kind"]) for module in (a, b)],
-        all(module["kind"].startswith(_FRAMEWORKS) for module in (a, b)),
+        all(module["kind"].partition(".")[0] in FRAMEWORKS for module in (a, b)),
     )
     if kinds[0] != kinds[1] and are_built_in:
         yield Setting(name, KIND, a["kind"].rpartition(".")[2], b["kind"].rpartition(".")[2], False)

@@ -143,7 +143,8 @@ def diagnose(
                 key for key, rule in RULES.items() if rule.needs_whole and ShardMap(run, attempt).lacks_shards()
             ]
             unchecked += [Unchecked(attempt, min(rank_manifests), "0", rule, SHARDS_MISSING) for rule in whole_rules]
-        outcome = outcome_of(run, attempt, list(rank_manifests.values()))
+        has_mismatch = any(finding.rule == "collective_mismatch" for finding in attempt_findings)
+        outcome = outcome_of(run, attempt, list(rank_manifests.values()), has_mismatch)
         findings, ending = findings + attempt_findings + outcome.findings, outcome.headline
     findings.sort(key=lambda finding: (finding.attempt, finding.step, finding.rule not in AUDIT_RULES.values()))
     if "imported" in run.manifest:

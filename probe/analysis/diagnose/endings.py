@@ -99,7 +99,7 @@ class _AttemptEnding:
         steps = self._steps(rank)["step"]
         return int(steps.max()) + 1 if len(steps) else 0
 
-    def outcome(self) -> Outcome:
+    def outcome(self, has_mismatch: bool) -> Outcome:
         """Return the finding on the first crash, lost rank or hang, or else a headline, and any earlier stall."""
         ranks = self._ranks
         crashed = sorted((rank for rank in ranks if rank.has_crashed), key=lambda rank: rank.ending["time"])
@@ -114,6 +114,8 @@ class _AttemptEnding:
         ]
         past_stalls = [self._past_stall_finding(rank) for rank in ranks if rank.manifest.get("past_stall")][:1]
         if first_crashed := next((rank for rank in crashed if rank not in left_waiting), None):
+            if has_mismatch and (first_crashed.place or {}).get("is_collective"):  # that finding has the cause
+                return Outcome(None, past_stalls)
             return Outcome(None, [self._crash_finding(first_crashed, crashed), *past_stalls])
         witnesses = [*left_waiting, *stalled, *(rank for rank in ranks if rank.kind == record.SIGNAL)]
         if vanished and witnesses and self._died_first(vanished, witnesses):
@@ -267,7 +269,7 @@ def _ranks_with_verb(ranks: list[_RankEnding], verb: str) -> str:
     )
 
 
-def outcome_of(run: RunTables, attempt: int, manifests: Sequence[dict[str, Any]]) -> Outcome:
+def outcome_of(run: RunTables, attempt: int, manifests: Sequence[dict[str, Any]], has_mismatch: bool) -> Outcome:
     """Return the findings or the headline that explain how an attempt ended. A clean finish has neither.
 
     Manifests from versions that recorded no endings have no `thread`, and are ignored.
@@ -277,4 +279,4 @@ def outcome_of(run: RunTables, attempt: int, manifests: Sequence[dict[str, Any]]
         manifest["finished"] and not manifest.get("ending") and not manifest.get("past_stall") for manifest in known
     ):
         return Outcome(None, [])
-    return _AttemptEnding(run, attempt, [_read_rank_ending(run, manifest) for manifest in known]).outcome()
+    return _AttemptEnding(run, attempt, [_read_rank_ending(run, manifest) for manifest in known]).outcome(has_mismatch)

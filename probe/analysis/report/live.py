@@ -24,7 +24,7 @@ from trainprobe.exporters.store.liveness import ending_of
 
 _CURVE_BYTES, _GRID_BYTES = 2_200_000, 1_200_000  # of one answer
 _MOST_CACHED = 48  # grids and lists of histograms
-Cached = TypeVar("Kept")
+Cached = TypeVar("Cached")
 
 
 class LiveReport:

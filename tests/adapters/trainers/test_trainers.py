@@ -191,7 +191,7 @@ def test_lightning_keeps_validation_apart_and_reduces_as_it_is_told(out):
             return torch.utils.data.DataLoader(range(2))
 
     fit(Both(), lightning_adapter.ProbeCallback(out=out, strict=True), accumulate_grad_batches=2)
-    steps = trainprobe.load(out).steps()[["score", "eval_score", "tokens", "peak"]]
+    steps = trainprobe.load(out).steps()[["score", "eval_score", "logged.tokens", "peak"]]
     assert steps.fillna(-1).values.tolist() == [[1, -1, 20, 1], [1, -1, 20, 3], [1, 2, 10, 4]]
 
 

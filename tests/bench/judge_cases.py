@@ -23,4 +23,4 @@ def added(size, shape, clip, settings, pairs=12, steps=12):
 
     gain = statistics.median(seconds(bad_step="explain") - seconds() for _ in range(pairs))
     step = min(cpu_seconds(lambda: workload.step(tuple(shape))) for _ in range(2))
-    return {"ms added": 1e3 * gain, "ms a step": 1e3 * step, "guard's % of a step": 100 * gain / step}
+    return {"ms added": 1e3 * gain, "ms a step": 1e3 * step, "% of a judged step": 100 * gain / step}
