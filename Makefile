@@ -73,7 +73,7 @@ docs: .venv/both/ready ## Rewrite the generated tables, and build the manual in 
 
 # It fails on a broken link, and on a page that the navigation lacks.
 site: .venv/both/ready links
-	$(BOTH)/mkdocs build
+	NO_MKDOCS_2_WARNING=1 $(BOTH)/mkdocs build
 
 # PyTorch is pinned in the requirements themselves: its version names the build, which differs between machines.
 lock: ## Pin the test environments anew, for this Python.

@@ -31,19 +31,23 @@ class WandbExporter(Tracker):
         super().open(destination)
         self._run: Any = None
         self._unfinished_run: Any = None
-        self._undo = ExitStack()
+        self._undo, self._is_hooked, self._is_closed = ExitStack(), False, False
         self.current_run()
 
     def current_run(self) -> Any:
-        """Return the program's open W&B run, or None. For a new run, reset the state and hook its `finish`."""
+        """Return the program's open W&B run, or None. For a new run, reset the state."""
+        run_class = getattr(sys.modules.get("wandb.sdk.wandb_run"), "Run", None)
+        if run_class is not None and not self._is_hooked:
+            # `finish` and `__exit__` both end there. A `with` block has looked `__exit__` up before it could be hooked.
+            ending = "_finish" if hasattr(run_class, "_finish") else "finish"
+            self._undo.callback(intercept(run_class, ending, self._around_finish))
+            self._is_hooked = True
         run = getattr(sys.modules.get("wandb"), "run", None) or self._unfinished_run or _newest_run()
+        run = None if getattr(run, "_is_finished", False) else run
         if run is not None and run is not self._run:
-            self._undo.close()
             self._run = self._unfinished_run = run
             self._wandb_step, self._defined_prefixes = None, set[str]()
             self._recent_points, self._peaks = deque[Point](maxlen=_MOST_RECENT_POINTS), dict[str, float]()
-            for ending in ("finish", "__exit__"):
-                self._undo.callback(intercept(type(run), ending, self._around_finish))
         return run
 
     def send_points(self, run: Any, points: list[Point]) -> None:
@@ -84,18 +88,20 @@ class WandbExporter(Tracker):
         try:
             super().close()
         finally:
-            if self._run is None or self.current_run() is not self._run:
+            self._is_closed = True
+            if self._unfinished_run is None:
                 self._undo.close()
 
     def _around_finish(self, call: Callable[..., Any], run: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Send the pending rows before the W&B run finishes. If the program logged no row, log one for each step."""
-        if run is self._run:
-            with contextlib.suppress(Exception):
-                self._undo.close()
-                self.destination.flush()
+        with contextlib.suppress(Exception):
+            self.destination.flush()
+            if run is self._run:
+                self._unfinished_run = None
                 for point in self._recent_points.copy() if self._recent_points and not run.step else ():
                     run.log(_metrics_of(point))
-            self._unfinished_run = None
+        if self._is_closed and self._unfinished_run is None:
+            self._undo.close()
         return call(run, *args, **kwargs)
 
 

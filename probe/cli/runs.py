@@ -37,4 +37,5 @@ def runs(
     grid = output.table("", list(table.columns), rows, len(table.columns))
     if not screen.is_terminal:
         screen.width = max(screen.width, screen.measure(grid, options=screen.options.update_width(1 << 20)).maximum)
-    screen.print(grid, "", printable(remark))
+    screen.print(grid)
+    screen.print(printable(remark), style="dim")

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import pytest
 from ranks import free_port
-from torch_runs import command
+from torch_runs import command, script
+import warm
 
 import trainprobe
 
@@ -183,3 +184,32 @@ def test_a_crash_is_posted_without_its_message(out, name):
         server.shutdown()
     (post,) = (post for post in posts if json.loads(post)["rule"] == "crashed")
     assert (line_of(name) in post, "[7, -1]" in post, "view(" in post) == (True, False, False)
+
+
+def test_an_exception_that_closely_follows_steps_is_not_taken_for_a_caught_one(out):
+    program = script(f"""
+        import atexit, time, torch, trainprobe
+        from torch_runs import mlp, train
+        optimizer = torch.optim.SGD((model := mlp()).parameters(), 0.1)
+        trainprobe.attach(model, optimizer, out={str(out)!r}, stall_s=2)
+        atexit.register(time.sleep, 1.2)  # the thread that looks for hangs sees the steps only after the exception
+        train(model, optimizer, 3)
+        raise KeyError
+    """)
+    assert warm.python(program).returncode == 1
+    assert endings(out) == ["exception"]
+
+
+def test_a_crash_on_mindspore(out):
+    program = script(f"""
+        import mindspore as ms, trainprobe
+        model = ms.nn.SequentialCell(ms.nn.Dense(4, 2))
+        optimizer = ms.nn.Adam(model.trainable_params())
+        gradient = ms.grad(lambda x: model(x).square().mean(), None, optimizer.parameters)
+        trainprobe.attach(model, optimizer, out={str(out)!r})
+        for step in range(5):
+            optimizer(gradient(ms.ops.ones((8, 4 + (step == 3)))))
+    """)
+    assert warm.python(program).returncode == 1
+    assert re.match(r"error \[crashed\] step 3.*Error.* at \w+\.py:\d+.*float32\[8, 5\]", line := first_line(out)), line
+    assert (endings(out), trainprobe.load(out).steps().samples.tolist()) == (["exception"], [8] * 3)

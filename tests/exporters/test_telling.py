@@ -1,6 +1,7 @@
 """Findings that reach people: `notify`, `watch --until-finding`, and the real clients of two trackers."""
 
 import contextlib
+import gzip
 import json
 import math
 import queue
@@ -268,6 +269,39 @@ wandb.finish()""")
     losses = trainprobe.load(out).steps().loss
     assert [sent[step] for step in range(4)] == losses[:4].tolist()
     assert [(one.title, one.level) for one in wandb_records("alert")] == [("trainprobe: nonfinite", "ERROR")]
+
+
+@pytest.mark.usefixtures("offline_wandb")
+def test_a_shared_wandb_run_gets_a_row_for_each_step_at_once(out, monkeypatch):
+    rows = queue.Queue()
+
+    class Service(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            body = json.loads(gzip.decompress(body) if body[:2] == b"\x1f\x8b" else body)
+            for line in (body.get("files") or {}).get("wandb-history.jsonl", {}).get("content", ()):
+                rows.put(json.loads(line))
+            run = {"id": "a", "name": "a", "displayName": "a", "project": {"name": "p", "entity": {"name": "e"}}}
+            viewer = {"id": "a", "entity": "e", "username": "e", "teams": {"edges": []}}
+            self.send_response(200), self.end_headers()
+            self.wfile.write(json.dumps({"data": {"viewer": viewer, "upsertBucket": {"bucket": run}}}).encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Service) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        for name, value in {"MODE": "shared", "BASE_URL": f"http://127.0.0.1:{server.server_port}", "API_KEY": "a" * 40}.items():
+            monkeypatch.setenv(f"WANDB_{name}", value)
+        done = warm.python(
+            script(f"""{TRAINING}
+import wandb
+with wandb.init(), trainprobe.attach(model, optimizer, out={str(out)!r}, format="wandb", strict=True):
+    steps()""")
+        )
+        server.shutdown()
+    assert done.returncode == 0, done.stderr
+    assert [row["trainprobe/step"] for row in rows.queue if "trainprobe/lr" in row] == list(range(6))
 
 
 def test_mlflow_gets_curves_and_findings_in_each_run_that_starts_later(out, monkeypatch):

@@ -199,3 +199,8 @@ def test_a_step_that_is_clipped_less_than_usual_is_no_stale_moment(out):
         nn.utils.clip_grad_norm_(model.parameters(), 0.2)
 
     assert fit(out, 180, between=clip) == []
+
+
+def test_a_users_rule_may_return_numpys_bool(out):
+    run = record(out, 4, rules={"late": lambda step: np.int64(step.step) == 2}, strict=True)
+    assert run.findings()[["rule", "step"]].values.tolist() == [["late", 2]]

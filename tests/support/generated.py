@@ -33,7 +33,7 @@ def generate(out, steps, tensors, ranks=1, spike=None, nan=None, name_of=name_of
         store = Store(Path(out), Settings(out=Path(out)), Launch(rank, ranks), words)
         names = [name_of(index) for index in range(tensors)]
         placement = "Replicate()" if ranks > 1 else None
-        store.describe(
+        store.add_tensor_rows(
             [TensorRow("0", 0, 0, n, (64, 64), (64, 1), "float32", "cpu", True, 0, (), placement) for n in names]
         )
         keys = np.array(
@@ -60,7 +60,7 @@ def generate(out, steps, tensors, ranks=1, spike=None, nan=None, name_of=name_of
             signals = shorten(random.uniform(0.9, 1.1, (6, tensors)) * [[1e-3], [1e-3], [0], [0.5], [0.2], [1]])
             batches.append(StepBatch(row, (), keys, stats, keys[:2, :tensors], signals, np.full(tensors, NUMEL)))
             if 5 * tensors * len(batches) > 20_000 or step == steps - 1:
-                store.append(batches), store.tidy(), batches.clear()
+                store.append(batches), store.seal_parts_and_save_manifest(), batches.clear()
         store.finish()
     return out
 

@@ -54,7 +54,7 @@ class Page:
 
     def point_at(self, selector, share=0.5):
         """Return actions that start with the pointer that far along the chart's steps."""
-        area = self(f"{selector} .nsewdrag")[0]
+        area = self.driver.find_element("css selector", f"{selector} .nsewdrag")
         self.js("arguments[0].scrollIntoView({block: 'center'})", area)
         return ActionChains(self.driver).move_to_element_with_offset(area, int((share - 0.5) * area.size["width"]), 0)
 

@@ -98,7 +98,8 @@ function layersSection() {
   if (!content?.grid) return missingTensors();
   const { grid, tensors } = content;
   if (!grid.layers.size) return null;
-  const key = grid.layers.has(view.layer) ? view.layer : grid.layers.keys().next().value;
+  const suspects = data.findings.filter((finding) => finding.track === chosenPlace() && finding.severity !== "info").map(({ scope }) => scope);
+  const key = [view.layer, ...suspects, ...grid.layers.keys()].find((candidate) => grid.layers.has(candidate));
   const [layer, health] = [grid.layers.get(key), assess(content)];
   const isNamed = (row) => data.findings.some((finding) => finding.track === chosenPlace() && finding.tensor === tensors[row].label);
   const isNotable = (row) => ["matrix", "module", "buffer"].includes(tensors[row].kind) || health[row].isBad || health[row].isStill || isNamed(row);

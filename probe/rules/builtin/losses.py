@@ -37,6 +37,7 @@ class _LossStructureRule(LossRule):
 class ActivationTwice(_LossStructureRule):
     id = "activation_twice"
     order = 100
+    explains = SYMPTOMS | {"softmax_misapplied"}
     advice = "Give the loss the raw logits. Apply the softmax or sigmoid only where you want probabilities."
 
     def check_loss(self, step: StepView, loss: LossRow) -> Finding | None:

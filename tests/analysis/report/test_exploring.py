@@ -99,7 +99,7 @@ def test_words_say_which_layers_learn_and_a_dead_one_stands_out_in_its_fold(view
     assert view.texts("#layers .remarks span")[5] == "1 not learning"
     cells = view.plot("#layers")[0]
     assert all(".weight" in text for row in cells["text"] for text in row)
-    assert np.abs(cells["z"][10]).max() < 0.3  # the schedule falls 60-fold, and the colour stays
+    assert np.ptp(cells["z"][10]) < 0.5  # decades, while the schedule falls by 1.8
     view.click("#layers .tabs button", "Gradient")
     assert set(view.plot("#layers")[1]["z"][5]) == {0}
     assert view.plot("#layers")[1]["colorscale"][0][1] == view.js("themed('ink')")
@@ -111,7 +111,7 @@ def test_a_sweep_says_which_run_is_healthiest_and_how_layers_scale(view, out):
     assert command("report", sweep(out), "--out", "sweep.html").returncode == 0
     open_page(view.driver, Path("sweep.html"))
     table = trainprobe.load_runs(out).table()
-    assert view.texts("#runs b") == [table.run[table.last_loss.idxmin()]]
+    assert view.texts("#runs b") == [table.run[table.last_loss[table.errors == 0].idxmin()]]
     assert (view.texts("#runs td:first-child")[len(table) - 1], "tags.width" in view.texts("#runs td")) == (
         "broken",
         True,

@@ -87,9 +87,9 @@ def test_a_refresh_keeps_the_tooltip_the_focus_and_a_drag_and_news_shows_anywher
             assert view.driver.title.startswith("(1)")
             assert_quiet(view.driver)
     view.wait_for(lambda: view.texts("#notice") == ["The page is out of date: its server does not answer."])
-    view.click("#list button", "2.weight")
+    view.click("#list button", "3.weight")
     assert (view.texts("#chosen"), view("#history"), view.texts("#tensors .finding")) == (
-        ["2.weight"],
+        ["3.weight"],
         [],
         ["This could not be loaded."],
     )

@@ -31,7 +31,7 @@ def test_a_long_run_keeps_each_loss_and_each_step_near_a_finding(view, out):
         True,
     )
     view.click("#findings .finding.error a")
-    assert (view.texts("#chosen"), view.plot("#history")[-1]["x"]) == ([name_of(13)], [2501])
+    assert (view.texts("#chosen"), view.plot("#history", "Gradient RMS")[-1]["x"]) == ([name_of(13)], [2501])
     view.zoom(1770, 1790)
     assert (
         view.plot("#layers", part="layout.xaxis.range")
@@ -223,3 +223,10 @@ def test_many_tensors_with_long_names_stay_under_ten_megabytes(view, out):
     assert Path("big.html").stat().st_size < 10e6
     open_page(view.driver, Path("big.html"))
     assert view.plot("#layers")[2]["x"] == [50]
+
+
+def test_the_demos_fault_is_found_by_the_audit_and_shown(view, out):
+    assert "audit_slope" in command("demo", "--fault", "audit_slope", "--steps", "4", "--out", out).stdout
+    view.open(out)
+    view.click("#findings a")
+    assert (view.texts("#audit .finding")[0][:8], view.texts("#audit td")[0]) == ("1 failed", "slope")
