@@ -29,6 +29,7 @@ class WandbExporter(Tracker):
 
     def open(self, destination: Destination) -> None:
         super().open(destination)
+        self._alerted = 0
         self._run: Any = None
         self._unfinished_run: Any = None
         self._undo, self._is_hooked, self._is_closed = ExitStack(), False, False
@@ -76,9 +77,10 @@ class WandbExporter(Tracker):
 
     def send_findings(self, run: Any, new_findings: list[Finding]) -> None:
         """Send a W&B alert for each new warning or error, and log all findings as a table and in the run's summary."""
-        for finding in (finding for finding in new_findings if finding.severity != "info"):
+        for finding in (finding for finding in self.findings[self._alerted :] if finding.severity != "info"):
             title, text = f"trainprobe: {finding.rule}"[:64], f"{finding.line}. {finding.advice}"[:4096]
             run.alert(title, text, "ERROR" if finding.severity == "error" else "WARN", wait_duration=1)
+        self._alerted = len(self.findings)  # if the table fails, the findings are given again
         rows = [[getattr(finding, key) for key in _COLUMNS] for finding in self.findings]
         run.summary["trainprobe/findings"] = list(map(str, self.findings))
         run.log({"trainprobe/findings_table": sys.modules["wandb"].Table(_COLUMNS, rows)}, commit=_is_shared(run))

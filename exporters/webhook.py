@@ -7,12 +7,11 @@ import json
 import logging
 import math
 import re
-import sys
+import threading
 import time
-import traceback
 import urllib.error
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from email.utils import parsedate_to_datetime
 from http.client import HTTPException
@@ -24,6 +23,7 @@ from trainprobe.core.errors import printable
 from trainprobe.core.schema.findings import Finding, without_source
 
 _TIMEOUT_S = 2.5
+_APPRISE_LOCK = threading.Lock()
 _LONGEST_TEXT = 2000  # Discord's limit
 
 
@@ -84,7 +84,8 @@ def _is_http(url: str) -> bool:
 def check_url(url: str) -> None:
     """Raise ValueError for a URL that is neither a webhook nor that of a service that Apprise knows."""
     if not _is_http(url):
-        _apprise_client(url)
+        with _apprise_client(url):
+            pass
 
 
 def post(url: str, finding: Finding, run: Path) -> None:
@@ -97,8 +98,9 @@ def post(url: str, finding: Finding, run: Path) -> None:
     # Chat services read markup, and some call everyone at a bare `@channel`. A space of no width prevents that.
     text = html.escape(text, quote=False).replace("@", "@\u200b")
     if not _is_http(url):
-        if not _apprise_client(url).notify(text, notify_type="failure" if finding.severity == "error" else "warning"):
-            raise NotDelivered("the receiver did not take it")
+        with _apprise_client(url) as client:
+            if not client.notify(text, notify_type="failure" if finding.severity == "error" else "warning"):
+                raise NotDelivered("the receiver did not take it")
     elif chat := next((chat for chat in _CHAT_SERVICES.values() if re.search(chat.path, urlsplit(url).path)), None):
         _post_json(url, chat.body(text[:_LONGEST_TEXT]), chat.error_key)
     else:
@@ -144,17 +146,21 @@ def _parse_retry_after(retry_after: str) -> float | None:
     return None
 
 
-def _is_logged_elsewhere(_: logging.LogRecord) -> bool:
-    """Return False for a log record that is made during a call from this module, since such records hold the URL."""
-    return not any(frame.f_globals is globals() for frame, _line in traceback.walk_stack(sys._getframe(1)))
+def _is_apprise_idle(_: logging.LogRecord) -> bool:
+    return not _APPRISE_LOCK.locked()
 
 
-def _apprise_client(url: str) -> Any:
-    """Return an Apprise client for the URL, with its logging filtered out. Raise ValueError for an unknown service."""
+@contextlib.contextmanager
+def _apprise_client(url: str) -> Iterator[Any]:
+    """Yield an Apprise client for the URL. Raise ValueError for an unknown service.
+
+    Apprise and urllib3 log the URL from threads of their own, so their logs are dropped while the client is in use.
+    """
     import apprise
 
     for name in ("apprise", "urllib3.connectionpool"):
-        logging.getLogger(name).addFilter(_is_logged_elsewhere)
-    if not (services := apprise.Apprise(url, apprise.AppriseAsset(async_mode=False))):
-        raise ValueError("expected a URL that starts with https:// or http://, or that of a service that Apprise knows")
-    return services
+        logging.getLogger(name).addFilter(_is_apprise_idle)
+    with _APPRISE_LOCK:
+        if not (client := apprise.Apprise(url, apprise.AppriseAsset(async_mode=False))):
+            raise ValueError("expected a URL that starts with https:// or http://, or one of a service of Apprise")
+        yield client

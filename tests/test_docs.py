@@ -68,7 +68,7 @@ def test_the_tutorial_prints_what_it_shows():
     programs = [program, program.replace(", nn.Softmax(dim=1)", "").replace("runs/first", "runs/second")]
 
     def words(output):
-        return set(re.findall(r"(?<![\w/.])[a-z_]{3,}", output)) - {"path"}
+        return set(re.findall(r"[a-z_]{3,}", output))
 
     for line, shown in re.findall(r"^\$ (.*)\n((?:[^$`].*\n|\n)*)", text, re.M):
         done = warm.python(script(programs.pop(0))) if line == "python train.py" else command(*shlex.split(line)[1:])

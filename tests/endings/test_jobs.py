@@ -12,9 +12,9 @@ import time
 from pathlib import Path
 
 import pytest
+import warm
 from ranks import free_port
 from torch_runs import command, script
-import warm
 
 import trainprobe
 

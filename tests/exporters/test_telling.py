@@ -284,20 +284,26 @@ def test_a_shared_wandb_run_gets_a_row_for_each_step_at_once(out, monkeypatch):
             run = {"id": "a", "name": "a", "displayName": "a", "project": {"name": "p", "entity": {"name": "e"}}}
             viewer = {"id": "a", "entity": "e", "username": "e", "teams": {"edges": []}}
             self.send_response(200), self.end_headers()
-            self.wfile.write(json.dumps({"data": {"viewer": viewer, "upsertBucket": {"bucket": run}}}).encode())
+            files = {"runID": "a", "uploadHeaders": [], "files": []}
+            answer = {"viewer": viewer, "upsertBucket": {"bucket": run}, "createRunFiles": files}
+            self.wfile.write(json.dumps({"data": answer}).encode())
 
         def log_message(self, *_):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Service) as server:
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        for name, value in {"MODE": "shared", "BASE_URL": f"http://127.0.0.1:{server.server_port}", "API_KEY": "a" * 40}.items():
+        for name, value in {
+            "MODE": "shared",
+            "BASE_URL": f"http://127.0.0.1:{server.server_port}",
+            "API_KEY": "a" * 40,
+        }.items():
             monkeypatch.setenv(f"WANDB_{name}", value)
         done = warm.python(
             script(f"""{TRAINING}
 import wandb
 with wandb.init(), trainprobe.attach(model, optimizer, out={str(out)!r}, format="wandb", strict=True):
-    steps()""")
+    train(model, optimizer, 6)""")
         )
         server.shutdown()
     assert done.returncode == 0, done.stderr

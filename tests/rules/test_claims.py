@@ -1,9 +1,10 @@
 """A finding says only what the recorded steps show, and goes when later ones prove it wrong."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch_runs import command, loss_of, mlp, train
+from torch_runs import command, loss_of, mlp, record, train
 
 import trainprobe
 
