@@ -200,7 +200,7 @@ def healthiest_first(table: pd.DataFrame) -> pd.DataFrame:
     is_finite = np.isfinite(losses)
     has_failed = (table["errors"] > 0) | table["ending"].isin(["exception", _UNREADABLE])
     has_failed |= ~is_finite & table["last_loss"].notna()
-    has_warned = table["warnings"] > 0
+    has_warned = (table["warnings"] > 0) | (table["ending"] == "killed")  # it may have been a native crash
     return table.take(np.lexsort((np.where(is_finite, losses, math.inf), has_warned, has_failed)))
 
 

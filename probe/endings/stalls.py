@@ -4,8 +4,10 @@ import re
 import statistics
 from collections import deque
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
+from trainprobe.core.frameworks import FRAMEWORKS
 from trainprobe.endings.record import Frame
 
 _MIN_LIMIT_S, _LIMIT_AT_START_S, _MIN_ALARM_S = 10.0, 60.0, 300.0
@@ -56,7 +58,8 @@ class StallJudge:
         is_long_task = any(map(_LONG_TASK.search, names)) and (
             not is_in_a_pass or any("_dynamo" in frame.file for frame in frames)
         )
-        if not any(frame.is_user_code for frame in frames):  # as in a notebook that waits for its next cell
+        # A notebook that waits for its next cell is in neither. An installed trainer has no frame of the user's.
+        if not any(frame.is_user_code or not set(FRAMEWORKS).isdisjoint(Path(frame.file).parts) for frame in frames):
             return StallVerdict(False, False)
         factor = _LONG_TASK_FACTOR if is_long_task else 1
         if self._stall_s is not None:

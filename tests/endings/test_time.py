@@ -9,6 +9,9 @@ from audited import Model, next_token_loss, tokens
 from torch_runs import command
 
 import trainprobe
+from pathlib import Path
+from trainprobe.endings.record import Frame
+from trainprobe.endings.stalls import StallJudge
 from trainprobe.adapters.torch.device.reader import TorchReader
 
 
@@ -78,3 +81,10 @@ def test_a_devices_time_comes_from_its_events(out, clock, monkeypatch):
     monkeypatch.setattr(TorchReader, "timer", lambda reader: EventTimer(Event, object))
     spans = train(out, clock, 0, lambda step: 0.01, steps=4).steps().device_s
     assert spans[1:].tolist() == pytest.approx([0.02] * 3)
+
+
+def test_an_installed_trainer_can_hang_and_an_idle_notebook_cannot():
+    packages = Path(torch.__file__).parents[1]
+    training = [Frame(f"{packages}/torch/distributed/c10d.py", 1, "all_reduce"), Frame(f"{packages}/tuner/cli.py", 1, "main")]
+    idle = [Frame(f"{packages}/ipykernel/kernelapp.py", 1, "start")]
+    assert [all(StallJudge(5).judge(10, frames)) for frames in (training, idle)] == [True, False]

@@ -70,9 +70,10 @@ def _parse_toml(text: str) -> Any:
 
 
 def _parse_json(text: str) -> Any:
+    """Parse JSON text, which may be empty. Raise `TextError` with the line of a mistake or a repeated key."""
+
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         """Return a JSON object's pairs as a dict, or raise `TextError` if a key is repeated."""
-        """Parse JSON text, which may be empty. Raise `TextError` with the line of a mistake or a repeated key."""
         for key, count in Counter(key for key, _ in pairs).items():
             if count > 1:
                 raise TextError(line_of(key, text), f"{key!r} is given twice")
