@@ -1,4 +1,7 @@
-"""Reading CSV files, also after an editor or a spreadsheet has saved them again."""
+"""Reading CSV files, also after an editor or a spreadsheet has saved them again.
+
+Arrow reads a file as we wrote it. Neither its reader nor DuckDB's opens one with UTF-16, decimal commas or a title.
+"""
 
 import csv
 import io
@@ -155,14 +158,12 @@ def _data_rows(lines: list[str], header: int, separator: str) -> Iterator[tuple[
 class _AmbiguousNumber(ValueError):
     """A cell's number cannot be known for sure, because of how a spreadsheet has saved it."""
 
-    pass
-
 
 def parser_of(kind: pa.DataType, separator: str) -> Callable[[str], Any]:
+    """Return a function that parses a CSV cell into a value of the Arrow type `kind`, or None if it is empty."""
+
     def parse_integer(cell: str) -> int:
         """Parse an integer, which may end in ".0". Refuse one in exponent form, or too large for the column's type."""
-        """Return a function that parses a CSV cell into a value of the Arrow type `kind`, or into None if it is empty.
-        """
         if re.fullmatch(r"[-+]?\d[.,]?\d*[eE]\+?\d+", cell):
             raise _AmbiguousNumber("a spreadsheet has rounded it; restore the file as it was written")
         value = int(re.sub(r"[.,]0{1,2}$", "", cell))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import duckdb
 import pandas as pd
@@ -52,7 +53,7 @@ class Database(ExitStack):
             for table in (table for table in SCHEMAS if table in text.lower() or "show" in text.lower()):
                 self._create_view(table)
             if self._overview is not None and ("runs" in text.lower() or "show" in text.lower()):
-                self._connection.register("runs", self._overview())
+                self._connection.register("runs", self._overview().apply(_of_one_type))
             if self._time_limit_s is not None:
                 self._lock_down(text, self._time_limit_s)
             if (result := self._connection.sql(text)) is None:  # a statement with no result, such as COPY
@@ -65,7 +66,9 @@ class Database(ExitStack):
             if self._time_limit_s is not None and "interrupt" in str(error).lower()[:40]:
                 raise RunError(f"the query took over {self._time_limit_s:g} s: narrow it by step or name") from None
             hint = f" The tables are {', '.join(sorted(SCHEMAS))}." if "Table with name" in str(error) else ""
-            raise RunError(f"{str(error).split('LINE')[0].strip().splitlines()[0]}{hint}") from None
+            first, *others = str(error).split("LINE")[0].strip().splitlines()
+            hint += "".join(f" {line}" for line in others if line.startswith("Candidate bindings"))
+            raise RunError(f"{first}{hint}") from None
 
     def _lock_down(self, text: str, time_limit_s: float) -> None:
         """Apply the restrictions of `confine`: limit files and memory, require that `text` is one SELECT, and start the
@@ -126,6 +129,12 @@ class Database(ExitStack):
         ]
         run._warn_of_problems()
         return f"select * from ({source}) where not ({' or '.join(superseded_conditions) or 'false'})"
+
+
+def _of_one_type(column: "pd.Series[Any]") -> "pd.Series[Any]":
+    """Return a column as text if its values have several types, as a tag's may. A column of SQL has one."""
+    has_several = column.dtype == object and column.dropna().map(type).nunique() > 1
+    return column.map(str, na_action="ignore") if has_several else column
 
 
 def distinct_names(names: list[str]) -> list[str]:

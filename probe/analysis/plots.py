@@ -7,7 +7,8 @@ import numpy as np
 import plotly.graph_objects as go
 
 from trainprobe.analysis import overview
-from trainprobe.analysis.tables import Numbers, RunTables, Texts
+from trainprobe.analysis.scanner import Numbers, Texts
+from trainprobe.analysis.tables import RunTables
 from trainprobe.core import schema
 from trainprobe.core.errors import RunError, nearest
 

@@ -11,8 +11,9 @@ import pyarrow as pa
 from trainprobe.analysis.diagnose.diagnosis import diagnose
 from trainprobe.analysis.incident import Incident, incidents_in
 from trainprobe.analysis.memory import collected
+from trainprobe.analysis.scanner import TOO_LARGE_ADVICE, Numbers, Texts, whole_numbers
 from trainprobe.analysis.shard_map import ShardMap
-from trainprobe.analysis.tables import TOO_LARGE_ADVICE, Numbers, RunTables, Texts, whole_numbers
+from trainprobe.analysis.tables import RunTables
 from trainprobe.core.schema.frames import to_frame
 from trainprobe.core.schema.tables import empty_table
 

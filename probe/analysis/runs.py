@@ -24,6 +24,7 @@ from trainprobe.exporters.store.reader import Folder
 PathLike = str | os.PathLike[str]
 _UNREADABLE = "unreadable"  # in place of an ending
 _OPTIMIZER_CONSTANTS = ("optimizer_class", "group_beta2s", "group_epsilons", "group_weight_decays")
+_NOT_ALWAYS_SEEN = ("highest_lr", *_OPTIMIZER_CONSTANTS, "numba")  # before a step, or before Numba is loaded
 
 
 def load_runs(folder_or_glob: PathLike | Iterable[PathLike]) -> "Runs":
@@ -119,7 +120,12 @@ class Runs(Mapping[str, Run]):
         facts = [_settings_and_hyperparameters(run) for run in self.values()]
         keys = dict.fromkeys(key for run_facts in facts for key in run_facts)
         columns = {key: [run_facts.get(key) for run_facts in facts] for key in keys}
-        differing = {key: values for key, values in columns.items() if any(value != values[0] for value in values)}
+
+        def differs(key: str) -> bool:
+            known = [value for value in columns[key] if value is not None or key not in _NOT_ALWAYS_SEEN]
+            return any(value != known[0] for value in known)
+
+        differing = {key: values for key, values in columns.items() if differs(key)}
         return pd.DataFrame({"run": list(self), **differing}, dtype=object)
 
     def scaling(self, tag: str = "width") -> pd.DataFrame:

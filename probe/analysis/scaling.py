@@ -106,5 +106,5 @@ def _fit_exponent(runs: pd.DataFrame) -> float:
     logs = pd.DataFrame({key: np.log(runs[key].to_numpy(float)) for key in ("size", "value")})
     for centred in (logs - logs.groupby(runs["others"].to_numpy()).transform("mean"), logs - logs.mean()):
         if (spread := (centred["size"] ** 2).sum()) > 1e-12:
-            return float((centred["size"] * centred["value"]).sum() / spread)
+            return round(float((centred["size"] * centred["value"]).sum() / spread), 4) + 0.0
     return np.nan

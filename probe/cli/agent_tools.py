@@ -1,6 +1,7 @@
 """The tools that `trainprobe mcp` gives an agent. Their docstrings are what the agent reads."""
 
 import functools
+import glob
 import inspect
 import json
 from collections.abc import Callable
@@ -55,15 +56,12 @@ class Tools:
         applied, so no findings does not mean that those faults are absent.
         """
         diagnosis = diagnose(self._open_run(run))
-        rules_by_reason: dict[str, dict[str, None]] = {}
-        for unchecked in (unchecked for unchecked in diagnosis.unchecked if unchecked.matters):
-            rules_by_reason.setdefault(unchecked.reason, {})[unchecked.rule] = None
         findings = sorted(diagnosis.findings, key=lambda finding: finding.severity == "info")
         return {
             "steps": diagnosis.steps,
             "ending": diagnosis.ending,
             "findings": list(map(asdict, findings)),
-            "not_checked": [f"{', '.join(rules)}: {reason}" for reason, rules in rules_by_reason.items()],
+            "not_checked": diagnosis.not_checked(),
             "problems_with_files": diagnosis.problems,
         }
 
@@ -108,13 +106,21 @@ class Tools:
                 for row in zip(*(column.to_pylist() for column in chunk[: _MOST_ITEMS + 1].columns), strict=True)
             )
             shown = list(islice(rows, _MOST_ITEMS + 1))
-        note = {"note": "The result has more rows. Aggregate or filter."} if len(shown) > _MOST_ITEMS else {}
+        note = (
+            {"note": f"The result has more rows than these {_MOST_ITEMS}. Aggregate or filter."}
+            if len(shown) > _MOST_ITEMS
+            else {}
+        )
         return {**note, "columns": columns, "rows": shown[:_MOST_ITEMS]}
 
     def tables(self, table: str | None = None) -> dict[str, Any]:
         """List the tables that `sql` can read, with their columns. Given a `table`, explain each of its columns."""
         if table is None:
             return {name: ", ".join(["rank", *declared.schema.names]) for name, declared in TABLES.items()}
+        if table == "runs":
+            return {
+                "runs": "With a glob or folder as `run`, `sql` has this view. Its columns are those of the tool `runs`."
+            }
         if table not in TABLES:
             raise RunError(f"there is no table {table!r}. {nearest(table, TABLES)}")
         return {name: f"{column.type}. {column.meaning}".strip() for name, column in TABLES[table].columns.items()}
@@ -131,10 +137,9 @@ class Tools:
         return all(path.resolve().is_relative_to(self._folder) for path in (run, *run.rglob("*")) if path.is_symlink())
 
     def _runs_matching(self, pattern: str) -> Runs:
-        """Return the served runs whose name equals `pattern`, or matches it as a glob."""
-        return Runs(
-            {name: path for name, path in self._run_paths().items() if name == pattern or fnmatchcase(name, pattern)}
-        )
+        """Return the served runs whose name equals `pattern`, matches it as a glob, or lies in that folder."""
+        globs, paths = (glob.escape(pattern), pattern, f"{pattern.rstrip('/')}/*"), self._run_paths().items()
+        return Runs({name: path for name, path in paths if any(fnmatchcase(name, own) for own in globs)})
 
     def _open_run(self, name: str) -> Run:
         """Open a served run read-only, by its name or its absolute path. Raise RunError if there is no such run."""

@@ -71,15 +71,8 @@ def show(diagnosis: "Diagnosis", every_rule: bool = False) -> None:
         screen.print(
             f"No findings in {diagnosis.steps:,} steps." if diagnosis.steps else "The run has no step to check."
         )
-    unchecked = [entry for entry in diagnosis.unchecked if entry.matters or every_rule]
-    has_several_optimizers = len({entry.optimizer for entry in unchecked}) > 1
-    rules_by_reason: dict[str, dict[str, None]] = {}
-    for entry in unchecked:
-        rules_by_reason.setdefault(f"optimizer {entry.optimizer}: " * has_several_optimizers + entry.reason, {})[
-            entry.rule
-        ] = None
-    if rules_by_reason:
+    if lines := diagnosis.not_checked(every_rule):
         screen.print("\nNot checked:")
-    for reason, rules in rules_by_reason.items():
-        screen.print(printable(f"  {', '.join(rules)}: {reason}"), style="dim", soft_wrap=True)
+    for line in lines:
+        screen.print(printable(f"  {line}"), style="dim", soft_wrap=True)
     output.print_problems(diagnosis.problems)

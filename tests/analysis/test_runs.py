@@ -107,3 +107,8 @@ def test_summary_shows_findings_and_every_logged_key_or_says_so(folder, out):
         True,
         True,
     )
+
+
+def test_sql_on_a_tag_of_several_types(out):
+    record(out / "a", 1, tags={"flag": True}), record(out / "b", 1, tags={"flag": 0}), record(out / "c", 1)
+    assert trainprobe.load_runs(out).sql("select flag from runs order by run").flag[:2].tolist() == ["True", "0"]

@@ -1,6 +1,7 @@
 """Each step's wait for data, its samples and tokens, and the rules on them. The clock is the test's own."""
 
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,10 +10,9 @@ from audited import Model, next_token_loss, tokens
 from torch_runs import command
 
 import trainprobe
-from pathlib import Path
+from trainprobe.adapters.torch.device.reader import TorchReader
 from trainprobe.endings.record import Frame
 from trainprobe.endings.stalls import StallJudge
-from trainprobe.adapters.torch.device.reader import TorchReader
 
 
 @pytest.fixture
@@ -85,6 +85,9 @@ def test_a_devices_time_comes_from_its_events(out, clock, monkeypatch):
 
 def test_an_installed_trainer_can_hang_and_an_idle_notebook_cannot():
     packages = Path(torch.__file__).parents[1]
-    training = [Frame(f"{packages}/torch/distributed/c10d.py", 1, "all_reduce"), Frame(f"{packages}/tuner/cli.py", 1, "main")]
+    training = [
+        Frame(f"{packages}/torch/distributed/c10d.py", 1, "all_reduce"),
+        Frame(f"{packages}/tuner/cli.py", 1, "main"),
+    ]
     idle = [Frame(f"{packages}/ipykernel/kernelapp.py", 1, "start")]
     assert [all(StallJudge(5).judge(10, frames)) for frames in (training, idle)] == [True, False]

@@ -55,6 +55,16 @@ class Diagnosis:
     optimizers: list[str]
     ending: str | None = None  # how the last attempt ended, if that was early and is no finding
 
+    def not_checked(self, every_rule: bool = False) -> list[str]:
+        """Return a line for each reason, with the rules that it kept from being checked and that matter to the run."""
+        entries = [entry for entry in self.unchecked if entry.matters or every_rule]
+        has_several_optimizers = len({entry.optimizer for entry in entries}) > 1
+        rules_by_reason: dict[str, dict[str, None]] = {}
+        for entry in entries:
+            reason = f"optimizer {entry.optimizer}: " * has_several_optimizers + entry.reason
+            rules_by_reason.setdefault(reason, {})[entry.rule] = None
+        return [f"{', '.join(rules)}: {reason}" for reason, rules in rules_by_reason.items()]
+
 
 @dataclass(frozen=True)
 class _RankTask:

@@ -61,12 +61,13 @@ def sweep(followed: list[FollowedRun]) -> dict[str, Any]:
     """Return the report's data on a sweep: the settings that differ, and how layers scale with each numeric tag."""
     runs = Runs({run.name: run.run.path for run in followed})
     differences = []
-    for key, column in runs.differences().drop(columns="run").items():
-        counts = column.map(lambda value: "none" if value is None else text(value)[:200]).value_counts(sort=False)
-        values = [f"{value!s}{f' ({count} runs)' * (count > 1)}" for value, count in counts[:_MOST_VALUES].items()]
-        differences.append(
-            (key, "; ".join(values) + f"; and {len(counts) - _MOST_VALUES} more" * (len(counts) > _MOST_VALUES))
-        )
+    for key, column in runs.differences().set_index("run").items():
+        holders: dict[str, list[str]] = {}
+        for name, value in sorted(column.items(), key=lambda pair: pair[1] if isinstance(pair[1], int | float) else 0):
+            holders.setdefault("none" if value is None else text(value)[:200], []).append(str(name))
+        values = [f"{value} ({f'{len(names)} runs' if names[1:] else names[0]})" for value, names in holders.items()]
+        more = len(values) - _MOST_VALUES
+        differences.append((key, "; ".join(values[:_MOST_VALUES]) + f"; and {more} more" * (more > 0)))
     tags, scalings = {run.name: tags_of(run.manifests) for run in followed}, []
     for tag in scalable_tags(tags)[:_MOST_SCALING_TAGS]:
         table = scaling(runs, tags, tag)

@@ -55,21 +55,29 @@ function moveCursor(event) {
   for (const plot of $$(".js-plotly-plot").filter(({ steps }) => steps)) {
     const { optimizer, left, width, range } = plot.steps;
     const own = optimizer === source?.steps?.optimizer ? step : null;
-    if (own === (plot.cursorStep ?? null)) continue;
+    if (own === null && (plot.cursorStep ?? null) === null) continue;
     plot.cursorStep = own;
     plot.nextSibling.style = own === null ? "" : `display: block; left: ${left + (width * (own - range[0])) / (range[1] - range[0])}px`;
     readOut(plot);
   }
 }
 
-/** Writes each line's value at the cursor, or else its last value in sight. */
+/** Writes each line's value at the cursor, or else its last in sight. Of many lines, a small chart has room only for their range. */
 function readOut(plot) {
   if (!plot.series) return;
-  const step = plot.cursorStep ?? plot.steps.range[1];
-  const known = plot.series.map((line) => ({ ...line, at: line.x.findLastIndex((x) => x <= step) })).filter(({ at, x }) => at >= 0 && (step <= x.at(-1) || plot.cursorStep == null));
-  const values = known.slice(0, MOST_READ_OUT).map(({ y, at, colour }) => make("span", {}, plot.series.length > 1 && swatch(colour), figure(y[at], 4)));
-  const place = plot.cursorStep != null && known.length ? `step ${whole(known[0].x[known[0].at])}` : "last";
-  plot.closest(".card").querySelector(".readout").replaceChildren(...(known.length && known.length <= MOST_READ_OUT ? [make("span", {}, place), ...values] : []));
+  const [card, hasCursor] = [plot.closest(".card"), (plot.cursorStep ?? null) !== null];
+  const step = hasCursor ? plot.cursorStep : plot.steps.range[1];
+  const known = plot.series.map((line) => ({ ...line, at: line.x.findLastIndex((x) => x <= step) })).filter(({ at, x }) => at >= 0 && (!hasCursor || step <= x.at(-1)));
+  const isBig = card.classList.contains("big");
+  const written = ({ y, means, at }) => figure(means?.[at] ?? y[at], 4) + (means && (isBig || known.length === 1) ? ` (raw ${figure(y[at], 4)})` : "");
+  const values = known.map(({ y, means, at }) => means?.[at] ?? y[at]);
+  const [finite, bad] = [values.filter(Number.isFinite), values.filter((value) => !Number.isFinite(value))];
+  const range = [finite.length && extentOf(finite).map((value) => figure(value, 4)).join(" to "), bad.length && `${bad.length} NaN or Inf`].filter(Boolean).join(", ");
+  const entries = isBig || known.length <= MOST_READ_OUT
+    ? known.map((line) => make("span", {}, plot.series.length > 1 && swatch(line.colour), isBig && line.name && `${line.name}: `, written(line)))
+    : [make("span", {}, range)];
+  const place = hasCursor && known.length ? `step ${whole(known[0].x[known[0].at])}` : "last";
+  card.querySelector(".readout").replaceChildren(...(known.length ? [make("span", {}, place), ...entries] : []));
 }
 
 function drawLines(plot, owner, series, inSight, isLog, more) {
@@ -81,14 +89,14 @@ function drawLines(plot, owner, series, inSight, isLog, more) {
     mode: isDense ? "lines" : "lines+markers", line: { color: colour, width }, marker: { size: 4, color: colour },
     hovertemplate: `${prefix(name)}step %{x:,d}: %{y:.7~g}${notes ? "%{text}" : ""}<extra></extra>`,
   }));
-  const means = weight ? series.map(({ x, y, colour }) => ({ x, y: smoothed(y, weight), mode: "lines", line: { color: colour, width: 2 }, hoverinfo: "skip" })) : [];
+  plot.series = series.map((line) => ({ ...line, means: weight ? smoothed(line.y, weight) : null }));
+  const means = weight ? plot.series.map(({ x, means: y, colour }) => ({ x, y, mode: "lines", line: { color: colour, width: 2 }, hoverinfo: "skip" })) : [];
   const marksOf = (isMarked, level, words, marker) => series.map(({ x, y, name = "", colour }) => ({
     x: x.filter((_, at) => isMarked(y[at])), yaxis: "y2", mode: "markers", marker: { size: 6, color: colour, ...marker },
     hovertemplate: `${prefix(name)}step %{x:,d}: ${words}<extra></extra>`,
   })).filter(({ x }) => x.length).map((trace) => ({ ...trace, y: trace.x.map(() => level) }));
   const belowAxis = marksOf((value) => isLog && value <= 0 && Number.isFinite(value), 0.03, "0 or less", { symbol: "triangle-down" });
-  const nonfinite = marksOf((value) => !Number.isFinite(value), 0.97, "NaN or Inf", { symbol: "square", color: RED });
-  plot.series = series;
+  const nonfinite = marksOf((value) => !Number.isFinite(value), 0.97, "NaN or Inf", series.length > 1 ? { symbol: "x", size: 8 } : { symbol: "square", color: RED });
   draw(plot, owner, [...lines, ...means, ...belowAxis, ...nonfinite], {
     yaxis: { domain: [belowAxis.length ? 0.08 : 0, nonfinite.length ? 0.92 : 1], ...valueAxis(inSight.flat(), isLog, Math.floor(plot.clientHeight / 34)) },
     yaxis2: { range: [0, 1], visible: false, fixedrange: true, ...(belowAxis.length + nonfinite.length && { overlaying: "free", domain: [0, 1] }) },

@@ -2,6 +2,7 @@
 const SMOOTHINGS = [0, 0.3, 0.6, 0.8, 0.9, 0.95, 0.98, 0.99, 0.997];
 const MOST_OFFERED = 300;
 let lineSearch = "";
+let isSpanEdited = false; // whether steps have been typed, and not yet zoomed to
 
 function choice(id, label, options, chosen, choose) {
   const items = options.map(([value, text]) => make("option", { key: value, value, selected: value === chosen }, text));
@@ -27,10 +28,12 @@ function linePicker(offered) {
 
 function spanForm() {
   const [first, last] = stepsInSight(track());
-  const isEdited = Boolean(document.activeElement?.matches("#span input"));
-  const field = (name, value) => make("input", { name, type: "number", ariaLabel: `The ${name} step`, value: isEdited ? $("#span")[name].value : String(value) });
+  const oninput = () => { isSpanEdited = true; };
+  isSpanEdited &&= Boolean(document.activeElement?.matches("#span *"));
+  const field = (name, value) => make("input", { name, type: "number", ariaLabel: `The ${name} step`, oninput, value: isSpanEdited ? $("#span")[name].value : String(value) });
   const onsubmit = (event) => {
     event.preventDefault();
+    isSpanEdited = false;
     const span = ["first", "last"].map((name) => Math.round(event.target[name].valueAsNumber));
     go({ span: spansWith(track(), span.some(Number.isNaN) ? null : span) });
   };

@@ -23,7 +23,8 @@ _TOTAL_BYTES, _CURVE_BYTES, _LEAST_GRID_BYTES, _DISTRIBUTION_BYTES = (
     800_000,
     800_000,
 )  # Plotly has 4.8 MB
-_MOST_WITH_CURVES, _MOST_WITH_TENSORS = 400, 12
+_MOST_WITH_CURVES, _FEWEST_WITH_TENSORS = 400, 12
+_CELLS_OF_SMALL_TRACKS = 60_000  # more tracks get their tensors while all have fewer tensors times steps than this
 _SHARE_OF_OTHER_RANKS = 0.15
 
 
@@ -84,7 +85,12 @@ class Report:
             self._track_indices[track.id]: track.curves(int(_CURVE_BYTES * shares[track] / total))
             for track in with_curves
         }
-        with_tensors = with_curves[:_MOST_WITH_TENSORS]
+        with_tensors, cells = list[Track](), 0
+        for track in with_curves:
+            cells += len(track.tensors) * min(len(track.steps), 100)
+            if len(with_tensors) >= _FEWEST_WITH_TENSORS and cells > _CELLS_OF_SMALL_TRACKS:
+                break
+            with_tensors.append(track)
         listings = [list(track.tensors.values()) for track in with_tensors]
         bytes_left = max(_TOTAL_BYTES - len(str([contents, listings]).encode()), _LEAST_GRID_BYTES)
         sizes = [5 * len(track.tensors) * (len(track.steps) + 1) for track in with_tensors]
@@ -110,7 +116,8 @@ class Report:
     def _findings(self) -> list[tuple[Track, Finding]]:
         """Return the findings of all runs, each with its track, with those of severity `info` last."""
         findings = [(run.track_of(finding), finding) for run in self.runs for finding in run.findings()]
-        return sorted(findings, key=lambda pair: pair[1].severity == "info")
+        order = {"error": 0, "warning": int(len(self.runs) > 2), "info": 2}  # within a run, the earliest is the cause
+        return sorted(findings, key=lambda pair: order[pair[1].severity])
 
     def _byte_shares(self) -> dict[Track, float]:
         """Return each track's relative share of the file's bytes, with the most important tracks first."""
@@ -119,7 +126,7 @@ class Report:
         lowest_ranks = list({track.id[:3]: track for track in reversed(ordered)}.values())
         lowest_ranks.sort(key=ordered.index)
         with_findings = [track for track, _ in self._findings()[:MOST_LISTED]]
-        full_shares = dict.fromkeys([*lowest_ranks[: _MOST_WITH_TENSORS // 3], *with_findings, *lowest_ranks], 1.0)
+        full_shares = dict.fromkeys([*lowest_ranks[: _FEWEST_WITH_TENSORS // 3], *with_findings, *lowest_ranks], 1.0)
         return full_shares | {track: _SHARE_OF_OTHER_RANKS for track in ordered if track not in full_shares}
 
     def _finding_data(self, track: Track, finding: Finding) -> dict[str, Any]:

@@ -8,9 +8,8 @@ const counted = (number, noun, plural = `${noun}s`) => `${whole(number)} ${numbe
 function assign(element, properties) {
   element.given = properties;
   for (const [name, value] of Object.entries(properties)) {
-    const isBeingTyped = name === "value" && element === document.activeElement;
     if (name.includes("-")) element.setAttribute(name, value);
-    else if (!isBeingTyped && element[name] !== value) element[name] = value;
+    else if (element[name] !== value) element[name] = value;
   }
   return element;
 }

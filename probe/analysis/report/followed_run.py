@@ -109,9 +109,6 @@ class FollowedRun:
 
     def _make_outline(self) -> dict[str, Any]:
         """Build the page's data on this run: size, state, tags, losses, inputs, timing, audit, incidents and ranks."""
-        rules_by_reason: dict[str, dict[str, None]] = {}
-        for unchecked in (unchecked for unchecked in self.verdict.unchecked if unchecked.matters):
-            rules_by_reason.setdefault(unchecked.reason, {})[unchecked.rule] = None
         incidents = [
             (
                 incident.attempt,
@@ -139,7 +136,7 @@ class FollowedRun:
             "tensors": len(self._tensors),
             "state": ENDING_WORDS[self.ending],
             "tags": listed([f"{name}={text(tag)}" for name, tag in tags_of(self.manifests).items()]),
-            "unchecked": listed([f"{', '.join(rules)}: {reason}" for reason, rules in rules_by_reason.items()]),
+            "unchecked": listed(self.verdict.not_checked()),
             "losses": tabled(list(map(astuple, feed.loss_summaries(self._loss_totals)))),
             "fields": tabled(list(map(astuple, feed.field_summaries(self._field_totals)))),
             "ending": self.verdict.ending and text(self.verdict.ending),

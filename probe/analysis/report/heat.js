@@ -1,7 +1,6 @@
 // Heat maps over steps: of layers, of ranks, and of one tensor's distribution.
 const MOST_MARKS = 600;
 const SPIKE = 30; // times a tensor's median
-const SEQUENTIAL = ["#f3efb4", "#9fd8ae", "#3fb0bd", "#3572c0"];
 const mergedNote = ({ firsts, lasts }, at) => (firsts[at] === lasts[at] ? "" : `<br>the largest of steps ${whole(firsts[at])} to ${whole(lasts[at])}`);
 
 /** Returns the edges of the columns, and the bucket that each shows. Where far more steps are missing than usual, one shows none. */
@@ -25,7 +24,7 @@ function colourScale(values, isRelative, isShare) {
   const [low, high] = [0.01, 0.99].map((share) => sorted[Math.floor(share * sorted.length)] ?? 0);
   const reach = Math.log10([3, 10, 100].find((times) => Math.log10(times) >= Math.max(-low, high)) ?? 100);
   const [zmin, zmax] = isRelative ? [-reach, reach] : isShare ? [0, 1] : [low, Math.max(high, low + 0.01)];
-  const colours = isRelative ? ["#2f6fd0", themed("neutral"), "#f08a12"] : isShare ? [themed("neutral"), "#f08a12", themed("ink")] : SEQUENTIAL;
+  const colours = isRelative ? ["#2f6fd0", themed("neutral"), "#f08a12"] : isShare ? [themed("neutral"), "#f08a12", themed("ink")] : themed("ramp").split(" ");
   const times = Math.round(10 ** reach);
   const ends = isRelative ? [`${times} times less`, `${times} times more`] : [zmin, zmax].map((end) => figure(isLinear ? end : 10 ** end, 3));
   const ramp = make("span", {}, ends[0], make("i", { className: "ramp", style: `background: linear-gradient(90deg, ${colours})` }), ends[1]);
@@ -37,7 +36,8 @@ function spikesOf(layer, members, y, nameOfRow) {
   const spikes = new Map();
   for (const row of members) {
     const { values, steps } = layer.get(row);
-    const usual = median(values.filter((value) => value > 0 && value < Infinity)) ?? 1;
+    const sorted = Float64Array.from(values.filter((value) => value > 0 && value < Infinity)).sort();
+    const usual = sorted[(sorted.length - 1) >> 1] ?? 1;
     values.forEach((value, at) => {
       const isNew = at === 0 ? value === Infinity || steps[0] > track().first + 10 : value === Infinity ? values[at - 1] !== Infinity : value > 3 * values[at - 1];
       const [key, height] = [value === Infinity ? `bad ${at}` : steps[at], value / usual];

@@ -50,7 +50,8 @@ function assess({ grid, tensors }) {
     const multiples = (key, buckets) => buckets.map((at) => grid.layers.get(key)?.get(row)?.values[at] / (baselines.get(key)?.[at] || NaN)).filter(Number.isFinite);
     const isBad = [...grid.layers.values()].some((layer) => layer.has(row) && inSight.some((at) => layer.get(row).values[at] === Infinity));
     // Weight decay and momentum go on moving a tensor that gets no gradient.
-    const recent = [...baselines.keys()].map((key) => multiples(key, inSight.slice(-20 * RECENT)).slice(-RECENT));
+    const gradients = inSight.slice(-20 * RECENT).map((at) => grid.layers.get("grad")?.get(row)?.values[at]).filter(Number.isFinite);
+    const recent = [gradients, multiples("update_ratio", inSight.slice(-20 * RECENT))].map((values) => values.slice(-RECENT));
     const isStill = tensor.kind !== "frozen" && recent.some((values) => values.length > 1 && values.every((value) => !value));
     return { ...tensor, row, isBad, isStill, pace: median(multiples("update_ratio", even)), usual: Object.fromEntries(["update_ratio", "grad", "dead"].map((key) => [key, usualOf(key)])) };
   });
@@ -74,14 +75,14 @@ function layerWords(health, tensors) {
   const typical = typicalRows([...tensors.keys()], tensors).map((row) => health[row]);
   const [one, many] = typical[0]?.kind === "matrix" ? ["weight matrix", "weight matrices"] : ["tensor", "tensors"];
   const ranked = (key, layers = typical) => layers.filter(({ usual }) => usual[key] > 0).sort((a, b) => b.usual[key] - a.usual[key]);
-  const [moving, pulled, [deadest]] = [ranked("update_ratio").filter(({ isStill }) => !isStill), ranked("grad"), ranked("dead", health)];
+  const [moving, pulled, [deadest]] = [ranked("update_ratio").filter(({ isStill }) => !isStill), ranked("grad").filter(({ isStill }) => !isStill), ranked("dead", health)];
   const [bad, still] = [health.filter(({ isBad }) => isBad), typical.filter(({ isStill }) => isStill)];
   const percent = ({ usual }) => `${figure(100 * usual.update_ratio, 2)}%`;
   const sentences = [
     bad.length > 0 && ["NaN or Inf is in ", ...listOf(bad)],
-    still.length > 0 && [`${counted(still.length, one, many)} ${still.length > 1 ? "have" : "has"} had no gradient or no update in the last steps, while others have: `, ...listOf(still)],
+    still.length > 0 && [`${counted(still.length, one, many)} ${still.length > 1 ? "have" : "has"} had no gradient or no update in the last steps: `, ...listOf(still)],
     moving.length > 1 && [`Of ${whole(moving.length)} ${many} that learn, `, named(moving[0]), ` is the fastest: a step changes it by ${percent(moving[0])}. `,
-      named(moving.at(-1)), ` is the slowest, at ${percent(moving.at(-1))}, and the median is ${percent(moving[moving.length >> 1])}.`],
+      named(moving.at(-1)), ` is the slowest, at ${percent(moving.at(-1))}, and the median is ${figure(100 * median(moving.map(({ usual }) => usual.update_ratio)), 2)}%.`],
     moving.length === 1 && ["A step changes ", named(moving[0]), ` by ${percent(moving[0])}.`],
     pulled.length > 1 && ["The gradient is largest in ", named(pulled[0]), `, and ${figure(pulled[0].usual.grad / pulled.at(-1).usual.grad, 2)} times smaller in `, named(pulled.at(-1)), "."],
     deadest?.usual.dead >= 0.1 && [named(deadest), ` has the most dead units: ${Math.round(100 * deadest.usual.dead)}%.`],

@@ -19,6 +19,7 @@ const darkMode = matchMedia("(prefers-color-scheme: dark)");
 let trouble = null; // why the page is out of date
 let unseen = []; // findings that have come while the page was open
 let latestShow = 0;
+let lastPointer = null;
 let pointerReleased = Promise.resolve();
 
 function showAlerts() {
@@ -55,11 +56,12 @@ function render() {
   fill($("main"), Object.entries(SECTIONS).map(([id, { title, content, of }]) => {
     const children = (data.tracks.length > 0 || id === "findings") && content();
     const owner = children && of && nameOf(track(), of);
-    return make("section", { id, hidden: !children }, make("h2", {}, title, owner && make("small", {}, ` of ${owner}`)), ...(children || []));
+    return make("section", { id, hidden: !children, tabIndex: -1 }, make("h2", {}, title, owner && make("small", {}, ` of ${owner}`)), ...(children || []));
   }));
   fill($("nav"), ...navigation());
   document.documentElement.style.scrollPaddingTop = `${getComputedStyle($("header")).position === "sticky" ? $("header").offsetHeight + 8 : 8}px`;
   paintAll();
+  if (lastPointer) moveCursor(lastPointer); // the steps under it may have moved
   revealChosenTensor();
   showAlerts();
 }
@@ -111,7 +113,12 @@ async function follow() {
   setTimeout(follow, POLL_MS);
 }
 
-document.addEventListener("pointermove", moveCursor);
+document.addEventListener("pointermove", (event) => moveCursor(lastPointer = event));
+document.addEventListener("keydown", ({ key }) => {
+  if (key !== "Escape" || !$("#lines")?.open) return;
+  $("#lines").open = false;
+  $("#lines summary").focus();
+});
 document.addEventListener("pointerdown", ({ target }) => {
   if ($("#lines") && !target.closest("#lines")) $("#lines").open = false;
   if (!target.closest(".js-plotly-plot")) return;

@@ -3,8 +3,12 @@ const PALETTE = ["#3478d6", "#e8820c", "#2a9d5c", "#9b62d1", "#14a3b8", "#d1549a
 const RED = "#e5384d";
 const colourAt = (index) => PALETTE[index] ?? `hsl(${Math.round(index * 137.5) % 360}, 55%, 52%)`;
 const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
-const median = (values) => Float64Array.from(values).sort()[(values.length - 1) >> 1];
 const extentOf = (values) => [Math.min, Math.max].map((pick) => values.reduce((a, b) => pick(a, b), values[0] ?? 0));
+
+function median(values) {
+  const sorted = Float64Array.from(values).sort();
+  return values.length ? (sorted[(values.length - 1) >> 1] + sorted[values.length >> 1]) / 2 : undefined;
+}
 
 /** Returns a number with at most that many significant digits, and an exponent only if it is very small or large. */
 function figure(value, digits = 7) {

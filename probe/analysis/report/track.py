@@ -160,5 +160,5 @@ def _describe(tensor: Tensor, row: Any) -> Description:
     shape = row["full_shape"] or row["shape"] or ()
     is_frozen = pd.notna(row["trainable"]) and not row["trainable"]
     parts = " × ".join(map(str, shape[:6])), row["dtype"], row["shard"], "frozen" * is_frozen  # noqa: RUF001
-    kind = "frozen" if is_frozen else "matrix" if sum(size > 1 for size in shape) > 1 else "vector"
+    kind = "frozen" if is_frozen else "matrix" if len(shape) > 1 else "vector"
     return Description(_label(tensor), text(" ".join(part for part in parts if isinstance(part, str) and part)), kind)

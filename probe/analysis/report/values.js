@@ -24,7 +24,12 @@ function unpackGrid(grid) {
     const series = (index) => ({ values: cut(values, index), steps: cut(offsets, index).map((offset, at) => firsts[at] + offset) });
     return [key, new Map(Array.from(unpack(layer.rows), (row, index) => [row, series(index)]))];
   });
-  return { firsts, lasts, layers: new Map(layers) };
+  const byKey = new Map(layers);
+  for (const [row, ratios] of byKey.get("update_ratio") ?? []) { // no ratio is stored for a weight that has NaN or Inf
+    const { values = [], steps } = byKey.get("param_post")?.get(row) ?? {};
+    values.forEach((value, at) => { if (value === Infinity) [ratios.values[at], ratios.steps[at]] = [value, steps[at]]; });
+  }
+  return { firsts, lasts, layers: byKey };
 }
 
 function unpackContent(content) {

@@ -37,7 +37,9 @@ async function go(changes, minor = false) {
 
 function scrollToSection() {
   const sections = $$("section:not([hidden])");
-  (sections.find(({ id }) => id === view.section) ?? $("#training")).scrollIntoView();
+  const section = sections.find(({ id }) => id === view.section) ?? $("#training");
+  section.focus({ preventScroll: true });
+  section.scrollIntoView();
 }
 
 /** Makes a link to another view, which can also be copied or opened in a new tab. */
@@ -65,7 +67,8 @@ function spansWith(owner, span) {
 function drawnPlaces() {
   if (view.line.length) return view.line.map(placeOf).filter((place) => place >= 0 && hasCurves(place)).sort((a, b) => a - b);
   const [chosen, drawn] = [track(), new Map()];
-  const runs = new Set([chosen.run, ...(data.sweep?.order ?? []).slice(0, MOST_DEFAULT_LINES)]);
+  const troubled = new Set(data.findings.filter(({ severity }) => severity !== "info").map((finding) => data.tracks[finding.track].run));
+  const runs = new Set([chosen.run, ...(data.sweep?.order ?? []).slice(0, MOST_DEFAULT_LINES), ...[...troubled].slice(0, 10)]);
   data.tracks.forEach((owner, place) => {
     const key = idOf({ ...owner, rank: 0 });
     const isLower = !drawn.has(key) || (data.tracks[drawn.get(key)].rank !== chosen.rank && owner.rank < data.tracks[drawn.get(key)].rank);

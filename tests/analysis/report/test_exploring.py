@@ -156,3 +156,20 @@ def test_a_module_is_promised_no_distribution(view, out):
     view.open(record(out, monitors=["grad", "histogram", "activation"]).path)
     view.click("#list button", "module")
     assert (view.texts("#sampled"), view("#histograms .plot")) == ([""], [])
+
+
+def test_a_network_that_has_died_as_a_whole_is_not_said_to_learn(view, out):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1))
+    optimizer = torch.optim.AdamW(model.parameters())
+    with trainprobe.attach(model, optimizer, out=out, rules=False):
+        for step in range(40):
+            model[0].bias.data -= 100 * (step == 30)
+            (model(torch.randn(8, 4)) - 1).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad()
+    view.open(out)
+    assert (view.texts("#layers .words code"), len(view("#layers .words li"))) == (["0.weight", "2.weight"], 1)
+    assert "usual pace" not in view.texts("#layers .remarks span")
+    view("#span input")[0].send_keys("5", Keys.ENTER), settle(view.driver)
+    view.driver.back(), settle(view.driver)
+    assert view.js("$$('#span input').map(({value}) => value)") == ["0", "39"]
