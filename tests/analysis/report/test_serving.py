@@ -76,8 +76,8 @@ def test_a_refresh_keeps_the_tooltip_the_focus_and_a_drag_and_news_shows_anywher
             view.point_at("#training", 0.25).click_and_hold().move_by_offset(60, 0).perform()
             more_steps()
             ActionChains(view.driver).pause(3.5).move_by_offset(40, 0).release().pause(0.5).perform()
-            first, last = view.js("spanOf(track())")
-            assert 8 <= first <= 12 < 18 <= last <= 26
+            dragged = 42 * 100 / view.plot("#training", part="steps.width")
+            assert view.js("spanOf(track())") == pytest.approx([10, 10 + dragged], abs=1)
 
             view.js("scrollTo(0, document.body.scrollHeight)")
             model[0].weight.data[0, 0] = math.nan
