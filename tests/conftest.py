@@ -58,6 +58,21 @@ def out(tmp_path):
 
 
 def pytest_collection_modifyitems(items):
+    _mark_slow(items)
+    _skip_for_older_frameworks(items)
+
+
+def _mark_slow(items):
+    lines = (Path(__file__).parent / "slow.txt").read_text().splitlines()[1:]
+    cases_left = {f"tests/{test}": int(count) for test, count in map(str.split, lines)}
+    for item in (item for item in items if not item.get_closest_marker("slow")):
+        if (test := item.nodeid.partition("[")[0]) in cases_left:
+            cases_left[test] -= 1
+            if cases_left[test] < 0:
+                item.add_marker(pytest.mark.slow)
+
+
+def _skip_for_older_frameworks(items):
     """Skips what a test itself cannot do with an older framework. Nothing is skipped with the pinned versions."""
     for line in (Path(__file__).parent / "versions/needs.txt").read_text().splitlines()[1:]:
         package, least, pattern, reason = (part.strip() for part in line.split(" ; "))

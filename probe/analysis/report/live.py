@@ -20,6 +20,7 @@ from trainprobe.analysis.report.track import Track
 from trainprobe.analysis.run import Run
 from trainprobe.core.errors import describe
 from trainprobe.endings.record import RUNNING
+from trainprobe.exporters import layout
 from trainprobe.exporters.store.liveness import ending_of
 
 _CURVE_BYTES, _GRID_BYTES = 2_200_000, 1_200_000  # of one answer
@@ -144,6 +145,8 @@ def _state_of_files(run: FollowedRun) -> object:
     for path in (*run.run.path.glob("attempts/*/*.json"), *run.run._folder.journals().values()):
         with contextlib.suppress(OSError):
             sizes.add((path, (status := path.stat()).st_size, status.st_ino))
+    with contextlib.suppress(OSError):  # it is written once, so its time tells a new run in the same folder
+        sizes.add((path := run.run.path / layout.MANIFEST, 0, path.stat().st_mtime_ns))
     return sizes, [ending_of(run.run.path, manifest) for manifest in run.manifests]
 
 
