@@ -46,3 +46,9 @@ def test_every_rule_has_a_faulty_program():
 def test_one_hard_batch_does_not_make_large_updates_a_fault(seed):
     (case,) = (case for case in CASES if case.id == "outputs_that_grow_to_meet_large_targets")
     assert verdict(case, seed) == []
+
+
+@pytest.mark.parametrize("seed", [1, 3])
+def test_tensors_that_become_active_together_are_no_spike(seed):
+    (case,) = (case for case in CASES if case.id == "batch_norm_frozen_late")
+    assert verdict(case, seed) == []

@@ -198,7 +198,8 @@ class TensorSpike(Rule):
         place, usual = highest(ratios, jumped), highest_so_far.copy()
         highest_so_far[jumped] *= 10  # so that a lasting rise soon counts as normal
         last_jumps = self.memory(step, "last_jump", -math.inf)
-        jumped_recently, last_jumps[place] = last_jumps[place] >= step.row.step - HISTORY, step.row.step
+        jumped_recently = last_jumps[place] >= step.row.step - HISTORY
+        last_jumps[jumped] = step.row.step  # of tensors that rise together, another may be the highest next time
         if jumped_recently or global_norm > 2 * peak or np.nanmedian(ratios) > 2:
             return None
         message = f"its gradient's norm jumped to {norms[place]:.4g}, {ratios[place]:,.0f} times its highest so far"
