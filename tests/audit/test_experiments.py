@@ -267,3 +267,11 @@ def test_the_optimizers_of_pytorch_pass(out, make, dtype):
 def test_an_unknown_formula_is_not_checked(out):
     run = train(out, model := Model(), optimizer=torch.optim.NAdam(model.parameters()), steps=1)
     assert "NAdam is not known" in run.audits().set_index("experiment").reason["update"]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_an_audit_sets_off_no_warning_of_the_framework(out, request):
+    torch.set_warn_always(True)  # or only the first test to cause one would see it
+    request.addfinalizer(lambda: torch.set_warn_always(False))
+    run = train(out, Model(dropout=0.1), accumulating(lambda losses, total: losses.sum() / total))
+    assert_passes(run, "splitting", "again", "slope", "isolation", "update")

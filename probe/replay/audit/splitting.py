@@ -58,7 +58,7 @@ class _Reductions(Observer):
         is_number = self.ops.type_name(result) in ROUNDOFF and not result.ndim
         if not is_number or kind not in ("sum", "mean", "batchmean") or not operation.inputs[0].ndim:
             return result
-        if kind == "sum" and not float(abs((summed := operation.inputs[0]) * (summed - 1)).sum()):  # it counts a mask
+        if kind == "sum" and not int(((summed := operation.inputs[0]) * (summed - 1) != 0).sum()):  # it counts a mask
             return result
         if (site := (operation.name, operation.lines())) == self._site:
             return result + self._nudge
