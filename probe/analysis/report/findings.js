@@ -25,7 +25,8 @@ function findingCard(finding) {
 
 function partingCard() {
   const { headline, agree, first, causes = [] } = data.comparison;
-  const top = make("div", { className: "top" }, make("b", {}, agree ? "The runs agree" : "The runs differ"), first.length > 0 && evidence(first[0], "training", "Show where"));
+  const sides = make("span", {}, `A is ${data.runs[0].name}, and B is ${data.runs[1].name}`);
+  const top = make("div", { className: "top" }, make("b", {}, agree ? "The runs agree" : "The runs differ"), sides, first.length > 0 && evidence(first[0], "training", "Show where"));
   return verdict(agree ? "sound" : "warning", top, make("p", {}, headline), causes.map(hint));
 }
 
