@@ -270,3 +270,26 @@ def test_a_weight_that_never_moves_in_bf16_is_no_agreement(tmp_path):
                 optimizer.zero_grad(), model(x).float().square().mean().backward(), optimizer.step()
     result = trainprobe.compare(tmp_path / "torch.float32", tmp_path / "torch.bfloat16")
     assert (result.agree, [cause.name for cause in result.causes]) == (False, ["1.weight"])
+
+
+def with_one_input(out, value):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(16, 4)
+    optimizer = torch.optim.AdamW(model.parameters())
+    with trainprobe.attach(model, optimizer, out=out, rules=False):
+        for step in range(4):
+            inputs = torch.randn(4096, 16)  # so many that one element does not move the mean
+            inputs[0, 0] = value if step == 2 else 0
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(inputs), inputs[:, 1:5].argmax(1)).backward()
+            optimizer.step()
+    return out
+
+
+@pytest.mark.parametrize("value", ["nan", "inf"])
+def test_a_run_that_goes_nan_against_a_sound_one(tmp_path, value):
+    runs = with_one_input(tmp_path / "sound", 0), with_one_input(tmp_path / "broken", float(value))
+    for pair, words in ((runs, "and nan in B"), (runs[::-1], "is nan in A")):
+        result = trainprobe.compare(*pair)
+        assert (result.first.step, [cause.kind for cause in result.causes]) == (2, ["other_batch", "forward"])
+        assert words in result.causes[1].message

@@ -26,19 +26,15 @@ class BatchDifference:
 def first_other_batch(a: RunTables, b: RunTables, steps: list[int], optimizer: str) -> BatchDifference | None:
     """Return the first difference in the two runs' training inputs or labels, over the last 200 of `steps`, or None."""
     wanted = range(steps[-_STEPS_BACK:][0], steps[-1] + 1)
-    differences = []
     fields = [_field_statistics(run._frame("batches", wanted, None, None), optimizer) for run in (a, b)]
     both = fields[0].merge(fields[1], on=["step", "place"])
     # Rounding errors cancel as the elements' own differences do, and summing has an error of its own.
     slack = 4 * both[["precision_x", "precision_y"]].max(axis=1) / np.sqrt(both["numel_x"]) + 2e-5
+    differs = both["nonfinite_x"] != both["nonfinite_y"]
     for column in ("mean", "rms"):
-        differs = (both[f"{column}_x"] - both[f"{column}_y"]).abs() > slack * both["rms_x"]
-        differences += [
-            (step, 0, field)
-            for step, field in both.loc[
-                differs & (both["fields_x"] == both["fields_y"]), ["step", "field_x"]
-            ].to_numpy()
-        ]
+        differs |= (both[f"{column}_x"] - both[f"{column}_y"]).abs() > slack * both["rms_x"]
+    differs &= both["fields_x"] == both["fields_y"]
+    differences = [(step, 0, field) for step, field in both.loc[differs, ["step", "field_x"]].to_numpy()]
     losses = [run._frame("losses", wanted, None, None).dropna(subset=["counted", "entropy"]) for run in (a, b)]
     keys = ["rank", "optimizer", "step", "micro_step", "labels"]
     both = losses[0].merge(losses[1], on=keys)
@@ -49,14 +45,15 @@ def first_other_batch(a: RunTables, b: RunTables, steps: list[int], optimizer: s
 
 
 def _field_statistics(rows: pd.DataFrame, optimizer: str) -> pd.DataFrame:
-    """Return the mean and RMS of each training input, for each step of an optimizer.
+    """Return the mean, RMS and count of NaN and Inf of each training input, for each step of an optimizer.
 
     Each input gets its `place` among the arguments, by which runs are paired, since the names may differ.
     """
     rows = rows[(rows["phase"] == TRAINING) & (rows["optimizer"] == optimizer)].dropna(subset=["mean", "norm"])
-    numel = (rows["numel"] - rows["nans"] - rows["infs"]).astype(float)
-    rows = rows.assign(numel=numel, total=rows["mean"] * numel, squares=rows["norm"] ** 2)
-    aggregations = {"numel": "sum", "total": "sum", "squares": "sum", "dtype": "first"}
+    nonfinite = (rows["nans"] + rows["infs"]).astype(float)
+    numel = rows["numel"].astype(float) - nonfinite
+    rows = rows.assign(numel=numel, nonfinite=nonfinite, total=rows["mean"] * numel, squares=rows["norm"] ** 2)
+    aggregations = {"numel": "sum", "nonfinite": "sum", "total": "sum", "squares": "sum", "dtype": "first"}
     sums = rows.groupby(["step", "name", "field"], sort=False, as_index=False).agg(aggregations)
     return sums.assign(
         place=sums.groupby("step").cumcount(),

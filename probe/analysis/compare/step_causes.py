@@ -29,8 +29,9 @@ def first_losses(pair: Pair, step: int) -> tuple[Any, Any] | None:
     tables = [side.of_step("losses", step).dropna(subset=["value"]) for side in (pair.a, pair.b)]
     if not all(map(len, tables)) or pair.a.ranks != pair.b.ranks:
         return None
+    # The sum is Python's, since pandas makes a NaN in a nullable column a missing value.
     a, b = (
-        {**rows.iloc[0].to_dict(), "value": float(rows["value"].sum()), "counted": rows["counted"].sum(min_count=1)}
+        {**rows.iloc[0].to_dict(), "value": sum(rows["value"].tolist()), "counted": rows["counted"].sum(min_count=1)}
         for rows in tables
     )
     return a, b
