@@ -7,6 +7,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+import trainprobe
+
 TYPES = pytest.mark.parametrize("autocast", [None, torch.bfloat16], ids=["float32", "bfloat16"])
 
 
@@ -176,3 +178,14 @@ def test_a_custom_function_between_the_model_and_the_loss(out, is_wrong):
         if is_wrong
         else not assert_passes(run, "slope")
     )
+
+
+def test_the_kinks_of_relu_are_not_told_as_a_meant_difference(out):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 4))
+    optimizer, inputs = torch.optim.AdamW(model.parameters()), torch.randn(32, 16)
+    with trainprobe.attach(model, optimizer, out=out, audit=True, strict=True):
+        nn.functional.cross_entropy(model(inputs), inputs[:, :4].argmax(1)).backward()
+        optimizer.step()
+    told = listed(trainprobe.load(out))
+    assert ("the loss changed as predicted" in told, "meant" in told) == (True, False), told

@@ -65,8 +65,8 @@ def the_gradient_is_the_slope(lab: Lab) -> str:
     factors = (lab.ranks.size, 1 / lab.ranks.size) if surface.is_shared and mismatches and not agreed else ()
     if any(all(_is_off_by_factor(mismatch.slope, factor) for mismatch in mismatches) for factor in factors):
         return "the gradient has the right direction, and differs from the slope in size by the number of ranks"
-    if mismatches:
-        return _explain_mismatches(lab, surface, mismatches)
+    if intended := _intended_causes(lab, surface, mismatches):
+        return f"the gradient departs from the slope only where that seems meant: {'; '.join(intended[:3])}"
     if not agreed:
         raise NotChecked(
             f"no move of the weights changed the loss smoothly, beyond its noise of {surface.noise / lab.scale:.2g}"
@@ -172,8 +172,11 @@ def _test_move(lab: Lab, surface: LossSurface, move: Move) -> bool | _Mismatch:
     return _Mismatch(move, first, is_solid)
 
 
-def _explain_mismatches(lab: Lab, surface: LossSurface, mismatches: list[_Mismatch]) -> str:
-    """Raise Failed with the cause of a mismatch, or return words on the causes if all of them seem intended."""
+def _intended_causes(lab: Lab, surface: LossSurface, mismatches: list[_Mismatch]) -> list[str]:
+    """Return the causes of mismatches that seem intended, and raise Failed with the first that does not.
+
+    A mismatch at a kink of the loss, such as a ReLU's, says nothing about the gradient, and is left out.
+    """
     intended = []
     for mismatch in sorted(mismatches, key=lambda mismatch: -mismatch.share):
         slope, weights = mismatch.slope, [surface.weights[place] for place in mismatch.move.places]
@@ -192,11 +195,13 @@ def _explain_mismatches(lab: Lab, surface: LossSurface, mismatches: list[_Mismat
                     and bool(slope.typical)
                     and (abs(slope.bend) > 0.5 * abs(slope.error) or mismatch.share < 0.1)
                 )
-                if not cause.is_meant and not is_kink:
+                if is_kink:
+                    continue
+                if not cause.is_meant:
                     figures = {"measured": slope.measured / lab.scale, "predicted": slope.predicted / lab.scale}
                     raise Failed(f"{cause.words}: {observation}", cause.advice, cause.name, **figures)
-                intended.append("the loss has kinks near these weights" if is_kink else cause.words)
-    return f"the gradient is not the loss's slope, which seems meant: {'; '.join(list(dict.fromkeys(intended))[:3])}"
+                intended.append(cause.words)
+    return list(dict.fromkeys(intended))
 
 
 def _is_off_by_factor(slope: Slope, factor: float) -> bool:
