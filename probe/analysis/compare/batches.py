@@ -50,9 +50,11 @@ def _field_statistics(rows: pd.DataFrame, optimizer: str) -> pd.DataFrame:
     Each input gets its `place` among the arguments, by which runs are paired, since the names may differ.
     """
     rows = rows[(rows["phase"] == TRAINING) & (rows["optimizer"] == optimizer)].dropna(subset=["mean", "norm"])
-    nonfinite = (rows["nans"] + rows["infs"]).astype(float)
-    numel = rows["numel"].astype(float) - nonfinite
-    rows = rows.assign(numel=numel, nonfinite=nonfinite, total=rows["mean"] * numel, squares=rows["norm"] ** 2)
+    nonfinite = rows["nans"] + rows["infs"]
+    numel = (rows["numel"] - nonfinite).astype(float)
+    rows = rows.assign(
+        numel=numel, nonfinite=nonfinite.astype(float), total=rows["mean"] * numel, squares=rows["norm"] ** 2
+    )
     aggregations = {"numel": "sum", "nonfinite": "sum", "total": "sum", "squares": "sum", "dtype": "first"}
     sums = rows.groupby(["step", "name", "field"], sort=False, as_index=False).agg(aggregations)
     return sums.assign(
